@@ -1,0 +1,105 @@
+"""Compiles one specialisation of a CUDA kernel with NVRTC, through the disk cache.
+
+A kernel is a class template with an `Arguments` struct and a static `run`. The entry point that is
+generated here fills the struct by name, so the compiler checks every argument against it, and sees
+an absent tensor as a null pointer that it can fold away. No header is needed but our own.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import nvrtc
+
+from hybridops import _store
+from hybridops._plan import BackendError, Binary, Kernel
+
+_FOLDER = Path(__file__).parent
+_TYPES = {
+    torch.float32: "float",
+    torch.bfloat16: "bfloat16",
+    torch.float16: "float16",
+    torch.uint8: "unsigned char",
+    torch.int32: "unsigned",
+    torch.int64: "unsigned long long",
+}
+
+
+def _call(function: Any, *arguments: object) -> list[Any]:
+    status, *results = function(*arguments)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise BackendError(f"{function.__name__} failed: {status.name}")
+    return list(results)
+
+
+@functools.cache
+def version() -> str:
+    return "NVRTC {}.{}".format(*_call(nvrtc.nvrtcVersion))
+
+
+@functools.cache
+def _files(source: str) -> dict[bytes, bytes]:
+    paths = *sorted(_FOLDER.glob("*.cuh")), _FOLDER / f"{source}.cu"
+    return {path.name.encode(): path.read_bytes() for path in paths}
+
+
+@functools.cache
+def _files_digest(source: str) -> str:
+    return _store.digest(_files(source))
+
+
+def _member(name: str, value: object) -> str:
+    """A string is a value of the enumeration that is named after the member's last word."""
+    if isinstance(value, torch.dtype):
+        return f"using {name} = {_TYPES[value]};"
+    literal = (
+        f"{name.split('_')[-1].capitalize()}::{value}"
+        if isinstance(value, str)
+        else str(value).lower()
+    )
+    return f"static constexpr auto {name} = {literal};"
+
+
+def _entry_point(kernel: Kernel) -> str:
+    members = (_member(*each) for each in (*kernel.constants, ("threads", kernel.threads)))
+    signature = (f"{_TYPES[p.dtype]}{'*' * p.pointer} {p.name}" for p in kernel.parameters)
+    return "\n".join(
+        [
+            f'#include "{kernel.source}.cu"',
+            f"struct Chosen {{ {' '.join(members)} }};",
+            f"using Entry = kernels::{kernel.name}<Chosen>;",
+            'extern "C" __global__ void',
+            f"__launch_bounds__({kernel.threads}, {kernel.blocks_per_multiprocessor})",
+            f"{kernel.name}({', '.join(signature)}) {{",
+            "Entry::Arguments arguments{};",
+            *(f"__builtin_assume({p.name} != nullptr);" for p in kernel.parameters if p.pointer),
+            *(f"assign(arguments.{p.name}, {p.name});" for p in kernel.parameters),
+            "Entry::run(arguments);",
+            "}",
+        ]
+    )
+
+
+def _compile(source: str, headers: dict[bytes, bytes], options: list[bytes]) -> bytes:
+    contents, names = list(headers.values()), list(headers)
+    create = nvrtc.nvrtcCreateProgram
+    (program,) = _call(create, source.encode(), b"entry.cu", len(names), contents, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytes(*_call(nvrtc.nvrtcGetProgramLogSize, program))
+            _call(nvrtc.nvrtcGetProgramLog, program, log)
+            raise BackendError(f"NVRTC failed with {status.name}:\n{log[:-1].decode()}")
+        cubin = bytes(*_call(nvrtc.nvrtcGetCUBINSize, program))
+        _call(nvrtc.nvrtcGetCUBIN, program, cubin)
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def compile_kernel(kernel: Kernel, architecture: int) -> Binary:
+    source = _entry_point(kernel)
+    options = [f"--gpu-architecture=sm_{architecture}".encode(), b"-std=c++17", b"-default-device"]
+    name = f"kernels/{_store.digest(_files_digest(kernel.source), source, options, version())}"
+    return Binary(_store.build_once(name, lambda: _compile(source, _files(kernel.source), options)))

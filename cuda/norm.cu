@@ -1,0 +1,458 @@
+// BatchNorm and GroupNorm with a residual and an activation: the arithmetic. sweep.cuh tells who
+// owns what.
+//
+// Memory is crossed twice forward and three times backward for what stays on chip, and three and
+// five times for what does not. A residual adds one crossing in each direction.
+#include "activation.cuh"
+#include "prologue.cuh"
+#include "sweep.cuh"
+
+// Where backward learns the activation's slope.
+enum class Slope { input, mask, input_and_residual };
+
+template <class Config>
+struct NormArguments : Extents<typename Config::Index> {
+  using Index = typename Config::Index;
+  using Element = typename Config::Element;
+
+  Index groups;      // of all domains
+  Index parameters;  // the length of weight and bias
+  float eps, momentum;
+  const Element *x, *residual, *grad_y;
+  Element *y, *grad_x, *grad_residual;
+  const typename Config::Weight* weight;
+  const typename Config::Bias* bias;
+  typename Config::Weight* grad_weight;
+  typename Config::Bias* grad_bias;
+  const typename Config::Running *running_mean, *running_var;
+  typename Config::Running *next_mean, *next_var;
+  unsigned char* mask;  // one bit for each element, in memory order
+  float2* statistics;   // [group]: the mean, and the reciprocal of the standard deviation
+  float2* totals;       // [group]: backward's Sums
+
+  const float* shift;  // what the input lacks, and the running mean must have
+  const float2* prologue_statistics;
+  const float *prologue_weight, *prologue_bias;
+  float2* prologue_partials;
+
+  __device__ Index parameter_of(Index channel) const {
+    return Config::per_sample ? channel % parameters : channel / Config::group;
+  }
+  __device__ float weight_of(Index channel) const {
+    return weight ? widen(weight[parameter_of(channel)]) : 1.f;
+  }
+  __device__ float bias_of(Index channel) const {
+    return bias ? widen(bias[parameter_of(channel)]) : 0.f;
+  }
+  __device__ float values_per_group() const {
+    return float(this->positions) * (Tile<Config>::values_per_position * Config::group);
+  }
+  __device__ void write_gradients(Index parameter, Sums sums) const {
+    if (grad_weight) grad_weight[parameter] = narrow<typename Config::Weight>(sums.projected);
+    if (grad_bias) grad_bias[parameter] = narrow<typename Config::Bias>(sums.plain);
+  }
+};
+
+template <class Config>
+struct Forward {
+  using Arguments = NormArguments<Config>;
+  using Index = typename Config::Index;
+  using Shape = Tile<Config>;
+  using Data = Vector<typename Config::Element, Config::vector>;
+  using Partial = Moments;
+  static constexpr int channels = Shape::channels_per_thread;
+  static constexpr int streams = 1;
+  // A kept value passes the prologue once, if putting it back loses no digits.
+  static constexpr bool rewrites_last_stream =
+      Config::has_prologue && sizeof(typename Config::Element) == 4;
+  static constexpr bool partials_outlive_kernel = false;
+
+  struct Item {
+    Data data[streams], residual;
+  };
+  struct alignas(16) Table {
+    float weight[Shape::width], bias[Shape::width], mean[Shape::width], rstd[Shape::width];
+    typename Prologue<Config>::Table prologue;
+  };
+
+  const Arguments& arguments;
+  Table* table;
+  Index first_channel;
+  Prologue<Config> prologue;
+  Accumulator<channels> moments;
+  float mean[channels], scale[channels], bias[channels];
+
+  __device__ auto source(int) const { return arguments.x; }
+
+  __device__ void describe(int slot, bool leader) {
+    const Index channel = first_channel + slot, group = channel / Config::group;
+    prologue.describe(table->prologue, slot, arguments, channel);
+    if constexpr (Config::stage == Stage::reduce) return;
+    const float weight = arguments.weight_of(channel), bias = arguments.bias_of(channel);
+    if constexpr (Config::stage == Stage::apply) {
+      float2 known;
+      if constexpr (Config::frozen) {
+        known = {widen(arguments.running_mean[group]),
+                 rsqrtf(widen(arguments.running_var[group]) + arguments.eps)};
+        if (leader && channel % Config::group == 0) arguments.statistics[group] = known;
+      } else {
+        known = arguments.statistics[group];
+      }
+      table->mean[slot] = known.x;
+      table->rstd[slot] = known.y;
+    } else if (leader && arguments.running_mean) {
+      // The block will wait for `record`, which reads these.
+      prefetch_to_l2(arguments.running_mean + group);
+      prefetch_to_l2(arguments.running_var + group);
+    }
+    table->weight[slot] = weight;
+    table->bias[slot] = bias;
+  }
+
+  template <bool reduced, bool applying>
+  __device__ void load_rest(Item& item, Index offset) const {
+    if (applying && arguments.residual) {
+      item.residual = Data::template load<true>(arguments.residual, offset);
+    }
+  }
+
+  __device__ void begin_reduce() {
+    if constexpr (Config::has_prologue) __syncthreads();
+    prologue.read(table->prologue);
+    moments.clear();
+  }
+
+  template <int unroll, class Offset>
+  __device__ void accumulate(Item (&items)[unroll], int valid, Offset) {
+#pragma unroll
+    for (int i = 0; i < unroll; ++i) {
+      if (i > 0 && i >= valid) continue;
+      float values[Config::vector];
+#pragma unroll
+      for (int element = 0; element < Config::vector; ++element) {
+        const int own = Shape::channel_of(element);
+        values[element] = prologue.forward(items[i].data[0][element], own);
+        if (i == 0 && element == own) moments.seed(own, values[element]);
+        moments.add(own, values[element]);
+      }
+      items[i].data[0] = Data::pack(values);
+    }
+    moments.count += valid * Shape::values_per_position;
+    moments.settle();
+  }
+
+  __device__ Moments partial(int own) const { return moments.of(own); }
+  __device__ Moments contribution(Index, Moments moments) const { return moments; }
+
+  __device__ float rstd_of(Moments total) const {
+    return rsqrtf(total.squares / arguments.values_per_group() + arguments.eps);
+  }
+
+  __device__ void enter(int slot, Moments total) {
+    table->mean[slot] = total.mean;
+    table->rstd[slot] = rstd_of(total);
+  }
+
+  __device__ void record(Index group, Moments total) const {
+    arguments.statistics[group] = {total.mean, rstd_of(total)};
+    if (!arguments.running_mean) return;
+    const auto blend = [&](typename Config::Running old, float fresh) {
+      return narrow<typename Config::Running>((1.f - arguments.momentum) * widen(old) +
+                                              arguments.momentum * fresh);
+    };
+    const auto old_mean = arguments.running_mean[group], old_var = arguments.running_var[group];
+    arguments.next_mean[group] =
+        blend(old_mean, total.mean + (arguments.shift ? arguments.shift[group] : 0.f));
+    arguments.next_var[group] =
+        blend(old_var, total.squares / (arguments.values_per_group() - 1.f));
+  }
+
+  __device__ void end_apply(int, Index) {}
+
+  __device__ void begin_apply() {
+    prologue.read(table->prologue);
+#pragma unroll
+    for (int own = 0; own < channels; ++own) {
+      const int slot = Shape::slot(own);
+      mean[own] = table->mean[slot];
+      scale[own] = table->weight[slot] * table->rstd[slot];
+      bias[own] = table->bias[slot];
+    }
+  }
+
+  template <bool reduced>
+  __device__ void apply(const Item& item, Index offset, bool valid) const {
+    unsigned bits = 0;
+    if (valid) {
+      float y[Config::vector];
+#pragma unroll
+      for (int element = 0; element < Config::vector; ++element) {
+        const int own = Shape::channel_of(element);
+        float value = item.data[0][element];
+        if constexpr (!(reduced && rewrites_last_stream)) value = prologue.forward(value, own);
+        // Folding the mean into the bias would lose digits when it is large.
+        value = (value - mean[own]) * scale[own] + bias[own];
+        if (arguments.residual) value += item.residual[element];
+        if (is_open<Config::activation>(value)) bits |= 1u << element;
+        y[element] = activate<Config::activation>(value);
+      }
+      Data::pack(y).template store<Config::streaming>(arguments.y, offset);
+    }
+    if constexpr (Config::writes_mask) {
+      // A vector of four shares its byte with the next thread's.
+      constexpr int per_byte = 8 / Config::vector;
+      static_assert(per_byte <= 2);
+      if constexpr (per_byte == 2) bits |= __shfl_down_sync(whole_warp, bits, 1) << 4;
+      if (valid && offset % per_byte == 0) arguments.mask[offset / per_byte] = bits;
+    }
+  }
+};
+
+template <class Config>
+struct Backward {
+  using Arguments = NormArguments<Config>;
+  using Index = typename Config::Index;
+  using Shape = Tile<Config>;
+  using Data = Vector<typename Config::Element, Config::vector>;
+  using Partial = Sums;
+  static constexpr int channels = Shape::channels_per_thread;
+  static constexpr int streams = 2;
+  // A kept gradient goes through the activation once, and is put back rounded as PyTorch's is.
+  static constexpr bool rewrites_last_stream = Config::activation != Activation::none;
+  static constexpr bool partials_outlive_kernel = Config::per_sample;
+
+  struct Item {
+    Data data[streams], residual;
+    unsigned bits;
+  };
+  struct alignas(16) Table {
+    float weight[Shape::width], bias[Shape::width], mean[Shape::width], rstd[Shape::width];
+    float plain[Shape::width], projected[Shape::width];
+    typename Prologue<Config>::Table prologue;
+  };
+
+  const Arguments& arguments;
+  Table* table;
+  Index first_channel;
+  Prologue<Config> prologue;
+  float mean[channels], scale[channels], bias[channels];
+  // While reducing, the thread's Sums. While applying, what they take away from the gradient.
+  float plain[channels], projected[channels];
+
+  __device__ auto source(int stream) const { return stream ? arguments.grad_y : arguments.x; }
+
+  __device__ void describe(int slot, bool) {
+    const Index channel = first_channel + slot, group = channel / Config::group;
+    const float weight = arguments.weight_of(channel), bias = arguments.bias_of(channel);
+    const float2 known = arguments.statistics[group];
+    prologue.describe(table->prologue, slot, arguments, channel);
+    if constexpr (Config::stage == Stage::apply)
+      enter(slot, Sums::from(0, arguments.totals[group]));
+    table->weight[slot] = weight;
+    table->bias[slot] = bias;
+    table->mean[slot] = known.x;
+    table->rstd[slot] = known.y;
+  }
+
+  template <bool reduced, bool applying>
+  __device__ void load_rest(Item& item, Index offset) const {
+    if constexpr (reduced && applying) {
+      return;
+    } else if constexpr (Config::slope == Slope::mask) {
+      item.bits = arguments.mask[offset / (8 / Config::vector)];
+    } else if constexpr (Config::slope == Slope::input_and_residual) {
+      item.residual = Data::template load<applying>(arguments.residual, offset);
+    }
+  }
+
+  __device__ void read_table() {
+    prologue.read(table->prologue);
+#pragma unroll
+    for (int own = 0; own < channels; ++own) {
+      const int slot = Shape::slot(own);
+      mean[own] = table->mean[slot];
+      scale[own] = table->weight[slot] * table->rstd[slot];
+      bias[own] = table->bias[slot];
+    }
+  }
+
+  __device__ float centred(const Item& item, int element) const {
+    const int own = Shape::channel_of(element);
+    return prologue.forward(item.data[0][element], own) - mean[own];
+  }
+
+  // The gradient before the activation.
+  __device__ float gradient(const Item& item, Index offset, int element) const {
+    const float incoming = item.data[1][element];
+    if constexpr (Config::slope == Slope::mask) {
+      const unsigned bits = item.bits >> offset * Config::vector % 8;
+      return gate<Config::activation>(bits & 1u << element, incoming);
+    } else {
+      const int own = Shape::channel_of(element);
+      float value = centred(item, element) * scale[own] + bias[own];
+      if constexpr (Config::slope == Slope::input_and_residual) value += item.residual[element];
+      return backpropagate<Config::activation>(value, incoming);
+    }
+  }
+
+  __device__ void write(const float (&grad_x)[Config::vector], Data gated, Index offset) const {
+    Data::pack(grad_x).template store<Config::streaming>(arguments.grad_x, offset);
+    if (arguments.grad_residual) {
+      gated.template store<Config::streaming>(arguments.grad_residual, offset);
+    }
+  }
+
+  __device__ void begin_reduce() {
+    __syncthreads();
+    read_table();
+#pragma unroll
+    for (int own = 0; own < channels; ++own) plain[own] = projected[own] = 0.f;
+  }
+
+  template <int unroll, class Offset>
+  __device__ void accumulate(Item (&items)[unroll], int valid, Offset offset) {
+#pragma unroll
+    for (int i = 0; i < unroll; ++i) {
+      if (i >= valid) continue;
+      float gated[Config::vector], scaled[Config::vector];
+#pragma unroll
+      for (int element = 0; element < Config::vector; ++element) {
+        const int own = Shape::channel_of(element);
+        gated[element] = gradient(items[i], offset(i), element);
+        scaled[element] = gated[element] * scale[own];
+        plain[own] += gated[element];
+        projected[own] += gated[element] * centred(items[i], element);
+      }
+      items[i].data[1] = Data::pack(gated);
+      // With fixed statistics, the input's gradient waits for no sum.
+      if constexpr (Config::frozen) write(scaled, items[i].data[1], offset(i));
+    }
+  }
+
+  __device__ Sums partial(int own) const {
+    return {plain[own], projected[own] * table->rstd[Shape::slot(own)]};
+  }
+
+  // GroupNorm's weight varies within a group, so it enters before the sum; BatchNorm's after.
+  __device__ Sums contribution(Index slot, Sums sums) const {
+    if constexpr (!Config::per_sample) return sums;
+    const float weight = Config::stage == Stage::fused ? table->weight[slot]
+                                                       : arguments.weight_of(first_channel + slot);
+    return {sums.plain * weight, sums.projected * weight};
+  }
+
+  __device__ void enter(int slot, Sums total) {
+    table->plain[slot] = total.plain;
+    table->projected[slot] = total.projected;
+  }
+
+  __device__ void record(Index group, Sums total) const {
+    if (arguments.totals) arguments.totals[group] = total.pair();
+    if constexpr (!Config::per_sample) arguments.write_gradients(group, total);
+  }
+
+  __device__ void begin_apply() {
+    read_table();
+    const float share = 1.f / arguments.values_per_group();
+#pragma unroll
+    for (int own = 0; own < channels; ++own) {
+      const int slot = Shape::slot(own);
+      const float factor = (Config::per_sample ? table->rstd[slot] : scale[own]) * share;
+      plain[own] = table->plain[slot] * factor;
+      projected[own] = table->projected[slot] * factor * table->rstd[slot];
+    }
+  }
+
+  template <bool reduced>
+  __device__ void apply(const Item& item, Index offset, bool valid) {
+    if (!valid) return;
+    float gated[Config::vector], grad_x[Config::vector];
+#pragma unroll
+    for (int element = 0; element < Config::vector; ++element) {
+      const int own = Shape::channel_of(element);
+      gated[element] = reduced ? item.data[1][element] : gradient(item, offset, element);
+      const float own_gradient =
+          gated[element] * scale[own] - plain[own] - centred(item, element) * projected[own];
+      grad_x[element] = prologue.backward(item.data[0][element], own_gradient, own);
+    }
+    write(grad_x, reduced ? item.data[1] : Data::pack(gated), offset);
+  }
+
+  __device__ void end_apply(int width, Index member) {
+    if constexpr (Config::has_prologue) {
+      merge_block<Config>(
+          width, [&](int own) { return prologue.sums[own]; },
+          [&](int slot, Sums sums) {
+            arguments.prologue_partials[(first_channel + slot) * arguments.team + member] = {
+                sums.plain, sums.projected * table->prologue.rstd[slot]};
+          });
+    }
+  }
+};
+
+// Finishing reads no tile. This stands in for one, with as many values in each position.
+template <class Config>
+struct Untiled : Config {
+  static constexpr Stage stage = Stage::finish;
+  static constexpr Activation activation = Activation::none;
+  static constexpr bool planar = true, has_prologue = false;
+  static constexpr int vector = Config::values_per_position, columns = 1;
+};
+
+namespace kernels {
+
+template <class Config>
+using norm_forward = Sweep<Config, Forward<Config>>;
+template <class Config>
+using norm_backward = Sweep<Config, Backward<Config>>;
+template <class Config>
+using norm_finish_forward = Finish<Untiled<Config>, Forward<Untiled<Config>>>;
+template <class Config>
+using norm_finish_backward = Finish<Untiled<Config>, Backward<Untiled<Config>>>;
+
+// GroupNorm's parameter gradients: the partials that backward left, summed over the samples.
+template <class Config>
+struct norm_parameter_gradients {
+  using Arguments = NormArguments<Config>;
+  using Index = typename Config::Index;
+
+  __device__ static void run(const Arguments& arguments) {
+    constexpr int per_block = Config::threads / Config::helpers;
+    const Index first = Index(blockIdx.x) * per_block;
+    const Index samples = arguments.groups * Config::group / arguments.parameters;
+    merge_items<Config::threads, Config::helpers, 8>(
+        min(Index(per_block), arguments.parameters - first), samples * arguments.team,
+        [&](int item, Index i) {
+          const Index channel = i / arguments.team * arguments.parameters + first + item;
+          return Sums::from(0, arguments.partials[channel * arguments.team + i % arguments.team]);
+        },
+        [&](int item, Sums total, int helper) {
+          if (helper == 0) arguments.write_gradients(first + item, total);
+        });
+  }
+};
+
+// The mask, read off the output, for rows that do not fill whole bytes. A thread makes one byte.
+template <class Config>
+struct norm_mask {
+  using Index = typename Config::Index;
+  struct Arguments {
+    const typename Config::Element* y;
+    unsigned char* mask;
+    Index elements;
+  };
+
+  __device__ static void run(const Arguments& arguments) {
+    const Index byte = Index(blockIdx.x) * Config::threads + threadIdx.x;
+    unsigned bits = 0;
+#pragma unroll
+    for (int bit = 0; bit < 8; ++bit) {
+      if (byte * 8 + bit < arguments.elements) {
+        bits |= unsigned(is_open<Config::activation>(widen(arguments.y[byte * 8 + bit]))) << bit;
+      }
+    }
+    if (byte * 8 < arguments.elements) arguments.mask[byte] = bits;
+  }
+};
+
+}  // namespace kernels

@@ -1,0 +1,39 @@
+"""The CUDA backend's configurations and plans for BatchNorm with max pooling."""
+
+from hybridops import _norm_schedule
+from hybridops import _pool_schedule as schedule
+from hybridops._plan import Device, Plan, Step, assemble
+from hybridops._pool_problem import PoolProblem
+from hybridops._pool_schedule import Cell, PoolConfig
+from hybridops.cuda import norm
+
+
+def _cell(problem: PoolProblem) -> Cell:
+    down, across = problem.window.stride_y, problem.window.stride_x
+    if problem.direction == "forward":
+        return down, across
+    return down if down <= 2 else 1, across if across <= 2 else 1
+
+
+def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
+    view = schedule.view_of_cells(problem, _cell(problem))
+    tile = _norm_schedule.tile_of(view, 256, 512, whole_groups=False)
+    assert tile is not None
+    overlapping = problem.window.height * problem.window.width > 4
+    if view.planar:
+        shapes = [(2, 4), (4, 3)] if overlapping else [(4, 4), (8, 3)]
+    else:
+        shapes = [(1, 2)] if overlapping else [(2, 2), (1, 3)]
+    return schedule.configs(view, device, tile, shapes, waves=(1, 4, 16))
+
+
+def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:
+    window = problem.window
+    paired = not problem.channels_last and window.stride_x == 2 and problem.width % 2 == 0
+
+    def adapt(step: Step) -> Step:
+        own = {"paired": paired, "Tap": window.tap_dtype} if step.source == "pool" else {}
+        return norm.typed(step._replace(constants=step.constants | own), schedule.as_norm(problem))
+
+    steps = schedule.steps(problem, config, _cell(problem), device, norm.steps)
+    return assemble("cuda", problem, map(adapt, steps), schedule.workspaces(problem, config))

@@ -1,0 +1,179 @@
+// The host runtime: loads compiled kernels, and launches a whole plan in one call from Python.
+//
+// It needs no torch header, which keeps its build to seconds, and opens the driver only on first
+// use, so that it also builds and imports where there is no GPU.
+#include <cuda.h>
+#include <dlfcn.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace py = pybind11;
+
+namespace {
+
+void* driver_symbol(const char* name) {
+  static void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library) throw std::runtime_error("the NVIDIA driver (libcuda.so.1) was not found");
+  void* symbol = dlsym(library, name);
+  if (!symbol) throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name);
+  return symbol;
+}
+
+// cuda.h renames some functions to their versioned symbols, so the name is expanded, then quoted.
+#define QUOTE(name) #name
+#define DRIVER(name)                                                                      \
+  ([] {                                                                                   \
+    static auto function = reinterpret_cast<decltype(&name)>(driver_symbol(QUOTE(name))); \
+    return function;                                                                      \
+  }())
+#define CALL(name, ...) check(DRIVER(name)(__VA_ARGS__), #name)
+
+void check(CUresult result, const char* call) {
+  if (result == CUDA_SUCCESS) return;
+  const char* message = "unknown error";
+  DRIVER(cuGetErrorString)(result, &message);
+  throw std::runtime_error(std::string(call) + " failed: " + message);
+}
+
+// Torch's context for a device. It lives as long as the process.
+CUcontext primary_context(int ordinal) {
+  CUdevice device;
+  CUcontext context;
+  CALL(cuDeviceGet, &device, ordinal);
+  CALL(cuDevicePrimaryCtxRetain, &context, device);
+  return context;
+}
+
+// The calling thread may have another device current or, if autograd made it, none.
+class ContextGuard {
+ public:
+  explicit ContextGuard(CUcontext context) {
+    CUcontext current;
+    CALL(cuCtxGetCurrent, &current);
+    pushed_ = current != context;
+    if (pushed_) CALL(cuCtxPushCurrent, context);
+  }
+  ~ContextGuard() {
+    CUcontext popped;
+    if (pushed_) DRIVER(cuCtxPopCurrent)(&popped);
+  }
+
+ private:
+  bool pushed_;
+};
+
+// A kernel on one device. It is never unloaded, because a CUDA graph may outlive its plan.
+struct Function {
+  CUcontext context;
+  CUfunction handle;
+
+  Function(const std::string& cubin, const std::string& name, int device)
+      : context(primary_context(device)) {
+    ContextGuard guard(context);
+    CUmodule module;
+    CALL(cuModuleLoadData, &module, cubin.data());
+    CALL(cuModuleGetFunction, &handle, module, name.c_str());
+    int limit, fixed;
+    CALL(cuDeviceGetAttribute, &limit, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+         device);
+    CALL(cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle);
+    CALL(cuFuncSetAttribute, handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+         limit - fixed);
+  }
+
+  int blocks_per_multiprocessor(int threads, size_t shared_bytes) const {
+    ContextGuard guard(context);
+    int blocks;
+    CALL(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks, handle, threads, shared_bytes);
+    return blocks;
+  }
+};
+
+// Where a kernel argument comes from, and so what its number means.
+enum class Source { constant, operand, scalar, workspace };
+using Argument = std::pair<Source, uint64_t>;
+constexpr size_t max_arguments = 64;
+
+struct Launch {
+  Function function;
+  unsigned blocks, threads, shared_bytes, cluster;
+  bool cooperative;
+  std::vector<Argument> arguments;
+};
+
+class Plan {
+ public:
+  // The first `zeroed_words` 32-bit words of the workspace are cleared before each run.
+  Plan(std::vector<Launch> launches, size_t zeroed_words)
+      : launches_(std::move(launches)), zeroed_words_(zeroed_words) {
+    if (launches_.empty()) throw std::invalid_argument("a plan needs a launch");
+    for (const Launch& launch : launches_) {
+      if (launch.arguments.size() > max_arguments)
+        throw std::invalid_argument("too many arguments");
+    }
+  }
+
+  void run(const std::vector<uint64_t>& operands, const std::vector<float>& scalars,
+           uint64_t workspace, uint64_t stream_handle) const {
+    const auto stream = reinterpret_cast<CUstream>(stream_handle);
+    ContextGuard guard(launches_[0].function.context);
+    if (zeroed_words_) CALL(cuMemsetD32Async, workspace, 0, zeroed_words_, stream);
+    for (const Launch& launch : launches_) {
+      // The driver reads as many bytes of a value as the kernel declares: here, the low ones.
+      std::array<uint64_t, max_arguments> values;
+      std::array<void*, max_arguments> pointers;
+      for (size_t i = 0; i < launch.arguments.size(); ++i) {
+        const auto [source, number] = launch.arguments[i];
+        values[i] = number;
+        if (source == Source::operand) values[i] = operands.at(number);
+        if (source == Source::scalar) std::memcpy(&values[i], &scalars.at(number), sizeof(float));
+        if (source == Source::workspace) values[i] += workspace;
+        pointers[i] = &values[i];
+      }
+      CUlaunchAttribute attribute{};
+      if (launch.cooperative) {
+        attribute.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+        attribute.value.cooperative = 1;
+      } else {
+        attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        attribute.value.clusterDim = {launch.cluster, 1, 1};
+      }
+      const unsigned attributes = launch.cooperative || launch.cluster > 1;
+      const CUlaunchConfig config{launch.blocks,       1,      1,          launch.threads, 1, 1,
+                                  launch.shared_bytes, stream, &attribute, attributes};
+      CALL(cuLaunchKernelEx, &config, launch.function.handle, pointers.data(), nullptr);
+    }
+  }
+
+ private:
+  std::vector<Launch> launches_;
+  size_t zeroed_words_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(hybridops_runtime, module) {
+  py::enum_<Source>(module, "Source")
+      .value("constant", Source::constant)
+      .value("operand", Source::operand)
+      .value("scalar", Source::scalar)
+      .value("workspace", Source::workspace);
+  py::class_<Function>(module, "Function")
+      .def(py::init<const std::string&, const std::string&, int>())
+      .def("blocks_per_multiprocessor", &Function::blocks_per_multiprocessor);
+  py::class_<Launch>(module, "Launch")
+      .def(py::init<Function, unsigned, unsigned, unsigned, unsigned, bool,
+                    std::vector<Argument>>());
+  // A launch blocks while the stream's queue is full; other Python threads go on meanwhile.
+  py::class_<Plan>(module, "Plan")
+      .def(py::init<std::vector<Launch>, size_t>())
+      .def("run", &Plan::run, py::call_guard<py::gil_scoped_release>());
+}

@@ -1,0 +1,87 @@
+"""Builds runtime.cpp with ninja and the system's compiler, on first use, and imports it."""
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+import ninja
+import torch
+
+from hybridops import _store
+from hybridops._plan import BackendError
+
+_SOURCE = Path(__file__).with_name("runtime.cpp")
+_NAME = "hybridops_runtime"
+_FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-s")
+_BUILD_FILE = """\
+rule extension
+  command = {command} -MD -MF runtime.d runtime.cpp -o $out -ldl
+build runtime.so: extension runtime.cpp
+"""
+
+
+def _driver_headers() -> Path:
+    """The folder with cuda.h: in the wheels that torch brings, or else in a toolkit."""
+    spec = importlib.util.find_spec("nvidia")
+    wheels = [Path(place) for place in (spec and spec.submodule_search_locations) or ()]
+    roots = [root for wheel in wheels for root in sorted(wheel.glob("cu*"))]
+    roots += [Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")]
+    for root in roots:
+        if (root / "include/cuda.h").is_file():
+            return root / "include"
+    raise BackendError("cuda.h is in neither torch's NVIDIA wheels nor CUDA_HOME")
+
+
+def build(folder: Path) -> Path:
+    """Builds in an empty folder, where runtime.d then lists every header that was read."""
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        raise BackendError(f"no C++ compiler was found ({compiler[0]}); install g++, or set CXX")
+    python_headers = Path(sysconfig.get_path("include"))
+    if not (python_headers / "Python.h").is_file():
+        raise BackendError(f"Python.h is not in {python_headers}; install Python's headers")
+    includes = (_driver_headers(), Path(torch.__file__).with_name("include"), python_headers)
+    command = shlex.join([*compiler, *_FLAGS, *(f"-I{each}" for each in includes)])
+    shutil.copyfile(_SOURCE, folder / "runtime.cpp")
+    (folder / "build.ninja").write_text(_BUILD_FILE.format(command=command.replace("$", "$$")))
+    # The environment's own bin folder need not be on the PATH.
+    program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+    result = subprocess.run([program], cwd=folder, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise BackendError(f"ninja failed:\n{result.stdout[-2000:]}{result.stderr[-2000:]}")
+    return folder / "runtime.so"
+
+
+def _build_library() -> bytes:
+    with tempfile.TemporaryDirectory(prefix="hybridops-") as folder:
+        return build(Path(folder)).read_bytes()
+
+
+@functools.cache
+def load() -> ModuleType:
+    system = sysconfig.get_config_var("SOABI"), platform.libc_ver(), torch.__version__
+    name = f"runtime/{_store.digest(_SOURCE.read_bytes(), _FLAGS, system)}"
+    library = _store.read_checked(name)
+    if library is None:
+        with _store.taking_turns(name, patience_seconds=120):
+            library = _store.build_once(name, _build_library)
+
+    # Loading from memory works whether the cache folder is missing, read-only or noexec. The
+    # descriptor stays open, so that no other library is ever loaded under its name.
+    descriptor = os.memfd_create(_NAME)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(library)
+    loader = importlib.machinery.ExtensionFileLoader(_NAME, f"/proc/self/fd/{descriptor}")
+    spec = importlib.machinery.ModuleSpec(_NAME, loader, origin=loader.path)
+    module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module

@@ -1,0 +1,17 @@
+"""Fused PyTorch operators, with a CUDA and a Triton backend behind one autotuning dispatcher."""
+
+from hybridops import nn
+from hybridops._batch_norm import batch_norm
+from hybridops._batch_norm_pool import batch_norm_max_pool2d, batch_norm_pool_group_norm
+from hybridops._group_norm import group_norm
+from hybridops._settings import use_backend
+
+__version__ = "0.1.0"
+__all__ = [
+    "batch_norm",
+    "batch_norm_max_pool2d",
+    "batch_norm_pool_group_norm",
+    "group_norm",
+    "nn",
+    "use_backend",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from hybridops._cli import main
+
+sys.exit(main())

@@ -1,0 +1,103 @@
+"""`batch_norm`: its checks and its PyTorch composition."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybridops import _dispatch, _norm, _operator
+from hybridops._activations import activate, check_activation
+from hybridops._tensors import check_input, check_number, check_per_channel, conform_residual
+
+
+def check_batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> None:
+    check_input(x)
+    if x.dim() < 2:
+        raise ValueError(f"x must be (N, C) or (N, C, *), but has shape {tuple(x.shape)}")
+    check_per_channel(
+        x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
+    )
+    if running_mean is not None and running_var is not None:
+        if running_mean.dtype != running_var.dtype:
+            raise RuntimeError(
+                f"running_mean is {running_mean.dtype}, but running_var is {running_var.dtype}"
+            )
+        if torch.is_grad_enabled() and (running_mean.requires_grad or running_var.requires_grad):
+            raise RuntimeError("running_mean and running_var must not require gradients")
+    elif not training:
+        raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
+    elif running_mean is not running_var:
+        raise ValueError("running_mean and running_var must both be given, or both be None")
+    if training and x.shape[0] * math.prod(x.shape[2:]) == 1:
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got input size {x.shape}"
+        )
+    check_number("momentum", momentum)
+    check_number("eps", eps)
+    if eps < 0 or (training and eps == 0):
+        raise ValueError(f"batch_norm eps must be positive, but got {eps}")
+
+
+def reference(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    tensors = [running_mean, running_var, weight, bias]
+    # PyTorch wants one dtype for all four.
+    if len({each.dtype for each in tensors if each is not None}) > 1:
+        tensors = [None if each is None else each.float() for each in tensors]
+    y = F.batch_norm(x, tensors[0], tensors[1], tensors[2], tensors[3], training, momentum, eps)
+    for original, widened in zip((running_mean, running_var), tensors, strict=False):
+        if training and original is not None and widened is not None and widened is not original:
+            original.copy_(widened)
+    return activate(y if residual is None else y + residual, activation)
+
+
+def batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """Computes `activation(batch_norm(x) + residual)` for x of shape (N, C) or (N, C, *).
+
+    The positional arguments are those of `torch.nn.functional.batch_norm`, and training updates
+    the running statistics in the same way. The result has the dtype and the memory format of x.
+    """
+    check_batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    check_activation(activation)
+    residual = conform_residual(residual, x)
+    setting = _dispatch.kernel_setting(x)
+    if x.numel() == 0:
+        return _operator.empty_result(x, weight, bias, residual)
+    if setting is None:
+        arguments = running_mean, running_var, weight, bias, training, momentum, eps
+        return reference(x, *arguments, residual=residual, activation=activation)
+    tensors = x, running_mean, running_var, weight, bias, residual
+    return _norm.normalize(*tensors, 0, not training, momentum, eps, activation, setting)

@@ -1,0 +1,67 @@
+"""Runs a few of the benchmark's workloads, forward and backward, beside eager PyTorch."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from hybridops import _dispatch
+from hybridops.tune import bench, workloads
+from hybridops.tune.timing import Timer
+
+LABELS = ("workload", "input", "winners: forward, then backward")
+FIGURES = ("error", "ours, µs", "eager, µs", "speed-up")
+
+_SHOWN = ("bn-nchw-56", "bn-nhwc-14-res", "gn-nhwc-64")
+# Relative to the norm of PyTorch's float32 result. One rounding at ReLU's kink flips a whole
+# gradient, which outweighs the arithmetic; the parity suite avoids that, and is much stricter.
+_TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 1e-2}
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: workloads.Workload
+    winners: list[str]
+    error: float
+    microseconds: tuple[float, ...]
+
+    @property
+    def matches(self) -> bool:
+        return self.error <= _TOLERANCES[self.workload.dtype]
+
+    def cells(self) -> list[str]:
+        dtype = str(self.workload.dtype).removeprefix("torch.")
+        described = f"{'x'.join(map(str, self.workload.shape))} {dtype}"
+        cells = [self.workload.name, described, "\n".join(self.winners), f"{self.error:.0e}"]
+        if not self.microseconds:
+            return [*cells, "-", "-", "-"]
+        ours, eager = self.microseconds
+        return [*cells, f"{ours:.0f}", f"{eager:.0f}", f"{eager / ours:.1f}x"]
+
+
+def _error(workload: workloads.Workload, instance: workloads.Instance, device: str) -> float:
+    """The worst among the output and the gradients."""
+    wide = replace(workload, dtype=torch.float32).build(device)
+    with torch.no_grad():
+        for copy, original in zip(wide.leaves, instance.leaves, strict=True):
+            copy.copy_(original)
+    ours = bench.as_call(instance.ours, instance, backward=True)()
+    expected = bench.as_call(wide.stock, wide, backward=True)()
+    errors = [(a - b).norm() / b.norm() for a, b in zip(ours, expected, strict=True)]
+    return torch.stack(errors).max().item()
+
+
+def _run_one(workload: workloads.Workload, device: str) -> Result:
+    instance = workload.build(device)
+    _dispatch.forget()
+    error = _error(workload, instance, device)
+    calls = [bench.as_call(model, instance, True) for model in (instance.ours, instance.stock)]
+    winners = [str(each) for each in _dispatch.winners().values()] or ["torch"]
+    times = tuple(map(Timer().device_microseconds, calls)) if device == "cuda" else ()
+    return Result(workload, winners, error, times)
+
+
+def run() -> list[Result]:
+    torch.manual_seed(0)
+    if torch.cuda.is_available():
+        return [_run_one(each, "cuda") for each in workloads.select(_SHOWN)]
+    return [_run_one(each.shrunk(), "cpu") for each in workloads.select(_SHOWN)]

@@ -1,0 +1,115 @@
+"""Turns a Plan into something to call."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from hybridops import _backends, _settings
+from hybridops._backends import Candidate
+from hybridops._plan import BackendError, Kernel, Launch, Problem, describe_device, round_up
+
+Tensors = Sequence[torch.Tensor | None]
+
+_WORKSPACE_ALIGNMENT = 256
+
+
+class Executable:
+    """A plan on one device. Call it with the problem's operands and scalars, in their order."""
+
+    def __init__(self, problem: Problem, candidate: Candidate, index: int) -> None:
+        self.problem, self.candidate, self.index = problem, candidate, index
+        self.plan = _backends.plan(problem, candidate, describe_device(index))
+        self.device = torch.device("cuda", index) if index >= 0 else torch.device("cpu")
+
+        self._wide_inputs = [
+            place
+            for place, operand in enumerate(problem.operands().values())
+            if operand and operand.wide and operand.role == "input"
+        ]
+
+        # One allocation holds all workspaces, with those to be cleared at its start.
+        self._places: dict[str, slice] = {}
+        self._bytes = self._zeroed_bytes = 0
+        for name, space in sorted(self.plan.workspaces.items(), key=lambda w: not w[1].zeroed):
+            end = self._bytes + space.elements * space.dtype.itemsize
+            self._places[name] = slice(self._bytes, end)
+            self._bytes = round_up(end, _WORKSPACE_ALIGNMENT)
+            if space.zeroed:
+                self._zeroed_bytes = self._bytes
+
+        interpreted = candidate.backend == "triton" and _settings.interpreting()
+        runtime = None if interpreted else _backends.runtime()
+        self._native = runtime and runtime.Plan(
+            [self._load(runtime, launch) for launch in self.plan.launches], self._zeroed_bytes // 4
+        )
+
+    def _load(self, runtime: ModuleType, launch: Launch) -> Any:
+        device, kernel = describe_device(self.index), launch.kernel
+        binary = _backends.binary(kernel, device.architecture)
+        function = _function(runtime, kernel, self.index)
+        shared_bytes = launch.shared_bytes + binary.shared_bytes
+        resident = function.blocks_per_multiprocessor(kernel.threads, shared_bytes)
+        if resident * device.multiprocessors < (launch.blocks if launch.cooperative else 1):
+            raise BackendError(f"{launch.blocks} blocks of {kernel.name} do not fit {device.name}")
+
+        source, operands = runtime.Source, list(self.problem.operands())
+        arguments = []
+        for value in launch.arguments + (0,) * binary.null_parameters:
+            if isinstance(value, int):
+                arguments.append((source.constant, value))
+            elif value in self._places:
+                arguments.append((source.workspace, self._places[value].start))
+            elif value in operands:
+                arguments.append((source.operand, operands.index(value)))
+            else:
+                arguments.append((source.scalar, self.problem.scalars.index(value)))
+        shape = launch.blocks, kernel.threads, shared_bytes, launch.cluster, launch.cooperative
+        return runtime.Launch(function, *shape, arguments)
+
+    def allocate_workspace(self) -> torch.Tensor:
+        return torch.empty(self._bytes, dtype=torch.uint8, device=self.device)
+
+    def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        for place in self._wide_inputs:
+            if pointers[place] % 16 and (tensor := tensors[place]) is not None:
+                # Copying to a 16-byte boundary costs less than narrow accesses would.
+                copy = tensor.clone()
+                tensors = [*tensors[:place], copy, *tensors[place + 1 :]]
+                pointers[place] = copy.data_ptr()
+        if not self._native:
+            self._run_through_triton(tensors, scalars)
+            return
+        workspace = self.allocate_workspace() if self._bytes else None
+        self._native.run(
+            pointers,
+            scalars,
+            0 if workspace is None else workspace.data_ptr(),
+            torch._C._cuda_getCurrentRawStream(self.index),
+        )
+
+    def _run_through_triton(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        """Triton's own launcher serves its interpreter, and machines without the host runtime."""
+        from hybridops.triton_kernels import compiler
+
+        workspace = self.allocate_workspace()
+        workspace[: self._zeroed_bytes].zero_()
+        values: dict[str | int, object] = {
+            **dict(zip(self.problem.operands(), tensors, strict=True)),
+            **dict(zip(self.problem.scalars, scalars, strict=True)),
+        }
+        for name, place in self._places.items():
+            values[name] = workspace[place].view(self.plan.workspaces[name].dtype)
+        with torch.cuda.device(self.index) if self.index >= 0 else contextlib.nullcontext():
+            for launch in self.plan.launches:
+                compiler.launch(launch, [values.get(value, value) for value in launch.arguments])
+
+
+@functools.cache
+def _function(runtime: ModuleType, kernel: Kernel, index: int) -> Any:
+    binary = _backends.binary(kernel, describe_device(index).architecture)
+    return runtime.Function(binary.cubin, kernel.name, index)

@@ -1,0 +1,260 @@
+"""How a normalisation is cut into tiles, teams and launches. Both backends cut it the same way.
+
+cuda/sweep.cuh defines the words: slab, team, part, column, lane.
+"""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from hybridops._norm_problem import NormProblem, View, view_of
+from hybridops._plan import (
+    Device,
+    Step,
+    Workspace,
+    by_name,
+    divide_up,
+    power_of_two_above,
+    power_of_two_below,
+    round_up,
+)
+
+Meeting = Literal["none", "cluster", "counter", "launch"]
+
+# Per-channel tables live in shared memory or registers.
+_MAX_SLAB_WIDTH = 1024
+_SMALL_THREADS = 256
+
+# What norm_finish_forward reads and writes.
+RECORDED = (
+    "partials",
+    "statistics",
+    "running_mean",
+    "running_var",
+    "next_mean",
+    "next_var",
+    "eps",
+    "momentum",
+)
+
+
+class NormConfig(NamedTuple):
+    """`teams` is 0 for the split form: reduce, finish and apply, each with a launch of its own.
+
+    Otherwise that many teams take the slabs in turn, and a team's members wait for each other at a
+    `meeting`. With "launch", the end of a first kernel is that meeting.
+    """
+
+    columns: int
+    lanes: int
+    unroll: int
+    blocks_per_multiprocessor: int
+    team: int
+    teams: int = 0
+    meeting: Meeting = "none"
+    kept: int = 0
+    ahead: int = 0
+    apply_steps: int = 0
+    streaming: bool = False
+
+    def __str__(self) -> str:
+        tile = f"{self.columns}x{self.lanes}x{self.unroll}"
+        if not self.teams:
+            return f"{tile} split"
+        team = f"team of {self.team} ({self.meeting})" if self.team > 1 else "one block"
+        return f"{tile} {team}" + (f", keeps {self.kept}" if self.kept else "")
+
+
+class Tile(NamedTuple):
+    columns: int
+    lanes: int
+
+    def slabs(self, view: View) -> int:
+        return view.domains * divide_up(view.channels, self.columns * view.channels_per_column)
+
+    def steps(self, view: View, team: int = 1) -> int:
+        return divide_up(part_of(view, team), self.lanes)
+
+
+def part_of(view: View, team: int) -> int:
+    """Planar parts start on a 128-byte line, and so on a whole byte of the mask."""
+    return round_up(divide_up(view.positions, team), 8 if view.planar else 1)
+
+
+def team_of(view: View, wanted: int) -> int:
+    """The team nearest to `wanted` in which every member has work."""
+    return divide_up(view.positions, part_of(view, max(wanted, 1)))
+
+
+def tile_of(view: View, threads: int, row_bytes: int, whole_groups: bool) -> Tile | None:
+    """A tile of up to `threads` threads that reads at least `row_bytes` in one piece, if any."""
+    group = view.group if whole_groups else 1
+    if view.planar:
+        fewest = min(max(row_bytes // view.vector_bytes, 2), 32)
+        lanes = max(power_of_two_below(view.positions // 4), fewest)
+        lanes = min(lanes, power_of_two_below(threads // group))
+        lanes = min(lanes, max(power_of_two_above(view.positions), 2))
+        if lanes < 2:
+            return None
+        groups = min(threads // (lanes * group), power_of_two_above(view.channels // group))
+        return Tile(groups * group, lanes)
+
+    # A slab starts on a 32-byte sector if it can, and on a byte of the mask in any case.
+    wanted = row_bytes // view.vector_bytes * view.vector
+    limit = min(threads * view.vector, _MAX_SLAB_WIDTH)
+    unit = math.lcm(group, 32 // view.vector_bytes * view.vector)
+    if unit > min(limit, max(wanted, 256)):
+        unit = math.lcm(group, 8 if view.whole_bytes else view.vector)
+    widths = range(round_up(wanted, unit), min(2 * wanted, limit + 1), unit)
+    width = next((w for w in widths if view.channels % w == 0), round_up(wanted, unit))
+    if view.channels <= min(width * 3 // 2, limit):
+        width = view.channels
+    if width > limit:
+        return None
+    columns = width // view.vector
+    return Tile(columns, min(power_of_two_above(view.positions), threads // columns))
+
+
+def split(view: View, device: Device, threads: int, unroll: int, resident: int) -> NormConfig:
+    """The form that suits every problem. Its first launch fills the GPU with one wave of blocks."""
+    tile = tile_of(view, threads, 512, whole_groups=False)
+    assert tile is not None
+    wave = device.multiprocessors * resident
+    team = min(wave // tile.slabs(view), divide_up(tile.steps(view), unroll))
+    steps = min(2 * unroll, power_of_two_above(tile.steps(view)))
+    return NormConfig(*tile, unroll, resident, team_of(view, team), apply_steps=steps)
+
+
+def teams_for(view: View, tile: Tile, blocks: int, least_team: int) -> tuple[int, int]:
+    """Shares `blocks` out as (team, teams), so that every round of slabs is about as full."""
+    slabs = tile.slabs(view)
+    rounds = divide_up(slabs, max(blocks // least_team, 1))
+    teams = divide_up(slabs, rounds)
+    return team_of(view, min(blocks // teams, tile.steps(view))), teams
+
+
+def merge_step(
+    name: str, items: int, partials: int, constants: dict[str, Any], arguments: dict[str, str | int]
+) -> Step:
+    """Merges so many partials for each item, with enough threads that each loads one batch."""
+    helpers = min(power_of_two_above(divide_up(partials, 4)), _SMALL_THREADS)
+    blocks = divide_up(items, _SMALL_THREADS // helpers)
+    return Step("norm", name, blocks, _SMALL_THREADS, constants | {"helpers": helpers}, arguments)
+
+
+def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
+    view, forward = view_of(problem), problem.direction == "forward"
+    tile = Tile(config.columns, config.lanes)
+    slabs = tile.slabs(view)
+    masks = forward and problem.slope == "mask"
+    activation = problem.activation or "none"
+    shared = {"group": view.group, "per_sample": problem.groups > 0}
+
+    def sizes(team: int) -> dict[str, str | int]:
+        return {
+            "channels": view.channels,
+            "positions": view.positions,
+            "run": view.run,
+            "slabs": slabs,
+            "part": part_of(view, team),
+            "team": team,
+            "groups": problem.statistics,
+            "parameters": problem.channels,
+        }
+
+    def sweep(stage: str, team: int, teams: int) -> Step:
+        meeting = config.meeting if stage == "fused" else "none"
+        constants = shared | {
+            "stage": stage,
+            "meeting": meeting,
+            "planar": view.planar,
+            "one_run": problem.groups > 0,
+            "vector": view.vector,
+            "columns": config.columns,
+            "lanes": config.lanes,
+            "unroll": config.unroll,
+            "frozen": problem.frozen,
+            "activation": activation,
+            "slope": problem.slope,
+            "writes_mask": masks and view.whole_bytes,
+            "streaming": config.streaming,
+            "has_prologue": problem.prologue is not None,
+            "prologue_activation": problem.prologue or "none",
+        }
+        names = [*problem.operands(), *problem.scalars, *workspaces(problem, config)]
+        return Step(
+            "norm",
+            f"norm_{problem.direction}",
+            team * teams,
+            round_up(config.columns * config.lanes, 32),
+            constants,
+            by_name(*(name for name in names if not name.startswith("grad_prologue")))
+            | sizes(team),
+            config.blocks_per_multiprocessor,
+            cooperative=meeting == "counter",
+            cluster=team if meeting == "cluster" else 1,
+        )
+
+    def finish() -> Step:
+        names = (
+            RECORDED if forward else ("weight", "grad_weight", "grad_bias", "partials", "totals")
+        )
+        constants = shared | {"values_per_position": view.vector if view.planar else 1}
+        counts = problem.statistics, view.group * config.team
+        arguments = by_name(*names) | sizes(config.team)
+        return merge_step(f"norm_finish_{problem.direction}", *counts, constants, arguments)
+
+    def sum_over_samples(prefix: str, team: int) -> Step:
+        names = {f"grad_{each}": f"grad_{prefix}{each}" for each in ("weight", "bias")}
+        arguments = sizes(team) | names | {"partials": f"{prefix}partials"}
+        constants = shared | ({"Weight": torch.float32, "Bias": torch.float32} if prefix else {})
+        counts = problem.channels, problem.batch * team
+        return merge_step("norm_parameter_gradients", *counts, constants, arguments)
+
+    found = []
+    has_gradients = not forward and (problem.weight or problem.bias)
+    if config.teams:
+        if config.meeting == "launch":
+            found.append(sweep("reduce", config.team, slabs))
+        found.append(sweep("fused", config.team, config.teams))
+    else:
+        if not (forward and problem.frozen):
+            found.append(sweep("reduce", config.team, slabs))
+        if has_gradients or not problem.frozen:
+            found.append(finish())
+        if forward or not problem.frozen:
+            found.append(sweep("apply", _applying_team(view, config), slabs))
+    if has_gradients and problem.groups:
+        found.append(sum_over_samples("", config.team))
+    if problem.prologue and not forward:
+        found.append(sum_over_samples("prologue_", _applying_team(view, config)))
+    if masks and not view.whole_bytes:
+        shape = divide_up(problem.elements, 8 * _SMALL_THREADS), _SMALL_THREADS
+        arguments = by_name("y", "mask") | {"elements": problem.elements}
+        found.append(Step("norm", "norm_mask", *shape, {"activation": activation}, arguments))
+    return found
+
+
+def _applying_team(view: View, config: NormConfig) -> int:
+    if config.teams:
+        return config.team
+    return team_of(
+        view, divide_up(Tile(config.columns, config.lanes).steps(view), config.apply_steps)
+    )
+
+
+def workspaces(problem: NormProblem, config: NormConfig) -> dict[str, Workspace]:
+    view, forward = view_of(problem), problem.direction == "forward"
+    pairs = 2 * view.domains * view.channels
+    found = {}
+    if not (forward and problem.frozen):
+        found["partials"] = Workspace(torch.float32, pairs * config.team)
+    if not (forward or problem.frozen or config.teams):
+        found["totals"] = Workspace(torch.float32, 2 * problem.statistics)
+    if problem.prologue and not forward:
+        found["prologue_partials"] = Workspace(torch.float32, pairs * _applying_team(view, config))
+    if config.meeting == "counter":
+        slabs = Tile(config.columns, config.lanes).slabs(view)
+        found["counters"] = Workspace(torch.int32, slabs, zeroed=True)
+    return found

@@ -1,0 +1,155 @@
+"""Joins an op's two directions to autograd and to `torch.library`, once for all ops.
+
+Eager calls take a plain autograd Function, because a registered op costs too much host time.
+Whatever traces gets the registered op, whose fake kernel is the real one without its launches.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Results = Sequence[Tensor | None]
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether something watches torch's dispatcher, and so must see a registered op."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) not in (Tensor, torch.nn.Parameter)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def _restore_absent(results: Sequence[Tensor]) -> Results:
+    """A schema has no absent results, so they travel as empty tensors. No real one is empty."""
+    return [None if each.numel() == 0 else each for each in results]
+
+
+class Registered:
+    """`function` as the op `hybridops::name`. Exported programs hold the name and the schema."""
+
+    def __init__(
+        self, name: str, function: Callable[..., Results], arguments: str, results: int
+    ) -> None:
+        def kernel(*inputs: Any) -> tuple[Tensor, ...]:
+            return tuple(
+                inputs[0].new_empty(0) if each is None else each for each in function(*inputs)
+            )
+
+        schema = f"({arguments}) -> ({', '.join(['Tensor'] * results)})"
+        self.function = function
+        self.op = torch.library.custom_op(
+            f"hybridops::{name}", kernel, mutates_args=(), schema=schema
+        )
+        self.op.register_fake(kernel)
+
+    def __call__(self, *inputs: Any) -> Results:
+        if is_traced(inputs[0]) or is_traced(inputs[1]):
+            return _restore_absent(self.op(*inputs))
+        return self.function(*inputs)
+
+
+class StatefulOperator:
+    """An op whose inputs are x, the running mean and variance (or None), and then its others.
+
+    `forward(*inputs, in_place=False)` returns y, the next mean and variance if it did not write
+    them in place, and what it wants to save. Autograd is refused to a registered op that mutates.
+    `save(ctx, inputs, saved)` and `backward(ctx, grad_y)` are as in any autograd Function.
+    """
+
+    def __init__(
+        self,
+        forward: Registered,
+        save: Callable[[Any, Sequence[Any], Results], None],
+        backward: Callable[[Any, Tensor], Results],
+    ) -> None:
+        def eager_forward(ctx: Any, *inputs: Any) -> Tensor | None:
+            y, _, _, *saved = forward.function(*inputs, in_place=True)
+            save(ctx, inputs, saved)
+            return y
+
+        def set_up_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+            ctx.mark_non_differentiable(*output[1:])
+            ctx.set_materialize_grads(False)
+            save(ctx, inputs, _restore_absent(output[3:]))
+
+        def padded_backward(
+            ctx: Any, grad_y: Tensor | None, *_: object
+        ) -> tuple[Tensor | None, ...]:
+            grad_x, *others = (None,) if grad_y is None else backward(ctx, grad_y)
+            return (
+                grad_x,
+                None,
+                None,
+                *others,
+                *[None] * (len(ctx.needs_input_grad) - 3 - len(others)),
+            )
+
+        forward.op.register_autograd(padded_backward, setup_context=set_up_context)
+        methods = {
+            "forward": staticmethod(eager_forward),
+            "backward": staticmethod(padded_backward),
+        }
+        name = forward.op._name.title().replace("_", "")
+        self._function: Any = type(f"Hybridops{name}", (torch.autograd.Function,), methods)
+        self._forward = forward
+
+    def __call__(self, recorded: bool, *inputs: Any) -> Tensor:
+        x, mean, var = inputs[:3]
+        y: Any
+        if not is_traced(x) and (mean is None or (mean.is_contiguous() and var.is_contiguous())):
+            if recorded:
+                y = self._function.apply(*inputs)
+            else:
+                y = self._forward.function(*inputs, in_place=True)[0]
+        else:
+            y, next_mean, next_var, *_ = self._forward.op(*inputs)
+            if next_mean.numel() != 0:
+                mean.copy_(next_mean)
+                var.copy_(next_var)
+        result: Tensor = y
+        return result
+
+
+def next_statistics(
+    mean: Tensor | None, var: Tensor | None, frozen: bool, in_place: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Where a kernel writes the running statistics."""
+    if mean is None or var is None or frozen:
+        return None, None
+    return (mean, var) if in_place else (mean.new_empty(mean.shape), var.new_empty(var.shape))
+
+
+def differentiate(
+    compose: Callable[..., Tensor], inputs: Results, grad_output: Tensor
+) -> list[Tensor | None]:
+    """The gradients of `compose(*inputs)`, by PyTorch's ops, so that they have gradients too."""
+    deeper = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(grad_output.device.type, enabled=False):
+        # Fresh views keep apart inputs that are one tensor, or of which one was made from another.
+        views = [None if each is None else each.view_as(each) for each in inputs]
+        wanted = [each for each in views if each is not None and each.requires_grad]
+        if not wanted:
+            return [None] * len(views)
+        found = iter(torch.autograd.grad(compose(*views), wanted, grad_output, create_graph=deeper))
+    return [next(found) if each is not None and each.requires_grad else None for each in views]
+
+
+def empty_result(x: Tensor, *others: Tensor | None) -> Tensor:
+    """A copy of the empty x, through which the other tensors get gradients of zero."""
+    y = x.clone()
+    for other in others:
+        if other is not None:
+            y = y + other.sum().to(x.dtype)
+    return y

@@ -1,0 +1,77 @@
+"""Files in the cache folder. Whatever goes wrong with one is a miss, and never an error."""
+
+import contextlib
+import hashlib
+import os
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import filelock
+
+from hybridops import _settings
+
+_DIGEST_BYTES = 32
+_unwritable: set[Path] = set()
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    return digest(*((path.name, path.read_bytes()) for path in sorted(paths)))
+
+
+def read(name: str) -> bytes | None:
+    try:
+        return (_settings.cache_dir() / name).read_bytes()
+    except OSError:
+        return None
+
+
+def write(name: str, content: bytes) -> None:
+    """Readers see the old file or the new one, whenever the writer is killed."""
+    folder = _settings.cache_dir()
+    path = folder / name
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        os.replace(draft, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        if folder not in _unwritable:
+            _unwritable.add(folder)
+            warnings.warn(
+                f"hybridops cannot write to {folder} ({error.strerror}), so what it compiles and "
+                "tunes lasts for this process only. Set HYBRIDOPS_CACHE_DIR to a writable folder.",
+                stacklevel=2,
+            )
+
+
+def read_checked(name: str) -> bytes | None:
+    """What `build_once` stored. The driver and the loader would crash on a damaged binary."""
+    stored = read(name) or b""
+    content = stored[_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == stored[:_DIGEST_BYTES] else None
+
+
+def build_once(name: str, build: Callable[[], bytes]) -> bytes:
+    if (content := read_checked(name)) is None:
+        content = build()
+        write(name, hashlib.sha256(content).digest() + content)
+    return content
+
+
+@contextlib.contextmanager
+def taking_turns(name: str, patience_seconds: float) -> Iterator[None]:
+    """Spares processes the same long build. The system frees the lock of a killed one."""
+    path = _settings.cache_dir() / f"{name}.lock"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path, timeout=patience_seconds))
+        yield

@@ -1,0 +1,95 @@
+"""Checks on tensor arguments, and the layouts that kernels read."""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+
+def check_input(x: Tensor, name: str = "x") -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if not x.is_floating_point():
+        raise RuntimeError(f"{name} must have a floating-point dtype, not {x.dtype}")
+
+
+def check_companion(name: str, tensor: Tensor, x: Tensor) -> None:
+    check_input(tensor, name)
+    if tensor.device != x.device:
+        raise RuntimeError(f"{name} is on {tensor.device}, but x is on {x.device}")
+
+
+def check_per_channel(x: Tensor, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        check_companion(name, tensor, x)
+        if tensor.dim() != 1 or tensor.shape[0] != x.shape[1]:
+            raise RuntimeError(
+                f"{name} should contain {x.shape[1]} elements, one for each channel of x, "
+                f"but has shape {tuple(tensor.shape)}"
+            )
+        if tensor.dtype != x.dtype and (tensor.dtype != torch.float32 or x.dtype == torch.float64):
+            also = " or float32" if x.dtype.itemsize < 4 else ""
+            raise RuntimeError(f"{name} is {tensor.dtype}, but must be x's {x.dtype}{also}")
+
+
+def conform_residual(residual: Tensor | None, x: Tensor) -> Tensor | None:
+    """Checks the residual, and gives it the shape and dtype of x."""
+    if residual is None:
+        return None
+    check_companion("residual", residual, x)
+    if residual.dtype != x.dtype:
+        residual = residual.to(x.dtype)
+    if residual.shape == x.shape:
+        return residual
+    pairs = zip(reversed(residual.shape), reversed(x.shape), strict=False)
+    if residual.dim() > x.dim() or any(size != 1 and size != full for size, full in pairs):
+        raise RuntimeError(
+            f"residual has shape {tuple(residual.shape)}, which does not broadcast to "
+            f"x's {tuple(x.shape)}"
+        )
+    return residual.expand_as(x)
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    if x.dim() == 4:
+        return x.is_contiguous(memory_format=torch.channels_last)
+    return x.movedim(1, -1).is_contiguous()
+
+
+def in_layout(x: Tensor, channels_last: bool) -> Tensor:
+    """Unlike torch's memory formats, channels-last here holds for any number of dimensions."""
+    if not channels_last:
+        return x.contiguous()
+    return x if _is_channels_last(x) else x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def dense(x: Tensor) -> Tensor:
+    """x if it is contiguous or channels-last; otherwise a copy, in the nearer of the two."""
+    if x.is_contiguous() or _is_channels_last(x):
+        return x
+    inner = [x.stride(axis) for axis in range(2, x.dim()) if x.shape[axis] > 1]
+    return in_layout(x, len(inner) > 0 and x.shape[1] > 1 and 0 < x.stride(1) < min(inner))
+
+
+def laid_out_like(tensor: Tensor, x: Tensor) -> Tensor:
+    """The tensor in the memory order of x, which is dense and has the same shape."""
+    return in_layout(tensor, not x.is_contiguous())
+
+
+def new_like(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.new_empty(parameter.shape)
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def dtype_of(tensor: Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype
+
+
+def check_number(name: str, value: object) -> None:
+    if not isinstance(value, float | int | numbers.Real | torch.SymFloat):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")

@@ -1,0 +1,103 @@
+"""With a GPU the suite runs every backend there; without one, Triton's interpreter."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+# Tests of the tuner switch it on; the others choose their configurations themselves.
+os.environ["HYBRIDOPS_AUTOTUNE"] = "0"
+# Workers inherit the variable under its second name; tests set the first as they need.
+if "HYBRIDOPS_BACKEND" in os.environ:
+    os.environ["HYBRIDOPS_TEST_ONLY"] = os.environ.pop("HYBRIDOPS_BACKEND").strip().lower()
+
+import hybridops  # noqa: E402
+from hybridops import _dispatch, _executable  # noqa: E402
+from parity import pairwise, product  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="test every combination of options")
+
+
+def pytest_configure(config):
+    torch.set_num_threads(1)
+    if "HYBRIDOPS_CACHE_DIR" not in os.environ:
+        folder = os.environ["HYBRIDOPS_CACHE_DIR"] = tempfile.mkdtemp(prefix="hybridops-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("options"):
+        cases = (product if metafunc.config.getoption("full") else pairwise)(marker.kwargs)
+        metafunc.parametrize("case", cases, ids=_case_name)
+
+
+def _case_name(case):
+    names = (f"{key}={value}" for key, value in case.items())
+    return "-".join(names).replace("torch.", "").replace(" ", "")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU, and there is none")
+
+
+def _backend_parameters():
+    only = os.environ.get("HYBRIDOPS_TEST_ONLY")
+    names = [only] if only in ("cuda", "triton", "auto") else ["cuda", "triton", "auto"]
+    return [pytest.param(name, marks=[] if name == "triton" else pytest.mark.gpu) for name in names]
+
+
+@pytest.fixture(params=_backend_parameters())
+def backend(request, launches):
+    with hybridops.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Lists the executables that ran. Each finds its outputs and its workspace poisoned."""
+    ran = []
+    call = _executable.Executable.__call__
+    allocate = _executable.Executable.allocate_workspace
+
+    def poisoned_call(self, tensors, scalars):
+        pairs = list(zip(self.problem.operands().values(), tensors, strict=True))
+        assert all((operand is None) == (tensor is None) for operand, tensor in pairs)
+        pairs = [pair for pair in pairs if pair[0]]
+        read = {tensor.data_ptr() for operand, tensor in pairs if operand.role == "input"}
+        for operand, tensor in pairs:
+            assert (tensor.numel(), tensor.dtype) == (operand.elements, operand.dtype)
+            if operand.role == "output" and tensor.data_ptr() not in read:
+                tensor.fill_(torch.nan if tensor.is_floating_point() else 0xA5)
+        ran.append(self)
+        call(self, tensors, scalars)
+
+    monkeypatch.setattr(_executable.Executable, "__call__", poisoned_call)
+    monkeypatch.setattr(
+        _executable.Executable, "allocate_workspace", lambda self: allocate(self).fill_(0xFF)
+    )
+    return ran
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dispatcher():
+    torch.manual_seed(0)
+    yield
+    _dispatch.forget()
+
+
+@pytest.fixture
+def tuning(monkeypatch):
+    """Switches the tuner on, with no winners stored. Compiled kernels stay shared."""
+    from hybridops.tune import cache
+
+    monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "1")
+    unique = os.urandom(8).hex()
+    monkeypatch.setattr(cache, "_kernel_digest", lambda: unique)

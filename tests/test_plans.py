@@ -1,0 +1,216 @@
+"""What needs no GPU: plans are sound, both backends compile, and the host runtime builds."""
+
+import itertools
+import math
+import random
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+import test_pool
+from hybridops import _backends
+from hybridops._norm_problem import NormProblem, view_of
+from hybridops._norm_schedule import part_of
+from hybridops._pool_problem import PoolProblem, Window
+from hybridops.cuda import runtime
+from parity import ACTIVATIONS, DTYPES, GPUS, run_python
+from test_norm import LARGE_CASES
+
+H100 = GPUS[1]
+TRITON_TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
+
+
+def norm_problems(shape, dtype=torch.float32, layout=None, mode="train", **options):
+    activation, residual = options.get("activation"), options.get("residual", False)
+    groups = mode if isinstance(mode, int) else 0
+    masked = residual and activation in ("relu", "relu6", "leaky_relu")
+    sizes = shape[0], shape[1], math.prod(shape[2:]), groups, layout == "channels_last"
+    shared = *sizes, mode == "eval", dtype, torch.float32, torch.float32
+    running = None if groups else torch.float32
+    slope = "mask" if masked else "input"
+    yield NormProblem("forward", *shared, running, activation, residual, slope)
+    slope = "input_and_residual" if residual and activation and not masked else slope
+    yield NormProblem("backward", *shared, None, activation, residual, slope)
+
+
+def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):
+    square = Window(*(each for each in window for _ in range(2)))
+    shared = *shape, layout == "channels_last", dtype, square, mode == "eval"
+    groups, activation = more.get("groups", 0), more.get("activation")
+    forward = PoolProblem("forward", *shared, torch.float32, activation, activates=not groups)
+    yield from (forward, PoolProblem("backward", *shared))
+    if groups:
+        for each in norm_problems((*shape[:2], *forward.pooled), dtype, layout, groups):
+            yield each._replace(prologue=activation or "none")
+
+
+def random_problems(count):
+    draw = random.Random(0)
+    for _ in range(count):
+        groups = draw.choice([1, 2, 3, 32])
+        channels = groups * draw.choice([1, 2, 3, 10, 24, 60, 256, 1000])
+        shape = (
+            draw.choice([1, 2, 17, 256, 70_000]),
+            channels,
+            draw.choice([1, 3, 49, 196, 4096, 10**5]),
+        )
+        yield from norm_problems(
+            shape,
+            draw.choice(DTYPES),
+            draw.choice([None, "channels_last"]),
+            draw.choice(["train", "eval", groups]),
+            residual=True,
+            activation="relu",
+        )
+
+
+def kind(problem, candidate):
+    config = candidate.config
+    rounds = 0 < config.teams < config_slabs(problem, config)
+    form = config.meeting if config.teams else "split"
+    return candidate.backend, problem.direction, view_of(problem).planar, form, rounds
+
+
+def config_slabs(problem, config):
+    view = view_of(problem)
+    return view.domains * -(-view.channels // (config.columns * view.channels_per_column))
+
+
+def offered(problem, device=H100):
+    return [
+        each for name in ("cuda", "triton") for each in _backends.candidates(problem, name, device)
+    ]
+
+
+@pytest.mark.parametrize("device", GPUS, ids=lambda device: device.name)
+def test_every_plan_fits_its_device(device):
+    for problem in random_problems(300):
+        if problem.elements > 2**36:
+            continue
+        view = view_of(problem)
+        assert {each.backend for each in offered(problem, device)} == {"cuda", "triton"}
+        for candidate in offered(problem, device):
+            config = candidate.config
+            assert view.positions - (config.team - 1) * part_of(view, config.team) > 0
+            if config.teams:
+                assert config.columns * view.channels_per_column % view.group == 0
+            for launch in _backends.plan(problem, candidate, device).launches:
+                resident = launch.kernel.blocks_per_multiprocessor
+                assert 0 < launch.blocks < 2**31
+                assert launch.kernel.threads in range(32, 1025, 32)
+                assert launch.shared_bytes * resident < device.shared_bytes
+                assert launch.cluster == 1 or device.architecture >= 90
+                assert not launch.cooperative or launch.blocks <= device.multiprocessors * resident
+
+
+def large_problems():
+    return [each for shape, options in LARGE_CASES for each in norm_problems(shape, **options)]
+
+
+def test_the_gpu_suite_meets_every_kind_of_configuration():
+    def kinds(problems):
+        return {kind(problem, each) for problem in problems for each in offered(problem)}
+
+    assert kinds(random_problems(300)) - kinds(large_problems()) == set()
+
+
+def representative_kernels(backend, device):
+    """Each kernel in each stage, layout and way of meeting; and every activation and dtype."""
+    problems = large_problems()
+    problems += norm_problems(
+        (2**15 + 3, 16, 4096), torch.bfloat16, residual=True, activation="relu"
+    )
+    problems += norm_problems((5, 3, 7), torch.float16, residual=True, activation="relu6")
+    for shape, options in test_pool.LARGE_CASES:
+        problems += pool_problems(shape, **options)
+    problems += pool_problems((2, 6, 40, 40), window=(17, 3, 2), activation="silu")
+    for activation, dtype in zip(ACTIVATIONS, itertools.cycle(DTYPES), strict=False):
+        problems += norm_problems((8, 8, 64), dtype, mode="eval", activation=activation)
+    seen, chosen = set(), []
+    for problem in problems:
+        for candidate in _backends.candidates(problem, backend, device):
+            for launch in _backends.plan(problem, candidate, device).launches:
+                constants = dict(launch.kernel.constants)
+                form = tuple(
+                    constants.get(name) for name in ("stage", "planar", "meeting", "has_prologue")
+                )
+                traits = [
+                    form,
+                    *(
+                        (name, constants.get(name))
+                        for name in ("activation", "Index", "slope", "window_x")
+                    ),
+                ]
+                traits = {(launch.kernel.name, each) for each in traits}
+                if traits - seen:
+                    seen |= traits
+                    chosen.append(launch.kernel)
+    return chosen
+
+
+def compile_representatives(backend, architecture):
+    (device,) = (each for each in GPUS if each.architecture == architecture)
+    for kernel in representative_kernels(backend, device):
+        assert _backends.binary(kernel, architecture).cubin.startswith(b"\x7fELF")
+        print(kernel.name)
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+def test_kernels_compile(name, architecture):
+    if torch.cuda.is_available():
+        pytest.skip("cross-compiling is for machines without a GPU; here the kernels run")
+    code = f"import test_plans; test_plans.compile_representatives({name!r}, {architecture})"
+    compiled = set(run_python(code, TRITON_INTERPRET=None).split())
+    assert compiled >= {
+        "norm_forward",
+        "norm_backward",
+        "norm_mask",
+        "pool_forward",
+        "pool_backward",
+    }
+
+
+def write_cubins(folder):
+    for layout, backend in itertools.product([None, "channels_last"], ["cuda", "triton"]):
+        for problem in norm_problems((64, 256, 56, 56), torch.bfloat16, layout):
+            plan = _backends.plan(problem, _backends.candidates(problem, backend, H100)[0], H100)
+            file = Path(folder, f"{backend}-{layout}-{problem.direction}.cubin")
+            file.write_bytes(_backends.binary(plan.launches[-1].kernel, 90).cubin)
+
+
+def test_accesses_are_sixteen_bytes_wide(tmp_path):
+    run_python(
+        f"import test_plans; test_plans.write_cubins({str(tmp_path)!r})", TRITON_INTERPRET=None
+    )
+    files = list(tmp_path.glob("*.cubin"))
+    assert len(files) == 8
+    for file in files:
+        code = subprocess.check_output([TRITON_TOOLS / "nvdisasm", file], text=True)
+        assert re.search(r"LDG\S*\.128", code), file.name
+        assert re.search(r"STG\S*\.128", code), file.name
+        assert not re.search(r"(LDG|STG)\S*\.U16", code), file.name
+
+
+def test_the_runtime_builds_without_a_toolkit(tmp_path):
+    runtime.build(tmp_path)
+    headers = [Path(word) for word in (tmp_path / "runtime.d").read_text().split() if "/" in word]
+    site = Path(torch.__file__).parents[1]
+    from_nvidia = [
+        each
+        for each in headers
+        if re.search(
+            "cuda|nvidia", str(each.relative_to(site) if each.is_relative_to(site) else each)
+        )
+    ]
+    assert [each.name for each in from_nvidia] == ["cuda.h"]
+    assert from_nvidia[0].is_relative_to(site / "nvidia")
+
+
+def test_the_runtime_loads_without_a_driver():
+    with pytest.raises(ValueError, match="a plan needs a launch"):
+        runtime.load().Plan([], 0)

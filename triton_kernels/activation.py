@@ -1,0 +1,101 @@
+"""Activations and their gradients.
+
+Comparisons are written so that NaN goes the way it goes in PyTorch, which rules out tl.maximum.
+"""
+
+import triton
+import triton.language as tl
+
+LEAKY_SLOPE = tl.constexpr(0.01)
+SQRT_HALF = tl.constexpr(0.70710678)
+# gelu_tanh(x) is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+GELU_LINEAR = tl.constexpr(1.59576912)
+GELU_CUBIC = tl.constexpr(0.0713548163)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Squaring rsqrt costs two instructions, where Triton's division takes about eight."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.44269504))
+    return root * root
+
+
+@triton.jit
+def sigmoid_and_slope(x: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
+    """In this form the slope does not cancel where the sigmoid is near 1."""
+    upper = sigmoid(tl.abs(x))
+    lower = tl.exp2(tl.abs(x) * -1.44269504) * upper
+    return tl.where(x < 0.0, lower, upper), lower * upper
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the exponential form cancels, so Taylor's series takes over."""
+    square = x * x
+    series = -0.33333333 + square * (0.13333333 + square * (-0.05396825 + square * 0.02186949))
+    tail = 1.0 - 2.0 * sigmoid(-2.0 * tl.abs(x))
+    return tl.where(square < 0.09, x + x * square * series, tl.where(x < 0.0, -tail, tail))
+
+
+@triton.jit
+def activate(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    if kind == "relu":
+        x = tl.where(x < 0.0, 0.0, x)
+    elif kind == "relu6":
+        x = tl.where(x < 0.0, 0.0, tl.where(x > 6.0, 6.0, x))
+    elif kind == "leaky_relu":
+        x = tl.where(x > 0.0, x, x * LEAKY_SLOPE)
+    elif kind == "silu":
+        x = x * sigmoid(x)
+    elif kind == "gelu":
+        x = 0.5 * x * (1.0 + tl.erf(x * SQRT_HALF))
+    elif kind == "gelu_tanh":
+        x = x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+    elif kind == "tanh":
+        x = tanh(x)
+    elif kind == "sigmoid":
+        x = sigmoid(x)
+    elif kind == "hardswish":
+        x = x * tl.minimum(tl.maximum(x + 3.0, 0.0), 6.0) * (1.0 / 6.0)
+    return x
+
+
+@triton.jit
+def is_open(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    """Whether the ReLU family's slope is 1. The activation's input and output agree on it."""
+    if kind == "leaky_relu":
+        result = x > 0.0
+    elif kind == "relu6":
+        result = ~((x <= 0.0) | (x >= 6.0))
+    else:
+        result = ~(x <= 0.0)
+    return result
+
+
+@triton.jit
+def gate(opened: tl.tensor, gradient: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    return tl.where(opened, gradient, gradient * LEAKY_SLOPE if kind == "leaky_relu" else 0.0)
+
+
+@triton.jit
+def backpropagate(x: tl.tensor, gradient: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    """The gradient at the activation's input `x`, from the gradient at its output."""
+    if kind == "silu":
+        s = sigmoid(x)
+        gradient *= s * (1.0 + x * (1.0 - s))
+    elif kind == "gelu":
+        density = 0.39894228 * tl.exp2(-0.72134752 * x * x)
+        gradient *= 0.5 * (1.0 + tl.erf(x * SQRT_HALF)) + x * density
+    elif kind == "gelu_tanh":
+        s, slope = sigmoid_and_slope(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+        gradient *= s + x * slope * (GELU_LINEAR + 3.0 * GELU_CUBIC * x * x)
+    elif kind == "tanh":
+        gradient *= 4.0 * sigmoid_and_slope(2.0 * x)[1]
+    elif kind == "sigmoid":
+        gradient *= sigmoid_and_slope(x)[1]
+    elif kind == "hardswish":
+        ramp = gradient * (x * (1.0 / 3.0) + 0.5)
+        gradient = tl.where(x <= -3.0, 0.0, tl.where(x < 3.0, ramp, gradient))
+    elif kind != "none":
+        gradient = gate(is_open(x, kind), gradient, kind)
+    return gradient

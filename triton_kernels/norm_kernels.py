@@ -1,0 +1,522 @@
+"""BatchNorm and GroupNorm with a residual and an activation. sweep.py tells who owns what.
+
+The input is read twice in each direction: three crossings of memory forward, five backward, and
+one more each way with a residual. The second read goes backwards, so that it starts in L2; a
+"fused" stage takes few enough slabs at a time that L2 may hold them whole.
+"""
+
+import triton
+import triton.language as tl
+
+from hybridops.triton_kernels.activation import activate, backpropagate, gate, is_open
+from hybridops.triton_kernels.reduce import (
+    Pair,
+    load_pairs,
+    meet_at,
+    merge_moments,
+    merge_partial_moments,
+    span,
+    store_pairs,
+    values_per_group,
+)
+from hybridops.triton_kernels.sweep import (
+    Area,
+    area_of,
+    fold,
+    locate,
+    read,
+    read_mask,
+    spread,
+    take_seat,
+    to_channels,
+    visits,
+    write,
+    write_mask,
+    zero_tile,
+)
+
+
+@triton.jit
+def parameter_or(
+    default: tl.constexpr,
+    tensor: tl.tensor,
+    channel: tl.tensor,
+    valid: tl.tensor,
+    parameters: tl.tensor,
+    config: tl.constexpr,
+) -> tl.tensor:
+    if tensor is None:
+        result = tl.full(channel.shape, default, tl.float32)
+    else:
+        index = channel % parameters if config.per_sample else channel // config.group
+        result = tl.load(tensor + index, mask=valid, other=0.0).to(tl.float32)
+    return result
+
+
+@triton.jit
+def load_prologue(
+    statistics: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    index: tl.tensor,
+    valid: tl.tensor,
+    config: tl.constexpr,
+) -> "Area":
+    """The mean, scale, bias and rstd of a BatchNorm that the input has yet to pass, if any."""
+    if config.has_prologue:
+        mean = spread(tl.load(statistics + 2 * index, mask=valid, other=0.0), config)
+        rstd = spread(tl.load(statistics + 2 * index + 1, mask=valid, other=0.0), config)
+        scale = spread(tl.load(weight + index, mask=valid, other=0.0), config) * rstd
+        result = mean, scale, spread(tl.load(bias + index, mask=valid, other=0.0), config), rstd
+    else:
+        result = index, index, index, index  # never read
+    return result
+
+
+@triton.jit
+def through(prologue: "Area", x: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    if config.has_prologue:
+        x = activate((x - prologue[0]) * prologue[1] + prologue[2], config.prologue_activation)
+    return x
+
+
+@triton.jit
+def reduce_moments(x: tl.tensor, prologue: "Area", area: "Area", config: tl.constexpr) -> "Pair":
+    """Welford's update, `unroll` tiles at a time, in each place of the tile by itself."""
+    first, end = area[2], area[3]
+    # The first batch measures from a sample; an outlier there costs that batch's few bits.
+    offset, valid = locate(area, first, config.tile_positions, 1, config)
+    mean = through(prologue, read(x, offset, valid, False), config)
+    squares = tl.where(
+        valid, 0.0, read(x, offset, valid, False)
+    )  # zeros, but in the layout of the loads
+    for start in span(first, end, config.long_tile):
+        tiles = ()  # type: tuple[Pair, ...]
+        for i in tl.static_range(config.unroll):
+            offsets, inside = locate(
+                area, start + i * config.tile_positions, config.tile_positions, 1, config
+            )
+            tiles += ((read(x, offsets, inside, False), inside),)
+        total = zero_tile(config)
+        for i in tl.static_range(config.unroll):
+            distance = tl.where(tiles[i][1], through(prologue, tiles[i][0], config) - mean, 0.0)
+            total += distance
+            squares += distance * distance
+        count = visits(tl.minimum(start + config.long_tile, end) - first, config)
+        step = total * (1.0 / tl.maximum(count, 1.0))
+        mean += step
+        squares -= total * step
+    count = visits(end - first, config) + zero_tile(config)
+    return merge_moments(count, mean, squares, (end - first).to(tl.float32), config.position_axis)
+
+
+@triton.jit
+def record_moments(
+    group: tl.tensor,
+    valid: tl.tensor,
+    mean: tl.tensor,
+    squares: tl.tensor,
+    values: tl.tensor,
+    statistics: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    next_mean: tl.tensor,
+    next_var: tl.tensor,
+    shift: tl.tensor,
+    eps: tl.tensor,
+    momentum: tl.tensor,
+) -> tl.tensor:
+    """Returns the reciprocal of the standard deviation."""
+    rstd = tl.rsqrt(squares / values + eps)
+    store_pairs(statistics, group, mean, rstd, valid)
+    if running_mean is not None:
+        old_mean = tl.load(running_mean + group, mask=valid).to(tl.float32)
+        old_var = tl.load(running_var + group, mask=valid).to(tl.float32)
+        # Several threads may hold one group, and the old and the next may be one tensor.
+        tl.debug_barrier()
+        if shift is not None:
+            mean += tl.load(shift + group, mask=valid)
+        unbiased = squares / (values - 1.0)
+        tl.store(next_mean + group, (1.0 - momentum) * old_mean + momentum * mean, mask=valid)
+        tl.store(next_var + group, (1.0 - momentum) * old_var + momentum * unbiased, mask=valid)
+    return rstd
+
+
+@triton.jit
+def wait_for_team(
+    counters: tl.tensor, slab: tl.tensor, team: tl.tensor, config: tl.constexpr
+) -> None:
+    if config.meeting == "counter":
+        meet_at(counters + slab, team)
+    else:
+        tl.debug_barrier()
+
+
+@triton.jit
+def mirrored(start: tl.tensor, area: "Area", config: tl.constexpr) -> tl.tensor:
+    """The tile that is as far from the last as this one is from the first."""
+    return area[2] + (area[3] - start - 1) // config.long_tile * config.long_tile
+
+
+@triton.jit
+def norm_forward(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    y: tl.tensor,
+    mask: tl.tensor,
+    statistics: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    next_mean: tl.tensor,
+    next_var: tl.tensor,
+    prologue_statistics: tl.tensor,
+    prologue_weight: tl.tensor,
+    prologue_bias: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    eps: tl.tensor,
+    momentum: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    run: tl.tensor,
+    slabs: tl.tensor,
+    part: tl.tensor,
+    team: tl.tensor,
+    parameters: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    first_slab, member, teams = take_seat(channels, team, config)
+    for slab in span(first_slab, slabs, teams):
+        area, first, width = area_of(slab, member, channels, positions, run, part, config)
+        channel = first + tl.arange(0, config.tile_channels)
+        present = channel < first + width
+        scale = parameter_or(1.0, weight, channel, present, parameters, config)
+        shift = parameter_or(0.0, bias, channel, present, parameters, config)
+        prologue = load_prologue(
+            prologue_statistics,
+            prologue_weight,
+            prologue_bias,
+            channel % parameters,
+            present,
+            config,
+        )
+
+        if config.reduces:
+            mean, squares = reduce_moments(x, prologue, area, config)
+            store_pairs(partials, channel * team + member, mean, squares, present)
+        if config.stage == "fused":
+            wait_for_team(counters, slab, team, config)
+            group = first // config.group + tl.arange(0, config.tile_groups)
+            whole = group < (first + width) // config.group
+            center, spread_ = merge_partial_moments(
+                partials, None, group, whole, positions, part, team, config
+            )
+            rstd = record_moments(
+                group, whole & (member == 0), center, spread_, values_per_group(positions, config),
+                statistics, running_mean, running_var, next_mean, next_var, None, eps, momentum,
+            )  # fmt: skip
+            mean, rstd = to_channels(center, config), to_channels(rstd, config)
+        elif config.frozen:
+            group = channel // config.group
+            mean = tl.load(running_mean + group, mask=present).to(tl.float32)
+            rstd = tl.rsqrt(tl.load(running_var + group, mask=present).to(tl.float32) + eps)
+            leads = present & (member == 0) & (channel % config.group == 0)
+            store_pairs(statistics, group, mean, rstd, leads)
+        elif config.stage == "apply":
+            mean = tl.load(statistics + channel // config.group * 2, mask=present)
+            rstd = tl.load(statistics + channel // config.group * 2 + 1, mask=present)
+
+        if config.stage != "reduce":
+            mean, scale, shift = (
+                spread(mean, config),
+                spread(scale * rstd, config),
+                spread(shift, config),
+            )
+            for forwards in span(area[2], area[3], config.long_tile):
+                start = mirrored(forwards, area, config)
+                offset, valid = locate(area, start, config.long_tile, 1, config)
+                # Folding the mean into the bias would lose digits when it is large.
+                value = (
+                    through(prologue, read(x, offset, valid, True), config) - mean
+                ) * scale + shift
+                if residual is not None:
+                    value += read(residual, offset, valid, True)
+                write(y, offset, activate(value, config.activation), valid, config)
+                if config.writes_mask:
+                    opened = is_open(value, config.activation)
+                    write_mask(mask, opened, area, start, config.long_tile, config)
+
+
+@triton.jit
+def norm_finish_forward(
+    statistics: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    next_mean: tl.tensor,
+    next_var: tl.tensor,
+    shift: tl.tensor,
+    partials: tl.tensor,
+    counts: tl.tensor,
+    eps: tl.tensor,
+    momentum: tl.tensor,
+    positions: tl.tensor,
+    part: tl.tensor,
+    team: tl.tensor,
+    groups: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    group = own_items(config)
+    mean, squares = merge_partial_moments(
+        partials, counts, group, group < groups, positions, part, team, config
+    )
+    record_moments(
+        group, group < groups, mean, squares, values_per_group(positions, config),
+        statistics, running_mean, running_var, next_mean, next_var, shift, eps, momentum,
+    )  # fmt: skip
+
+
+@triton.jit
+def own_items(config: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0).to(config.Index) * config.items + tl.arange(0, config.items)
+
+
+@triton.jit
+def read_gradient(
+    x: tl.tensor,
+    grad_y: tl.tensor,
+    residual: tl.tensor,
+    mask: tl.tensor,
+    affine: "Area",
+    area: "Area",
+    start: tl.tensor,
+    length: tl.constexpr,
+    last_use: tl.constexpr,
+    config: tl.constexpr,
+) -> "Area":
+    """A tile's offsets, validity, raw and centred input, and gradient before the activation."""
+    mean, scale, shift, prologue = affine
+    offset, valid = locate(area, start, length, 1, config)
+    raw = read(x, offset, valid, last_use)
+    centred = through(prologue, raw, config) - mean
+    gradient = read(grad_y, offset, valid, last_use)
+    if config.slope == "mask":
+        gradient = gate(read_mask(mask, area, start, length, config), gradient, config.activation)
+    elif config.activation != "none":
+        value = centred * scale + shift
+        if config.slope == "input_and_residual":
+            value += read(residual, offset, valid, last_use)
+        # Beyond the edge, the made-up input may overflow the slope.
+        gradient = tl.where(valid, backpropagate(value, gradient, config.activation), 0.0)
+    return offset, valid, raw, centred, gradient
+
+
+@triton.jit
+def merge_partial_sums(
+    partials: tl.tensor,
+    weight: tl.tensor,
+    group: tl.tensor,
+    valid: tl.tensor,
+    team: tl.tensor,
+    parameters: tl.tensor,
+    config: tl.constexpr,
+) -> "Pair":
+    """GroupNorm's weight varies within a group, so it enters before the sum; BatchNorm's after."""
+    partials_per_group = team * config.group
+    plain = tl.zeros([group.shape[0], config.chunk], tl.float32)
+    projected = tl.zeros_like(plain)
+    for start in span(tl.zeros([], config.Index), partials_per_group, config.chunk):
+        i = (start + tl.arange(0, config.chunk))[None, :]
+        present = valid[:, None] & (i < partials_per_group)
+        first, second = load_pairs(partials, group[:, None] * partials_per_group + i, present)
+        if config.per_sample:
+            channel = group[:, None] * config.group + i // team
+            factor = parameter_or(1.0, weight, channel, present, parameters, config)
+            first, second = first * factor, second * factor
+        plain += first
+        projected += second
+    return tl.sum(plain, 1), tl.sum(projected, 1)
+
+
+@triton.jit
+def write_gradients(
+    grad_weight: tl.tensor, grad_bias: tl.tensor, index: tl.tensor, sums: "Pair", valid: tl.tensor
+) -> None:
+    if grad_bias is not None:
+        tl.store(grad_bias + index, sums[0], mask=valid)
+    if grad_weight is not None:
+        tl.store(grad_weight + index, sums[1], mask=valid)
+
+
+@triton.jit
+def norm_backward(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    mask: tl.tensor,
+    statistics: tl.tensor,
+    grad_y: tl.tensor,
+    grad_x: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    grad_residual: tl.tensor,
+    prologue_statistics: tl.tensor,
+    prologue_weight: tl.tensor,
+    prologue_bias: tl.tensor,
+    prologue_partials: tl.tensor,
+    partials: tl.tensor,
+    totals: tl.tensor,
+    counters: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    run: tl.tensor,
+    slabs: tl.tensor,
+    part: tl.tensor,
+    team: tl.tensor,
+    parameters: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    first_slab, member, teams = take_seat(channels, team, config)
+    for slab in span(first_slab, slabs, teams):
+        area, first, width = area_of(slab, member, channels, positions, run, part, config)
+        channel = first + tl.arange(0, config.tile_channels)
+        present = channel < first + width
+        mean = tl.load(statistics + channel // config.group * 2, mask=present, other=0.0)
+        rstd = tl.load(statistics + channel // config.group * 2 + 1, mask=present, other=0.0)
+        scale = parameter_or(1.0, weight, channel, present, parameters, config) * rstd
+        shift = parameter_or(0.0, bias, channel, present, parameters, config)
+        prologue = load_prologue(
+            prologue_statistics,
+            prologue_weight,
+            prologue_bias,
+            channel % parameters,
+            present,
+            config,
+        )
+        affine = spread(mean, config), spread(scale, config), spread(shift, config), prologue
+
+        if config.reduces:
+            plains, projections = zero_tile(config), zero_tile(config)
+            for start in span(area[2], area[3], config.long_tile):
+                for i in tl.static_range(config.unroll):
+                    offset, valid, _, centred, gradient = read_gradient(
+                        x,
+                        grad_y,
+                        residual,
+                        mask,
+                        affine,
+                        area,
+                        start + i * config.tile_positions,
+                        config.tile_positions,
+                        config.frozen,
+                        config,
+                    )
+                    plains += gradient
+                    projections += gradient * centred
+                    # With fixed statistics, the input's gradient waits for no sum.
+                    if config.frozen:
+                        write(grad_x, offset, gradient * affine[1], valid, config)
+                        if grad_residual is not None:
+                            write(grad_residual, offset, gradient, valid, config)
+            plain = tl.sum(plains, config.position_axis)
+            projected = tl.sum(projections, config.position_axis) * rstd
+            store_pairs(partials, channel * team + member, plain, projected, present)
+        if config.stage == "fused":
+            wait_for_team(counters, slab, team, config)
+            group = first // config.group + tl.arange(0, config.tile_groups)
+            whole = group < (first + width) // config.group
+            sums = merge_partial_sums(partials, weight, group, whole, team, parameters, config)
+            if not config.per_sample:
+                write_gradients(grad_weight, grad_bias, group, sums, whole & (member == 0))
+            plain, projected = to_channels(sums[0], config), to_channels(sums[1], config)
+        elif config.stage == "apply":
+            plain = tl.load(totals + channel // config.group * 2, mask=present)
+            projected = tl.load(totals + channel // config.group * 2 + 1, mask=present)
+
+        if config.stage != "reduce":
+            factor = (rstd if config.per_sample else scale) / values_per_group(positions, config)
+            level, tilt = spread(plain * factor, config), spread(projected * factor * rstd, config)
+            earlier_plain, earlier_projected = zero_tile(config), zero_tile(config)
+            for forwards in span(area[2], area[3], config.long_tile):
+                place = mirrored(forwards, area, config)
+                offsets, inside, raw, distance, gated = read_gradient(
+                    x, grad_y, residual, mask, affine, area, place, config.long_tile, True, config
+                )
+                result = gated * affine[1] - level - distance * tilt
+                if config.has_prologue:
+                    raw -= prologue[0]
+                    result = backpropagate(
+                        raw * prologue[1] + prologue[2], result, config.prologue_activation
+                    )
+                    result = tl.where(inside, result, 0.0)
+                    earlier_plain += fold(result, config)
+                    earlier_projected += fold(result * raw, config)
+                    result *= prologue[1]
+                write(grad_x, offsets, result, inside, config)
+                if grad_residual is not None:
+                    write(grad_residual, offsets, gated, inside, config)
+            if config.has_prologue:
+                earlier = (
+                    tl.sum(earlier_plain, config.position_axis),
+                    tl.sum(earlier_projected * prologue[3], config.position_axis),
+                )
+                store_pairs(
+                    prologue_partials, channel * team + member, earlier[0], earlier[1], present
+                )
+
+
+@triton.jit
+def norm_finish_backward(
+    weight: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    partials: tl.tensor,
+    totals: tl.tensor,
+    team: tl.tensor,
+    groups: tl.tensor,
+    parameters: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    group = own_items(config)
+    sums = merge_partial_sums(partials, weight, group, group < groups, team, parameters, config)
+    if totals is not None:
+        store_pairs(totals, group, sums[0], sums[1], group < groups)
+    if not config.per_sample:
+        write_gradients(grad_weight, grad_bias, group, sums, group < groups)
+
+
+@triton.jit
+def norm_parameter_gradients(
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    partials: tl.tensor,
+    team: tl.tensor,
+    groups: tl.tensor,
+    parameters: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    """GroupNorm's parameter gradients: the partials that backward left, summed over the samples."""
+    parameter = own_items(config)
+    count = groups * config.group // parameters * team
+    plain = tl.zeros([config.items, config.chunk], tl.float32)
+    projected = tl.zeros_like(plain)
+    for start in span(tl.zeros([], config.Index), count, config.chunk):
+        i = (start + tl.arange(0, config.chunk))[None, :]
+        index = (i // team * parameters + parameter[:, None]) * team + i % team
+        first, second = load_pairs(partials, index, (parameter < parameters)[:, None] & (i < count))
+        plain += first
+        projected += second
+    sums = tl.sum(plain, 1), tl.sum(projected, 1)
+    write_gradients(grad_weight, grad_bias, parameter, sums, parameter < parameters)
+
+
+@triton.jit
+def norm_mask(y: tl.tensor, mask: tl.tensor, elements: tl.tensor, config: tl.constexpr) -> None:
+    """The mask, read off the output, for rows that do not fill whole bytes."""
+    byte = tl.program_id(0).to(config.Index) * config.threads + tl.arange(0, config.threads)
+    offset = byte[:, None] * 8 + tl.arange(0, 8)
+    opened = is_open(read(y, offset, offset < elements, False), config.activation)
+    bits = opened.to(tl.int32) << tl.arange(0, 8)
+    tl.store(mask + byte, tl.sum(bits, 1).to(tl.uint8), mask=byte * 8 < elements)

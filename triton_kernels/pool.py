@@ -1,0 +1,50 @@
+"""The Triton backend's configurations and plans for BatchNorm with max pooling."""
+
+from hybridops import _norm_schedule
+from hybridops import _pool_schedule as schedule
+from hybridops._plan import Device, Plan, Step, assemble, power_of_two_above, power_of_two_below
+from hybridops._pool_problem import PoolProblem
+from hybridops._pool_schedule import Cell, PoolConfig
+from hybridops.triton_kernels import compiler, norm
+
+
+def _cell(problem: PoolProblem) -> Cell:
+    window = problem.window
+    return (window.stride_y, window.stride_x) if problem.direction == "forward" else (1, 1)
+
+
+def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
+    view = schedule.view_of_cells(problem, _cell(problem))
+    tile = _norm_schedule.tile_of(view, 256, 512, whole_groups=False)
+    assert tile is not None
+    shapes = [(4, 4), (2, 4)] if view.planar else [(1, 2), (2, 2)]
+    return schedule.configs(view, device, tile, shapes, waves=(4, 1, 16))
+
+
+def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:
+    vector = schedule.view_of_cells(problem, _cell(problem)).vector
+    columns, lanes = power_of_two_above(config.columns), power_of_two_below(config.lanes)
+    window = problem.window
+    rows = max(window.height, window.padding_y + window.stride_y)
+    across = max(window.width, window.padding_x + window.stride_x)
+    if problem.direction == "backward":
+        rows = (window.height - 1) // window.stride_y + 1
+        across = (window.width - 1) // window.stride_x + 1
+    tiles = {
+        "width": config.columns * vector,
+        "tile_channels": columns * vector,
+        "tile_cells": lanes * config.unroll,
+        "taps_across": across,
+        # A loop that is unrolled whole costs compile time for each of its turns.
+        "rounds": 1 if rows * across <= 16 else rows * across,
+        "taps_per_round": rows * across if rows * across <= 16 else 1,
+    }
+
+    def adapt(step: Step) -> Step:
+        if step.source == "norm":
+            return norm.as_merge(step) if "helpers" in step.constants else step
+        threads = min(max(columns * lanes, 32), 1024)
+        return compiler.in_order(step._replace(threads=threads, constants=step.constants | tiles))
+
+    steps = schedule.steps(problem, config, _cell(problem), device, norm.steps)
+    return assemble("triton", problem, map(adapt, steps), schedule.workspaces(problem, config))

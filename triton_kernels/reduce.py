@@ -1,0 +1,105 @@
+"""Partial results, and how programs merge them. The order is fixed, and so are the bits."""
+
+from collections.abc import Iterator
+
+import triton
+import triton.language as tl
+
+# Annotations quote such aliases, because Triton rejects a global that it does not know.
+Pair = tuple[tl.tensor, tl.tensor]
+
+
+def _interpreted_range(start: tl.tensor, end: tl.tensor, step: tl.tensor) -> Iterator[tl.tensor]:
+    """Triton 3.6's interpreter cannot run a range with a run-time bound under NumPy 2.4."""
+    while start < end:
+        yield start
+        start = start + step
+
+
+# A `while` loop would run in both, but the compiler then converts layouts inside the loop.
+span = _interpreted_range if triton.knobs.runtime.interpret else tl.range
+
+
+@triton.jit
+def load_pairs(pairs: tl.tensor, index: tl.tensor, valid: tl.tensor) -> "Pair":
+    """Reads past L1, which would not notice what other programs of this launch have written."""
+    pointers = pairs + tl.expand_dims(2 * index, -1) + tl.arange(0, 2)
+    both = tl.load(pointers, mask=tl.expand_dims(valid, -1), other=0.0, cache_modifier=".cg")
+    first, second = tl.split(both)
+    return first, second
+
+
+@triton.jit
+def store_pairs(
+    pairs: tl.tensor, index: tl.tensor, first: tl.tensor, second: tl.tensor, valid: tl.tensor
+) -> None:
+    tl.store(pairs + 2 * index, first, mask=valid)
+    tl.store(pairs + 2 * index + 1, second, mask=valid)
+
+
+@triton.jit
+def merge_moments(
+    count: tl.tensor, mean: tl.tensor, squares: tl.tensor, total: tl.tensor, axis: tl.constexpr
+) -> "Pair":
+    """Merges means, and sums of squared distances from them. The counts add up to `total`."""
+    rough = tl.sum(count * mean, axis) / total
+    distance = tl.where(count > 0.0, mean - tl.expand_dims(rough, axis), 0.0)
+    excess = tl.sum(count * distance, axis)
+    spread = tl.sum(squares + count * distance * distance, axis)
+    correction = excess / total
+    squares = spread - excess * correction
+    return rough + correction, tl.where(squares < 0.0, 0.0, squares)
+
+
+@triton.jit
+def merge_partial_moments(
+    partials: tl.tensor,
+    counts: tl.tensor,
+    group: tl.tensor,
+    valid: tl.tensor,
+    positions: tl.tensor,
+    part: tl.tensor,
+    team: tl.tensor,
+    config: tl.constexpr,
+) -> "Pair":
+    """The mean and the squares of each group, from what each member left for each channel.
+
+    `counts` has each member's number of values, where its positions do not tell.
+    """
+    partials_per_group = team * config.group
+    count = tl.zeros([group.shape[0], config.chunk], tl.float32)
+    mean, squares = tl.zeros_like(count), tl.zeros_like(count)
+    for start in span(tl.zeros([], config.Index), partials_per_group, config.chunk):
+        i = (start + tl.arange(0, config.chunk))[None, :]
+        present = valid[:, None] & (i < partials_per_group)
+        new_mean, new_squares = load_pairs(
+            partials, group[:, None] * partials_per_group + i, present
+        )
+        member = i if config.group == 1 else i % team
+        if counts is None:
+            share = tl.minimum(part, positions - member * part).to(tl.float32)
+        else:
+            share = tl.load(counts + member, mask=i < team)
+        share = tl.where(present, share * config.values_per_position, 0.0)
+        # Chan's formula
+        distance = new_mean - mean
+        step = distance * tl.where(count > 0.0, share / (count + share), 1.0)
+        squares += new_squares + step * (distance * count)
+        mean += step
+        count += share
+    return merge_moments(count, mean, squares, values_per_group(positions, config), 1)
+
+
+@triton.jit
+def values_per_group(positions: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    return (tl.zeros([], tl.float32) + positions) * (config.values_per_position * config.group)
+
+
+@triton.jit
+def meet_at(counter: tl.tensor, programs: tl.tensor) -> None:
+    """Waits for `programs` arrivals at a counter that began at zero. Needs a cooperative launch."""
+    tl.debug_barrier()
+    arrived = tl.atomic_add(counter, 1, sem="acq_rel") + 1
+    while arrived < programs:
+        arrived = tl.atomic_add(counter, 0, sem="acquire")
+    tl.debug_barrier()

@@ -1,0 +1,1 @@
+"""Timing, search, the tuning cache and the benchmark. Private."""

@@ -1,0 +1,108 @@
+"""Measures workloads beside the copy floor and their peers."""
+
+import contextlib
+import functools
+import importlib.metadata
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hybridops
+from hybridops import _dispatch
+from hybridops.tune.timing import Timer, wall_microseconds
+from hybridops.tune.workloads import Instance, Model, Workload
+
+FORMAT = 1
+PASSES = ("forward", "forward+backward")
+PEERS = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
+
+def environment() -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "gpu": torch.cuda.get_device_name(),
+        "hybridops": hybridops.__version__,
+        "torch": str(torch.__version__),
+        "triton": importlib.metadata.version("triton"),
+    }
+
+
+def passes(workload: Workload) -> tuple[str, ...]:
+    return PASSES if workload.training else PASSES[:1]
+
+
+def as_call(model: Model, instance: Instance, backward: bool) -> Callable[[], Sequence[Tensor]]:
+    """A call that returns the output, and then the gradients of the inputs and the parameters."""
+    leaves = [each.requires_grad_() for each in instance.leaves]
+
+    @torch.no_grad()
+    def forward() -> Sequence[Tensor]:
+        return (model(*instance.inputs),)
+
+    if not backward:
+        return forward
+
+    @functools.cache
+    def gradient(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """The same values for every model and dtype, in the layout of its own output."""
+        generator = torch.Generator(leaves[0].device).manual_seed(0)
+        values = torch.randn(shape, device=generator.device, generator=generator).bfloat16()
+        return values.new_empty_strided(shape, strides, dtype=dtype).copy_(values)
+
+    def both() -> Sequence[Tensor]:
+        y = model(*instance.inputs)
+        return y, *torch.autograd.grad(y, leaves, gradient(y.shape, y.stride(), y.dtype))
+
+    return both
+
+
+def _copy_floor(timer: Timer, bytes_moved: float) -> float:
+    source = torch.randn(int(bytes_moved) // 8, device="cuda")
+    return timer.device_microseconds(functools.partial(torch.empty_like(source).copy_, source))
+
+
+@contextlib.contextmanager
+def _contender(name: str, instance: Instance) -> Iterator[Model]:
+    if name not in PEERS:
+        _dispatch.forget()
+        with hybridops.use_backend(name):
+            yield instance.ours
+        return
+    searching, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        if mode := PEERS[name]:
+            torch.compiler.reset()
+            yield torch.compile(instance.stock, mode=mode, dynamic=False)
+        else:
+            yield instance.stock
+    finally:
+        torch.backends.cudnn.benchmark = searching
+
+
+def measure(workload: Workload, contenders: Sequence[str]) -> list[dict[str, Any]]:
+    """One row for each pass. A contender is a backend setting, or one of PEERS."""
+    timer, instance = Timer(), workload.build("cuda")
+    rows = []
+    for number, name in enumerate(passes(workload)):
+        moved = workload.crossings and workload.crossings[number] * instance.inputs[0].nbytes
+        row: dict[str, Any] = {
+            "workload": workload.name,
+            "pass": name,
+            "floor_us": moved and round(_copy_floor(timer, moved), 1),
+            "device_us": {},
+            "wall_us": {},
+            "winners": {},
+        }
+        for contender in contenders:
+            with _contender(contender, instance) as model:
+                call = as_call(model, instance, backward=number == 1)
+                call()
+                row["device_us"][contender] = round(timer.device_microseconds(call), 1)
+                calls = 20 if row["device_us"][contender] < 1000 else 3
+                row["wall_us"][contender] = round(wall_microseconds(call, calls), 1)
+            if contender not in PEERS:
+                row["winners"][contender] = [str(each) for each in _dispatch.winners().values()]
+        rows.append(row)
+    return rows

@@ -1,0 +1,114 @@
+"""The three ways to a plan: recall the winner, find it by timing, or guess."""
+
+import functools
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from hybridops import _backends
+from hybridops._backends import Candidate
+from hybridops._executable import Executable
+from hybridops._plan import BackendError, Operand, Problem, describe_device
+from hybridops.tune import cache
+from hybridops.tune.timing import Timer
+
+_log = logging.getLogger("hybridops")
+
+# Every candidate is timed briefly; those within this factor of their backend's best, at length.
+_SHORTLIST = 1.08
+_SCRATCH_SCALAR = 0.1
+
+
+def _offered(problem: Problem, backends: Sequence[str], index: int) -> list[Candidate]:
+    device = describe_device(index)
+    return [each for name in backends for each in _backends.candidates(problem, name, device)]
+
+
+def _load(problem: Problem, candidate: Candidate, index: int) -> Executable | None:
+    try:
+        return Executable(problem, candidate, index)
+    except RuntimeError as error:
+        _log.info("%s is passed over for %s: %s", candidate, problem, error)
+        return None
+
+
+def recall(problem: Problem, backends: Sequence[str], index: int) -> Executable | None:
+    offered = _offered(problem, backends, index)
+    winner = cache.load(problem, backends, describe_device(index), offered)
+    return winner and _load(problem, winner, index)
+
+
+def guess(problem: Problem, backends: Sequence[str], index: int) -> Executable:
+    """The first candidate that loads."""
+    failure = None
+    for candidate in _offered(problem, backends, index):
+        try:
+            return Executable(problem, candidate, index)
+        except RuntimeError as error:
+            failure = failure or error
+    names = " or ".join(backends) or "any backend"
+    raise BackendError(
+        f"no kernel of {names} could be loaded for {problem}: {failure}"
+    ) from failure
+
+
+def _scratch(operand: Operand, generator: torch.Generator) -> torch.Tensor:
+    """Inputs are random, because zeros run faster than real data."""
+    tensor = torch.empty(operand.elements, dtype=operand.dtype, device=generator.device)
+    if operand.role == "output":
+        return tensor
+    if not tensor.is_floating_point():
+        return tensor.zero_()
+    return (
+        tensor.normal_(generator=generator)
+        if operand.wide
+        else tensor.uniform_(0.5, 1.5, generator=generator)
+    )
+
+
+def time_all(problem: Problem, loaded: Sequence[Executable]) -> dict[Candidate, float]:
+    generator = torch.Generator(loaded[0].device).manual_seed(0)
+    tensors = [each and _scratch(each, generator) for each in problem.operands().values()]
+    scalars = [_SCRATCH_SCALAR] * len(problem.scalars)
+    timer = Timer()
+    calls = {each.candidate: functools.partial(each, tensors, scalars) for each in loaded}
+    times = {}
+    for candidate, call in calls.items():
+        try:
+            times[candidate] = timer.device_microseconds(call, repeats=3)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            _log.info("%s is passed over for %s: %s", candidate, problem, error)
+    for candidate, rough in list(times.items()):
+        best = min(time for rival, time in times.items() if rival.backend == candidate.backend)
+        if rough <= _SHORTLIST * best:
+            times[candidate] = timer.device_microseconds(calls[candidate], repeats=9)
+    return times
+
+
+def tune(problem: Problem, backends: Sequence[str], index: int) -> Executable | None:
+    """Times the candidates on scratch tensors, and stores the winner. None if that cannot be."""
+    device = describe_device(index)
+    offered = _offered(problem, backends, index)
+    if _backends.runtime():
+        plans = (_backends.plan(problem, each, device) for each in offered)
+        _backends.compile_ahead(plans, device.architecture)
+    loaded = {each: found for each in offered if (found := _load(problem, each, index))}
+    if not loaded:
+        return None
+    try:
+        with torch.cuda.device(index):
+            times = time_all(problem, list(loaded.values()))
+    except torch.OutOfMemoryError:
+        _log.info("there is too little free memory to tune %s", problem)
+        return None
+    if not times:
+        return None
+    cache.save(problem, backends, device, times)
+    # The same timings settle what each backend would choose by itself.
+    for name in backends if len(backends) > 1 else ():
+        if own := {each: time for each, time in times.items() if each.backend == name}:
+            cache.save(problem, (name,), device, own)
+    return loaded[min(times, key=times.__getitem__)]

@@ -1,0 +1,136 @@
+"""The benchmark's workloads. Each is an op or a module, beside the plain PyTorch model."""
+
+import fnmatch
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import hybridops
+from hybridops._activations import activate
+
+_FP32, _BF16 = torch.float32, torch.bfloat16
+Model = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Instance:
+    """Two models of the same inputs, with the same parameters."""
+
+    ours: Model
+    stock: Model
+    inputs: tuple[Tensor, ...]
+    parameters: tuple[Tensor, ...]
+
+    @property
+    def leaves(self) -> tuple[Tensor, ...]:
+        return *self.inputs, *self.parameters
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`crossings` are the bytes that no kernel can avoid, forward and forward plus backward, in
+    sizes of the input.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    channels_last: bool
+    builder: Callable[["Workload", str], Instance]
+    activation: str | None = None
+    residual: bool = False
+    training: bool = True
+    crossings: tuple[float, float] | None = (2, 5)
+
+    def build(self, device: str) -> Instance:
+        return self.builder(self, device)
+
+    def random_input(self, device: str) -> Tensor:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        return torch.empty(
+            self.shape, dtype=self.dtype, device=device, memory_format=layout
+        ).normal_()
+
+    def shrunk(self) -> "Workload":
+        """Small enough for Triton's interpreter."""
+        return replace(self, shape=(2, min(self.shape[1], 64), 6, 6))
+
+
+def _norm(
+    workload: Workload, device: str, op: Model, stock_op: Model, dtype: torch.dtype
+) -> Instance:
+    weight, bias = (
+        torch.rand(workload.shape[1], device=device).add(0.5).to(dtype) for _ in range(2)
+    )
+    activation = workload.activation
+
+    def ours(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return op(x, weight=weight, bias=bias, residual=residual, activation=activation)
+
+    def stock(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = stock_op(x, weight=weight, bias=bias)
+        return activate(y if residual is None else y + residual, activation)
+
+    inputs = tuple(workload.random_input(device) for _ in range(1 + workload.residual))
+    return Instance(ours, stock, inputs, (weight, bias))
+
+
+def _running(channels: int, device: str) -> dict[str, Any]:
+    mean = torch.zeros(channels, device=device)
+    return {"running_mean": mean, "running_var": torch.ones_like(mean)}
+
+
+def _batch_norm(workload: Workload, device: str) -> Instance:
+    op, stock_op = (
+        partial(each, **_running(workload.shape[1], device), training=workload.training)
+        for each in (hybridops.batch_norm, F.batch_norm)
+    )
+    return _norm(workload, device, op, stock_op, _FP32)
+
+
+def _group_norm(workload: Workload, device: str) -> Instance:
+    op, stock_op = (partial(each, num_groups=32) for each in (hybridops.group_norm, F.group_norm))
+    return _norm(workload, device, op, stock_op, workload.dtype)
+
+
+def _resnet(name: str, channels: int, size: int, residual: bool = False) -> Workload:
+    shape, crossings = (256, channels, size, size), (3, 7) if residual else (2, 5)
+    return Workload(name, shape, _BF16, True, _batch_norm, "relu", residual, crossings=crossings)
+
+
+def _diffusion(name: str, batch: int, channels: int, size: int) -> Workload:
+    return Workload(name, (batch, channels, size, size), _BF16, "nhwc" in name, _group_norm, "silu")
+
+
+WORKLOADS = (
+    Workload("bn-large-train", (64, 64, 512, 512), _FP32, False, _batch_norm),
+    Workload("bn-large-eval", (64, 64, 512, 512), _FP32, False, _batch_norm, training=False),
+    Workload("bn-nchw-56", (64, 256, 56, 56), _FP32, False, _batch_norm, "relu"),
+    _resnet("bn-nhwc-112", 64, 112),
+    _resnet("bn-nhwc-56-res", 256, 56, residual=True),
+    _resnet("bn-nhwc-28", 128, 28),
+    _resnet("bn-nhwc-14-res", 1024, 14, residual=True),
+    _resnet("bn-nhwc-7", 512, 7),
+    _diffusion("gn-nchw-64", 16, 320, 64),
+    _diffusion("gn-nhwc-64", 16, 320, 64),
+    _diffusion("gn-nhwc-16", 16, 1280, 16),
+    _diffusion("gn-nchw-512", 4, 128, 512),
+    _diffusion("gn-nhwc-512", 4, 128, 512),
+)
+
+
+def select(patterns: Sequence[str]) -> list[Workload]:
+    """The workloads that match any of the names or shell patterns; all, if there are none."""
+    names = [workload.name for workload in WORKLOADS]
+    chosen = set() if patterns else set(names)
+    for pattern in patterns:
+        matches = fnmatch.filter(names, pattern.strip().lower())
+        if not matches:
+            raise ValueError(f"no workload matches {pattern!r}; they are {', '.join(names)}")
+        chosen.update(matches)
+    return [workload for workload in WORKLOADS if workload.name in chosen]
