@@ -1,6 +1,8 @@
-"""`batch_norm`: its checks and its PyTorch composition."""
+"""`batch_norm`: its checks, its PyTorch composition, and how a module keeps its statistics."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -101,3 +103,25 @@ def batch_norm(
         return reference(x, *arguments, residual=residual, activation=activation)
     tensors = x, running_mean, running_var, weight, bias, residual
     return _norm.normalize(*tensors, 0, not training, momentum, eps, activation, setting)
+
+
+def step(norm: Any, op: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
+    """Calls an op that starts with BatchNorm's arguments, and keeps the module's statistics."""
+    tracking = norm.training and norm.track_running_stats
+    mean, var = norm.running_mean, norm.running_var
+    if norm.training and not tracking:
+        mean = var = None
+    counter = norm.num_batches_tracked if tracking else None
+    averaging = norm.momentum is None and counter is not None and mean is not None
+    # The cumulative average's weight is on the device, and reading it would synchronise.
+    targets = (mean.clone(), var.clone()) if averaging else (mean, var)
+    momentum = float(averaging) if norm.momentum is None else norm.momentum
+    training = norm.training or (mean is None and var is None)
+    y = op(x, *targets, norm.weight, norm.bias, training, momentum, norm.eps, **options)
+    # Only now, so that a call which is refused changes nothing.
+    if counter is not None:
+        counter.add_(1)
+    if averaging:
+        mean.add_((targets[0] - mean) / counter)
+        var.add_((targets[1] - var) / counter)
+    return y

@@ -8,10 +8,10 @@ from hybridops import _dispatch
 from hybridops.tune import bench, workloads
 from hybridops.tune.timing import Timer
 
-LABELS = ("workload", "input", "winners: forward, then backward")
+LABELS = ("workload", "input", "winners, from forward to backward")
 FIGURES = ("error", "ours, µs", "eager, µs", "speed-up")
 
-_SHOWN = ("bn-nchw-56", "bn-nhwc-14-res", "gn-nhwc-64")
+_SHOWN = ("bn-nchw-56", "bn-nhwc-14-res", "gn-nhwc-64", "tail", "convt-block")
 # Relative to the norm of PyTorch's float32 result. One rounding at ReLU's kink flips a whole
 # gradient, which outweighs the arithmetic; the parity suite avoids that, and is much stricter.
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 1e-2}
@@ -46,17 +46,24 @@ def _error(workload: workloads.Workload, instance: workloads.Instance, device: s
             copy.copy_(original)
     ours = bench.as_call(instance.ours, instance, backward=True)()
     expected = bench.as_call(wide.stock, wide, backward=True)()
-    errors = [(a - b).norm() / b.norm() for a, b in zip(ours, expected, strict=True)]
+    # The gradient of a bias that BatchNorm cancels is zero, and PyTorch's is rounding noise.
+    least = 0.01 * expected[0].norm()
+    errors = [(a - b).norm() / b.norm().maximum(least) for a, b in zip(ours, expected, strict=True)]
     return torch.stack(errors).max().item()
 
 
 def _run_one(workload: workloads.Workload, device: str) -> Result:
     instance = workload.build(device)
     _dispatch.forget()
-    error = _error(workload, instance, device)
-    calls = [bench.as_call(model, instance, True) for model in (instance.ours, instance.stock)]
+    # TF32's rounding would give some of the pooling windows another winner.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        error = _error(workload, instance, device)
+    times: tuple[float, ...] = ()
+    if device == "cuda":
+        _dispatch.forget()
+        calls = (bench.as_call(model, instance, True) for model in (instance.ours, instance.stock))
+        times = tuple(map(Timer().device_microseconds, calls))
     winners = [str(each) for each in _dispatch.winners().values()] or ["torch"]
-    times = tuple(map(Timer().device_microseconds, calls)) if device == "cuda" else ()
     return Result(workload, winners, error, times)
 
 

@@ -4,7 +4,8 @@ import functools
 import logging
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch._subclasses import FakeTensor
@@ -12,17 +13,25 @@ from torch._subclasses import FakeTensor
 from hybridops import _backends, _settings
 from hybridops._backends import Candidate
 from hybridops._executable import Executable, Tensors
-from hybridops._plan import BackendError, Problem, describe_device
+from hybridops._plan import BackendError, Problem, Question, describe_device
 from hybridops.tune import search
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _log = logging.getLogger("hybridops")
 _lock = threading.RLock()
-_Key = tuple[Problem, str, int, bool]
-_chosen: dict[_Key, Executable] = {}
+_Key = tuple[Question, str, int, bool]
+_chosen: dict[_Key, Any] = {}
 # Guesses that stand in while timing is off, or forbidden by a graph capture.
-_provisional: dict[_Key, Executable] = {}
+_provisional: dict[_Key, Any] = {}
+
+
+class Search(Protocol):
+    """The three ways to an answer, which has the winner as its `candidate`."""
+
+    def recall(self) -> Any | None: ...
+    def tune(self) -> Any | None: ...
+    def guess(self) -> Any: ...
 
 
 @functools.cache
@@ -86,7 +95,16 @@ def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[floa
     (_chosen.get(key) or _choose(key))(tensors, scalars)
 
 
-def winners() -> dict[Problem, Candidate]:
+def decide(
+    question: Question, setting: str, index: int, start_search: Callable[[Any, str, int], Search]
+) -> Candidate:
+    """The winner among ways that the caller runs by itself, under the rules that hold for plans."""
+    key = question, setting, index, torch._C._get_deterministic_algorithms()
+    winner: Candidate = (_chosen.get(key) or _settle(key, start_search)).candidate
+    return winner
+
+
+def winners() -> dict[Question, Candidate]:
     """What has run each problem so far, the latest last."""
     return {key[0]: found.candidate for key, found in (_provisional | _chosen).items()}
 
@@ -103,7 +121,16 @@ def _capturing(index: int) -> bool:
 
 
 def _choose(key: _Key) -> Executable:
-    problem, setting, index, deterministic = key
+    executable: Executable = _settle(key, _search_plans)
+    return executable
+
+
+def _search_plans(problem: Problem, setting: str, index: int) -> Search:
+    return search.PlanSearch(problem, _usable(setting, index), index)
+
+
+def _settle(key: _Key, start_search: Callable[[Any, str, int], Search]) -> Any:
+    question, setting, index, deterministic = key
     untimed = deterministic or index < 0 or (setting == "triton" and _settings.interpreting())
     may_time = _settings.autotune() and not untimed and not _capturing(index)
     if not may_time and key in _provisional:
@@ -111,14 +138,13 @@ def _choose(key: _Key) -> Executable:
     with _lock:
         if key in _chosen:
             return _chosen[key]
-        backends = _usable(setting, index)
-        found = None if untimed else search.recall(problem, backends, index)
-        how = "from the cache"
+        searching = start_search(question, setting, index)
+        found, how = None if untimed else searching.recall(), "from the cache"
         if found is None and may_time:
-            found, how = search.tune(problem, backends, index), "tuned"
+            found, how = searching.tune(), "tuned"
         table = _chosen if found or untimed or may_time else _provisional
         if found is None:
-            found, how = search.guess(problem, backends, index), "by the heuristic"
-        _log.info("%s runs on %s, %s", problem, found.candidate, how)
+            found, how = searching.guess(), "by the heuristic"
+        _log.info("%s runs on %s, %s", question, found.candidate, how)
         table[key] = found
         return found

@@ -23,12 +23,18 @@ class Operand(NamedTuple):
     wide: bool = False
 
 
-class Problem(Protocol):
-    """A hashable description of one direction of one op. Equal problems can share a plan."""
+class Question(Protocol):
+    """A hashable description of work, for which the tuner finds and stores a winner."""
 
     @property
     def family(self) -> str:
-        """The module, in each backend, that has `configs` and `plan` for this problem."""
+        """For a Problem, the module in each backend that has its `configs` and its `plan`."""
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+class Problem(Question, Protocol):
+    """One direction of one op. Equal problems can share a plan."""
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -36,8 +42,6 @@ class Problem(Protocol):
 
     def operands(self) -> dict[str, Operand | None]:
         """The tensors that a call passes, in order; None for those that it leaves out."""
-
-    def _asdict(self) -> dict[str, Any]: ...
 
 
 class Config(Protocol):

@@ -15,7 +15,7 @@ from hybridops import _dispatch, _norm, _operator
 from hybridops._activations import activate
 from hybridops._operator import Results
 from hybridops._pool_problem import PoolProblem, Window
-from hybridops._tensors import contiguous, dense, dtype_of, in_layout
+from hybridops._tensors import contiguous, dense, dtype_of, in_layout, memory_format
 
 
 def _problem(
@@ -56,7 +56,7 @@ def _forward(
     )
 
     def pooled(dtype: torch.dtype, wanted: bool) -> Any:
-        layout = torch.channels_last if problem.channels_last else torch.contiguous_format
+        layout = memory_format(problem.channels_last)
         options: dict[str, Any] = {"dtype": dtype, "device": x.device, "memory_format": layout}
         return torch.empty((*x.shape[:2], *problem.pooled), **options) if wanted else None
 

@@ -58,6 +58,10 @@ def _is_channels_last(x: Tensor) -> bool:
     return x.movedim(1, -1).is_contiguous()
 
 
+def memory_format(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
 def in_layout(x: Tensor, channels_last: bool) -> Tensor:
     """Unlike torch's memory formats, channels-last here holds for any number of dimensions."""
     if not channels_last:

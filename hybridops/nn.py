@@ -1,39 +1,17 @@
 """Modules that load the state dicts of their plain PyTorch counterparts."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hybridops import _activations, _batch_norm, _group_norm
+from hybridops import _activations, _batch_norm, _conv_block, _group_norm
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm"]
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "ConvTransposeNormPool2d", "GroupNorm"]
 
 _CONVERTER = torch.nn.SyncBatchNorm.convert_sync_batchnorm.__code__
-
-
-def _step(norm: Any, op: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
-    """Calls an op that starts with BatchNorm's arguments, and keeps the module's statistics."""
-    tracking = norm.training and norm.track_running_stats
-    mean, var = norm.running_mean, norm.running_var
-    if norm.training and not tracking:
-        mean = var = None
-    counter = norm.num_batches_tracked if tracking else None
-    averaging = norm.momentum is None and counter is not None and mean is not None
-    # The cumulative average's weight is on the device, and reading it would synchronise.
-    targets = (mean.clone(), var.clone()) if averaging else (mean, var)
-    momentum = float(averaging) if norm.momentum is None else norm.momentum
-    training = norm.training or (mean is None and var is None)
-    y = op(x, *targets, norm.weight, norm.bias, training, momentum, norm.eps, **options)
-    # Only now, so that a call which is refused changes nothing.
-    if counter is not None:
-        counter.add_(1)
-    if averaging:
-        mean.add_((targets[0] - mean) / counter)
-        var.add_((targets[1] - var) / counter)
-    return y
 
 
 class _Activated(torch.nn.Module):
@@ -49,7 +27,9 @@ class _Activated(torch.nn.Module):
 class _BatchNorm(_Activated, torch.nn.modules.batchnorm._BatchNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(x)
-        return _step(self, _batch_norm.batch_norm, x, residual=residual, activation=self.activation)
+        return _batch_norm.step(
+            self, _batch_norm.batch_norm, x, residual=residual, activation=self.activation
+        )
 
     def named_children(self) -> Iterator[tuple[str, torch.nn.Module]]:
         # This is the only call that torch's converter makes on the module which it replaces.
@@ -80,3 +60,28 @@ class GroupNorm(_Activated, torch.nn.GroupNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         arguments = self.num_groups, self.weight, self.bias, self.eps
         return _group_norm.group_norm(x, *arguments, residual=residual, activation=self.activation)
+
+
+class ConvTransposeNormPool2d(torch.nn.Module):
+    """`ConvTranspose2d`, `BatchNorm2d`, tanh, `MaxPool2d(2)` and `GroupNorm`, in that order."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int],
+        stride: int | tuple[int, int] = 1,
+        padding: int | tuple[int, int] = 0,
+        *,
+        num_groups: int,
+    ) -> None:
+        super().__init__()
+        _group_norm.check_groups(num_groups, (0, out_channels))
+        self.conv_transpose = torch.nn.ConvTranspose2d(
+            in_channels, out_channels, kernel_size, stride, padding
+        )
+        self.batch_norm = torch.nn.BatchNorm2d(out_channels)
+        self.group_norm = torch.nn.GroupNorm(num_groups, out_channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _conv_block.forward(x, self.conv_transpose, self.batch_norm, self.group_norm)

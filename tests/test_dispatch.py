@@ -115,7 +115,7 @@ def test_without_compilers(tmp_path, missing, used):
 @pytest.mark.gpu
 def test_deterministic_mode_never_times(backend, launches, tuning, monkeypatch):
     monkeypatch.setattr(timing.Timer, "__init__", None)
-    monkeypatch.setattr(search, "recall", None)
+    monkeypatch.setattr(search.PlanSearch, "recall", None)
     torch.use_deterministic_algorithms(True)
     try:
         hybridops.group_norm(sample((8, 32, 32, 32)), 4)

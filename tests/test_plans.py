@@ -13,6 +13,7 @@ import triton
 
 import test_pool
 from hybridops import _backends
+from hybridops._layout_problem import LayoutProblem
 from hybridops._norm_problem import NormProblem, view_of
 from hybridops._norm_schedule import part_of
 from hybridops._pool_problem import PoolProblem, Window
@@ -127,6 +128,7 @@ def representative_kernels(backend, device):
     problems += norm_problems((5, 3, 7), torch.float16, residual=True, activation="relu6")
     for shape, options in test_pool.LARGE_CASES:
         problems += pool_problems(shape, **options)
+    problems += [LayoutProblem(4, 64, 289, torch.bfloat16)]
     problems += pool_problems((2, 6, 40, 40), window=(17, 3, 2), activation="silu")
     for activation, dtype in zip(ACTIVATIONS, itertools.cycle(DTYPES), strict=False):
         problems += norm_problems((8, 8, 64), dtype, mode="eval", activation=activation)

@@ -11,6 +11,7 @@ import torch
 import hybridops
 from hybridops import _backends, _dispatch, _store
 from hybridops._norm_problem import NormProblem
+from hybridops._pool_problem import PoolProblem, Window
 from hybridops.tune import cache, search, timing
 from norm_cases import check_case
 from parity import GPUS, output_of, run_python, sample, start_python
@@ -43,6 +44,12 @@ def test_the_winner_is_stored_with_a_version(folder):
     assert entry["winner"] == {"backend": "cuda", "config": OFFERED[1].config._asdict()}
     assert load() == OFFERED[1]
     assert load(PROBLEM._replace(activation="relu")) is None
+
+
+def test_a_problem_with_nested_fields_is_found_again(folder):
+    problem = PoolProblem("forward", 8, 8, 8, 8, False, torch.float32, Window(*[1] * 6), False)
+    cache.save(problem, ["cuda"], H100, {OFFERED[0]: 1.0})
+    assert load(problem) == OFFERED[0]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +185,7 @@ def test_the_fastest_of_both_backends_wins(tuning, launches, monkeypatch):
 
     # With tuning off, the stored winner still comes before the heuristic.
     monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "0")
-    monkeypatch.setattr(search, "guess", None)
+    monkeypatch.setattr(search.PlanSearch, "guess", None)
     _dispatch.forget()
     hybridops.group_norm(x, 8)
     assert launches[-1].candidate == min(timed, key=timed.get)

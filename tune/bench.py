@@ -65,14 +65,13 @@ def _copy_floor(timer: Timer, bytes_moved: float) -> float:
 
 @contextlib.contextmanager
 def _contender(name: str, instance: Instance) -> Iterator[Model]:
-    if name not in PEERS:
-        _dispatch.forget()
-        with hybridops.use_backend(name):
-            yield instance.ours
-        return
     searching, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
-        if mode := PEERS[name]:
+        if name not in PEERS:
+            _dispatch.forget()
+            with hybridops.use_backend(name):
+                yield instance.ours
+        elif mode := PEERS[name]:
             torch.compiler.reset()
             yield torch.compile(instance.stock, mode=mode, dynamic=False)
         else:

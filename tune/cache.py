@@ -12,7 +12,7 @@ import torch
 import hybridops
 from hybridops import _store
 from hybridops._backends import Candidate
-from hybridops._plan import Device, Problem
+from hybridops._plan import Device, Question
 
 FORMAT = 1
 
@@ -34,11 +34,9 @@ def _compilers() -> str:
     return f"CUDA {torch.version.cuda}, Triton {triton}"
 
 
-def _key(problem: Problem, backends: Sequence[str], device: Device) -> dict[str, Any]:
-    fields = {
-        name: str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
-        for name, value in problem._asdict().items()
-    }
+def _key(problem: Question, backends: Sequence[str], device: Device) -> dict[str, Any]:
+    # As they will be read back: tuples as lists, and dtypes by name.
+    fields = json.dumps(problem._asdict(), default=lambda dtype: str(dtype).removeprefix("torch."))
     return {
         "gpu": device.name,
         "multiprocessors": device.multiprocessors,
@@ -46,7 +44,7 @@ def _key(problem: Problem, backends: Sequence[str], device: Device) -> dict[str,
         "compilers": _compilers(),
         "backends": list(backends),
         "family": problem.family,
-        "problem": fields,
+        "problem": json.loads(fields),
     }
 
 
@@ -67,7 +65,7 @@ def _record(candidate: Candidate) -> dict[str, Any]:
 
 
 def load(
-    problem: Problem, backends: Sequence[str], device: Device, offered: Sequence[Candidate]
+    problem: Question, backends: Sequence[str], device: Device, offered: Sequence[Candidate]
 ) -> Candidate | None:
     """The stored winner, provided that it is among the candidates which are offered today."""
     key = _key(problem, backends, device)
@@ -78,7 +76,7 @@ def load(
 
 
 def save(
-    problem: Problem, backends: Sequence[str], device: Device, times: Mapping[Candidate, float]
+    problem: Question, backends: Sequence[str], device: Device, times: Mapping[Candidate, float]
 ) -> None:
     key = _key(problem, backends, device)
     found = _read(key).get("format")

@@ -20,39 +20,6 @@ _SHORTLIST = 1.08
 _SCRATCH_SCALAR = 0.1
 
 
-def _offered(problem: Problem, backends: Sequence[str], index: int) -> list[Candidate]:
-    device = describe_device(index)
-    return [each for name in backends for each in _backends.candidates(problem, name, device)]
-
-
-def _load(problem: Problem, candidate: Candidate, index: int) -> Executable | None:
-    try:
-        return Executable(problem, candidate, index)
-    except RuntimeError as error:
-        _log.info("%s is passed over for %s: %s", candidate, problem, error)
-        return None
-
-
-def recall(problem: Problem, backends: Sequence[str], index: int) -> Executable | None:
-    offered = _offered(problem, backends, index)
-    winner = cache.load(problem, backends, describe_device(index), offered)
-    return winner and _load(problem, winner, index)
-
-
-def guess(problem: Problem, backends: Sequence[str], index: int) -> Executable:
-    """The first candidate that loads."""
-    failure = None
-    for candidate in _offered(problem, backends, index):
-        try:
-            return Executable(problem, candidate, index)
-        except RuntimeError as error:
-            failure = failure or error
-    names = " or ".join(backends) or "any backend"
-    raise BackendError(
-        f"no kernel of {names} could be loaded for {problem}: {failure}"
-    ) from failure
-
-
 def _scratch(operand: Operand, generator: torch.Generator) -> torch.Tensor:
     """Inputs are random, because zeros run faster than real data."""
     tensor = torch.empty(operand.elements, dtype=operand.dtype, device=generator.device)
@@ -88,27 +55,60 @@ def time_all(problem: Problem, loaded: Sequence[Executable]) -> dict[Candidate, 
     return times
 
 
-def tune(problem: Problem, backends: Sequence[str], index: int) -> Executable | None:
-    """Times the candidates on scratch tensors, and stores the winner. None if that cannot be."""
-    device = describe_device(index)
-    offered = _offered(problem, backends, index)
-    if _backends.runtime():
-        plans = (_backends.plan(problem, each, device) for each in offered)
-        _backends.compile_ahead(plans, device.architecture)
-    loaded = {each: found for each in offered if (found := _load(problem, each, index))}
-    if not loaded:
-        return None
-    try:
-        with torch.cuda.device(index):
-            times = time_all(problem, list(loaded.values()))
-    except torch.OutOfMemoryError:
-        _log.info("there is too little free memory to tune %s", problem)
-        return None
-    if not times:
-        return None
-    cache.save(problem, backends, device, times)
-    # The same timings settle what each backend would choose by itself.
-    for name in backends if len(backends) > 1 else ():
-        if own := {each: time for each, time in times.items() if each.backend == name}:
-            cache.save(problem, (name,), device, own)
-    return loaded[min(times, key=times.__getitem__)]
+class PlanSearch:
+    """Chooses among the candidates of these backends, on the device with this index."""
+
+    def __init__(self, problem: Problem, backends: Sequence[str], index: int) -> None:
+        self.problem, self.backends, self.index = problem, backends, index
+        self.device = describe_device(index)
+        self.offered = [
+            each for name in backends for each in _backends.candidates(problem, name, self.device)
+        ]
+
+    def _load(self, candidate: Candidate) -> Executable | None:
+        try:
+            return Executable(self.problem, candidate, self.index)
+        except RuntimeError as error:
+            _log.info("%s is passed over for %s: %s", candidate, self.problem, error)
+            return None
+
+    def recall(self) -> Executable | None:
+        winner = cache.load(self.problem, self.backends, self.device, self.offered)
+        return winner and self._load(winner)
+
+    def guess(self) -> Executable:
+        """The first candidate that loads."""
+        failure = None
+        for candidate in self.offered:
+            try:
+                return Executable(self.problem, candidate, self.index)
+            except RuntimeError as error:
+                failure = failure or error
+        names = " or ".join(self.backends) or "any backend"
+        raise BackendError(
+            f"no kernel of {names} could be loaded for {self.problem}: {failure}"
+        ) from failure
+
+    def tune(self) -> Executable | None:
+        """Times the candidates on scratch tensors, and stores the winner. None if it cannot."""
+        problem, device = self.problem, self.device
+        if _backends.runtime():
+            plans = (_backends.plan(problem, each, device) for each in self.offered)
+            _backends.compile_ahead(plans, device.architecture)
+        loaded = {each: found for each in self.offered if (found := self._load(each))}
+        if not loaded:
+            return None
+        try:
+            with torch.cuda.device(self.index):
+                times = time_all(problem, list(loaded.values()))
+        except torch.OutOfMemoryError:
+            _log.info("there is too little free memory to tune %s", problem)
+            return None
+        if not times:
+            return None
+        cache.save(problem, self.backends, device, times)
+        # The same timings settle what each backend would choose by itself.
+        for name in self.backends if len(self.backends) > 1 else ():
+            if own := {each: time for each, time in times.items() if each.backend == name}:
+                cache.save(problem, (name,), device, own)
+        return loaded[min(times, key=times.__getitem__)]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import hybridops
 from hybridops._activations import activate
+from hybridops._tensors import memory_format
 
 _FP32, _BF16 = torch.float32, torch.bfloat16
 Model = Callable[..., Tensor]
@@ -51,7 +52,7 @@ class Workload:
         return self.builder(self, device)
 
     def random_input(self, device: str) -> Tensor:
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        layout = memory_format(self.channels_last)
         return torch.empty(
             self.shape, dtype=self.dtype, device=device, memory_format=layout
         ).normal_()
@@ -98,6 +99,42 @@ def _group_norm(workload: Workload, device: str) -> Instance:
     return _norm(workload, device, op, stock_op, workload.dtype)
 
 
+def _stock_tail(x: Tensor, batch_norm: Model, group_norm: Model) -> Tensor:
+    return group_norm(F.max_pool2d(batch_norm(x).tanh(), 2))
+
+
+def _tail(workload: Workload, device: str) -> Instance:
+    channels = workload.shape[1]
+    weight, bias, gn_weight, gn_bias = (torch.rand(channels, device=device) + 0.5 for _ in range(4))
+    first: dict[str, Any] = {"weight": weight, "bias": bias.sub_(1), "training": True}
+    ours = partial(
+        hybridops.batch_norm_pool_group_norm,
+        **first | _running(channels, device),
+        num_groups=8,
+        gn_weight=gn_weight,
+        gn_bias=gn_bias,
+    )
+    batch_norm = partial(F.batch_norm, **first | _running(channels, device))
+    group_norm = partial(F.group_norm, num_groups=8, weight=gn_weight, bias=gn_bias)
+
+    def stock(x: Tensor) -> Tensor:
+        return _stock_tail(x, batch_norm, group_norm)
+
+    parameters = weight, bias, gn_weight, gn_bias
+    return Instance(ours, stock, (workload.random_input(device),), parameters)
+
+
+def _conv_block(workload: Workload, device: str) -> Instance:
+    channels = workload.shape[1]
+    block = hybridops.nn.ConvTransposeNormPool2d(channels, 2 * channels, 5, 1, 1, num_groups=8)
+    block.to(device)
+
+    def stock(x: Tensor) -> Tensor:
+        return _stock_tail(block.conv_transpose(x), block.batch_norm, block.group_norm)
+
+    return Instance(block, stock, (workload.random_input(device),), tuple(block.parameters()))
+
+
 def _resnet(name: str, channels: int, size: int, residual: bool = False) -> Workload:
     shape, crossings = (256, channels, size, size), (3, 7) if residual else (2, 5)
     return Workload(name, shape, _BF16, True, _batch_norm, "relu", residual, crossings=crossings)
@@ -121,6 +158,8 @@ WORKLOADS = (
     _diffusion("gn-nhwc-16", 16, 1280, 16),
     _diffusion("gn-nchw-512", 4, 128, 512),
     _diffusion("gn-nhwc-512", 4, 128, 512),
+    Workload("tail", (512, 128, 34, 34), _FP32, False, _tail, crossings=(1.25, 3.5)),
+    Workload("convt-block", (512, 64, 32, 32), _FP32, False, _conv_block, crossings=None),
 )
 
 

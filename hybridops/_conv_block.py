@@ -1,0 +1,63 @@
+"""What `nn.ConvTransposeNormPool2d` runs: cuDNN's convolution, and the fused rest."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybridops import _batch_norm, _convolution, _dispatch, _layout
+from hybridops._batch_norm_pool import norm_and_pool
+from hybridops._plan import BackendError
+from hybridops._tensors import check_companion, check_input, dense, in_layout
+
+
+def _is_plain(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
+    """Whether nothing is lost by reading the module's tensors in place of calling it."""
+    forward_hooks = module._forward_hooks or module._forward_pre_hooks
+    backward_hooks = module._backward_hooks or module._backward_pre_hooks
+    return type(module) is kind and not (forward_hooks or backward_hooks)
+
+
+def _check(x: Tensor, conv: torch.nn.ConvTranspose2d) -> None:
+    if x.dim() != 4:
+        raise ValueError(f"x must be (N, C, H, W), but has shape {tuple(x.shape)}")
+    check_companion("conv_transpose.weight", conv.weight, x)
+    if x.shape[1] != conv.in_channels:
+        raise RuntimeError(f"x has {x.shape[1]} channels, but in_channels is {conv.in_channels}")
+
+
+def forward(
+    x: Tensor, conv: torch.nn.ConvTranspose2d, first: torch.nn.Module, second: torch.nn.GroupNorm
+) -> Tensor:
+    check_input(x)
+    setting = _dispatch.kernel_setting(x)
+    fusible = _is_plain(first, torch.nn.BatchNorm2d) and _is_plain(second, torch.nn.GroupNorm)
+    if not fusible and setting not in (None, "auto"):
+        raise BackendError(
+            f"the {setting} backend cannot run this call: batch_norm or group_norm has hooks, or "
+            "was replaced by a module of another class"
+        )
+    x = dense(x) if x.dim() == 4 else x
+    channels_last = not x.is_contiguous()
+    plain = _is_plain(conv, torch.nn.ConvTranspose2d)
+    if plain:
+        _check(x, conv)
+    if not fusible:
+        pooled = F.max_pool2d(first(conv(x)).tanh(), 2)
+        return in_layout(second(pooled).to(pooled.dtype), channels_last)
+
+    if plain and setting is not None:
+        y, shift = _convolution.convolve(x, conv, setting), conv.bias
+    else:
+        y, shift = conv(x), None
+    y = _batch_norm.step(
+        first,
+        norm_and_pool,
+        y,
+        activation="tanh",
+        pooling=(2, None, 0),
+        group_norm=(second.num_groups, second.weight, second.bias, second.eps),
+        shift=shift,
+    )
+    if setting is None:
+        return in_layout(y, channels_last)
+    return _layout.convert(y, channels_last, setting)
