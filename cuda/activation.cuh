@@ -2,6 +2,8 @@
 // PyTorch, which rules out fmaxf and fminf.
 #pragma once
 
+#include "vector.cuh"
+
 enum class Activation {
   none,
   relu,
@@ -21,13 +23,7 @@ constexpr float sqrt_half = 0.70710678f;
 constexpr float gelu_linear = 1.59576912f;
 constexpr float gelu_cubic = 0.0713548163f;
 
-// The two hardware approximations are good to about one unit in the last place. Their flushing
-// forms save the six instructions that would rescale subnormal numbers.
-__device__ inline float reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
+// As good, and as short, as `reciprocal`.
 __device__ inline float exponential(float x) {
   x *= 1.44269504f;
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -58,6 +58,7 @@ struct Forward {
   using Arguments = NormArguments<Config>;
   using Index = typename Config::Index;
   using Shape = Tile<Config>;
+  using Offset = typename Shape::Offset;
   using Data = Vector<typename Config::Element, Config::vector>;
   using Partial = Moments;
   static constexpr int channels = Shape::channels_per_thread;
@@ -110,9 +111,9 @@ struct Forward {
   }
 
   template <bool reduced, bool applying>
-  __device__ void load_rest(Item& item, Index offset) const {
+  __device__ void load_rest(Item& item, Offset offset) const {
     if (applying && arguments.residual) {
-      item.residual = Data::template load<true>(arguments.residual, offset);
+      item.residual = Data::template load<Config::evicts>(arguments.residual, offset);
     }
   }
 
@@ -122,8 +123,8 @@ struct Forward {
     moments.clear();
   }
 
-  template <int unroll, class Offset>
-  __device__ void accumulate(Item (&items)[unroll], int valid, Offset) {
+  template <int unroll, class Locate, class PutBack>
+  __device__ void accumulate(const Item (&items)[unroll], int valid, Locate, PutBack put_back) {
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       if (i > 0 && i >= valid) continue;
@@ -135,7 +136,7 @@ struct Forward {
         if (i == 0 && element == own) moments.seed(own, values[element]);
         moments.add(own, values[element]);
       }
-      items[i].data[0] = Data::pack(values);
+      put_back(i, Data::pack(values));
     }
     moments.count += valid * Shape::values_per_position;
     moments.settle();
@@ -181,7 +182,7 @@ struct Forward {
   }
 
   template <bool reduced>
-  __device__ void apply(const Item& item, Index offset, bool valid) const {
+  __device__ void apply(const Item& item, Offset offset, bool valid) const {
     unsigned bits = 0;
     if (valid) {
       float y[Config::vector];
@@ -203,7 +204,7 @@ struct Forward {
       constexpr int per_byte = 8 / Config::vector;
       static_assert(per_byte <= 2);
       if constexpr (per_byte == 2) bits |= __shfl_down_sync(whole_warp, bits, 1) << 4;
-      if (valid && offset % per_byte == 0) arguments.mask[offset / per_byte] = bits;
+      if (valid && Index(offset) % per_byte == 0) arguments.mask[Index(offset) / per_byte] = bits;
     }
   }
 };
@@ -213,6 +214,7 @@ struct Backward {
   using Arguments = NormArguments<Config>;
   using Index = typename Config::Index;
   using Shape = Tile<Config>;
+  using Offset = typename Shape::Offset;
   using Data = Vector<typename Config::Element, Config::vector>;
   using Partial = Sums;
   static constexpr int channels = Shape::channels_per_thread;
@@ -255,11 +257,11 @@ struct Backward {
   }
 
   template <bool reduced, bool applying>
-  __device__ void load_rest(Item& item, Index offset) const {
+  __device__ void load_rest(Item& item, Offset offset) const {
     if constexpr (reduced && applying) {
       return;
     } else if constexpr (Config::slope == Slope::mask) {
-      item.bits = arguments.mask[offset / (8 / Config::vector)];
+      item.bits = arguments.mask[Index(offset) / (8 / Config::vector)];
     } else if constexpr (Config::slope == Slope::input_and_residual) {
       item.residual = Data::template load<applying>(arguments.residual, offset);
     }
@@ -282,10 +284,10 @@ struct Backward {
   }
 
   // The gradient before the activation.
-  __device__ float gradient(const Item& item, Index offset, int element) const {
+  __device__ float gradient(const Item& item, Offset offset, int element) const {
     const float incoming = item.data[1][element];
     if constexpr (Config::slope == Slope::mask) {
-      const unsigned bits = item.bits >> offset * Config::vector % 8;
+      const unsigned bits = item.bits >> Index(offset) * Config::vector % 8;
       return gate<Config::activation>(bits & 1u << element, incoming);
     } else {
       const int own = Shape::channel_of(element);
@@ -295,7 +297,7 @@ struct Backward {
     }
   }
 
-  __device__ void write(const float (&grad_x)[Config::vector], Data gated, Index offset) const {
+  __device__ void write(const float (&grad_x)[Config::vector], Data gated, Offset offset) const {
     Data::pack(grad_x).template store<Config::streaming>(arguments.grad_x, offset);
     if (arguments.grad_residual) {
       gated.template store<Config::streaming>(arguments.grad_residual, offset);
@@ -309,8 +311,9 @@ struct Backward {
     for (int own = 0; own < channels; ++own) plain[own] = projected[own] = 0.f;
   }
 
-  template <int unroll, class Offset>
-  __device__ void accumulate(Item (&items)[unroll], int valid, Offset offset) {
+  template <int unroll, class Locate, class PutBack>
+  __device__ void accumulate(const Item (&items)[unroll], int valid, Locate offset,
+                             PutBack put_back) {
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       if (i >= valid) continue;
@@ -323,9 +326,9 @@ struct Backward {
         plain[own] += gated[element];
         projected[own] += gated[element] * centred(items[i], element);
       }
-      items[i].data[1] = Data::pack(gated);
+      put_back(i, Data::pack(gated));
       // With fixed statistics, the input's gradient waits for no sum.
-      if constexpr (Config::frozen) write(scaled, items[i].data[1], offset(i));
+      if constexpr (Config::frozen) write(scaled, Data::pack(gated), offset(i));
     }
   }
 
@@ -364,7 +367,7 @@ struct Backward {
   }
 
   template <bool reduced>
-  __device__ void apply(const Item& item, Index offset, bool valid) {
+  __device__ void apply(const Item& item, Offset offset, bool valid) {
     if (!valid) return;
     float gated[Config::vector], grad_x[Config::vector];
 #pragma unroll

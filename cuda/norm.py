@@ -72,12 +72,19 @@ def typed(step: Step, problem: NormProblem) -> Step:
 
 
 def steps(problem: NormProblem, config: NormConfig) -> Iterator[Step]:
-    step_bytes = _bytes_per_step(problem, view_of(problem), Tile(config.columns, config.lanes))
+    view, tile = view_of(problem), Tile(config.columns, config.lanes)
+    step_bytes = _bytes_per_step(problem, view, tile)
     for step in schedule.steps(problem, config):
         if stage := step.constants.get("stage"):
             kept = 0 if stage == "reduce" else config.kept
+            # What a plan does not need is left out of its kernel, which then starts sooner.
+            needs = {
+                "keeps": kept > 0,
+                "rereads": kept < tile.steps(view, int(step.arguments["team"])),
+                "takes_turns": 0 < config.teams < tile.slabs(view),
+            }
             step = step._replace(
-                constants=step.constants | {"keeps": kept > 0},
+                constants=step.constants | needs,
                 arguments=step.arguments | {"kept": kept, "ahead": config.ahead},
                 shared_bytes=kept * step_bytes,
             )

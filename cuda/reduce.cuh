@@ -2,6 +2,8 @@
 // launch geometry, so a plan gives the same bits on every run.
 #pragma once
 
+#include "vector.cuh"
+
 constexpr unsigned whole_warp = 0xffffffffu;
 
 constexpr int floor_power_of_two(int n) { return n < 2 ? 1 : 2 * floor_power_of_two(n / 2); }
@@ -20,7 +22,7 @@ struct Moments {
   __device__ Moments merge(Moments other) const {
     const float total = count + other.count;
     const float distance = other.mean - mean;
-    const float step = distance * (count ? __fdividef(other.count, total) : 1.f);
+    const float step = distance * (count ? other.count * reciprocal(total) : 1.f);
     return {total, mean + step, squares + other.squares + step * (distance * count)};
   }
 
@@ -48,7 +50,7 @@ struct Accumulator {
     squares[own] += distance * distance;
   }
   __device__ void settle() {
-    const float share = __fdividef(1.f, fmaxf(count, 1.f));
+    const float share = reciprocal(fmaxf(count, 1.f));
 #pragma unroll
     for (int own = 0; own < channels; ++own) {
       const float step = sum[own] * share;
@@ -109,9 +111,11 @@ template <int threads, int helpers, int in_flight, class Index, class Load, clas
 __device__ void merge_items(int items, Index count, Load load, Emit emit) {
   using Partial = decltype(load(0, count));
   const int helper = threadIdx.x % helpers;
+#pragma unroll 1
   for (int first = 0; first < items; first += threads / helpers) {
     const int item = first + threadIdx.x / helpers;
     Partial total{};
+#pragma unroll 1
     for (Index start = item < items ? helper : count; start < count; start += helpers * in_flight) {
       Partial batch[in_flight];
 #pragma unroll

@@ -20,6 +20,9 @@
 enum class Stage { reduce, finish, apply, fused };
 enum class Meeting { none, cluster, counter };
 
+int as_signed(unsigned);
+long long as_signed(unsigned long long);
+
 template <class Index>
 struct Extents {
   Index channels;   // of one domain
@@ -43,6 +46,8 @@ __device__ Index share_of(const Extents<Index>& extents, Index member) {
 
 template <class Config>
 struct Tile {
+  // Signed, so that the compiler may fold a constant step into the instruction.
+  using Offset = decltype(as_signed(typename Config::Index()));
   static constexpr int channels_per_thread = Config::planar ? 1 : Config::vector;
   static constexpr int width = Config::columns * channels_per_thread;
   static constexpr int values_per_position = Config::planar ? Config::vector : 1;
@@ -66,6 +71,7 @@ template <class Config>
 struct Walk {
   using Index = typename Config::Index;
   using Shape = Tile<Config>;
+  using Offset = typename Shape::Offset;
 
   Index first_channel;  // counted through all domains
   int width;            // the last slab of a domain may be narrow
@@ -74,8 +80,8 @@ struct Walk {
 
   __device__ Walk(const Extents<Index>& extents, Index slab, Index member) {
     const Index slabs_per_domain = (extents.channels + Shape::width - 1) / Shape::width;
-    const Index domain = slab / slabs_per_domain;
-    const Index channel = slab % slabs_per_domain * Shape::width;
+    const Index domain = Config::planar || !Config::per_sample ? 0 : slab / slabs_per_domain;
+    const Index channel = (slab - domain * slabs_per_domain) * Shape::width;
     first_channel = domain * extents.channels + channel;
     width = min(Index(Shape::width), extents.channels - channel);
     first_position = member * extents.part + Shape::lane();
@@ -84,21 +90,21 @@ struct Walk {
       steps = (share_of(extents, member) + Config::lanes - 1 - Shape::lane()) / Config::lanes;
     }
     if constexpr (Config::planar) {
-      origin = (channel + Shape::column()) * extents.run;
+      origin = (channel + Shape::column()) * extents.run + (Config::one_run ? first_position : 0);
     } else {
-      origin = (domain * extents.positions * extents.channels + channel) / Config::vector +
-               Shape::column();
+      const Index position = domain * extents.positions + first_position;
+      origin = (position * extents.channels + channel) / Config::vector + Shape::column();
     }
   }
 
   // In vectors from the start of the tensor.
-  __device__ Index offset(const Extents<Index>& extents, int step) const {
-    const Index position = first_position + Index(step) * Config::lanes;
+  __device__ Offset offset(const Extents<Index>& extents, int step) const {
     if constexpr (!Config::planar) {
-      return origin + position * (extents.channels / Config::vector);
+      return origin + Index(step) * (extents.channels / Config::vector * Config::lanes);
     } else if constexpr (Config::one_run) {
-      return origin + position;
+      return Offset(origin) + Offset(step) * Config::lanes;
     } else {
+      const Index position = first_position + Index(step) * Config::lanes;
       return origin + position + position / extents.run * ((extents.channels - 1) * extents.run);
     }
   }
@@ -145,15 +151,16 @@ __device__ void merge_block(int width, PartialOf partial_of, Emit emit) {
 
 // Merges the partials of `groups` groups; `fetch(i)` reads pair `i`, counted from the first group.
 template <class Config, int helpers, int in_flight, class Pass, class Fetch, class Emit>
-__device__ void merge_groups(const Pass& pass, int groups, Fetch fetch, Emit emit) {
+__device__ void merge_groups(const Pass& pass, int groups, typename Config::Index team, Fetch fetch,
+                             Emit emit) {
   using Index = typename Config::Index;
   const Extents<Index>& extents = pass.arguments;
-  const Index count = Config::group * extents.team;
+  const Index count = Config::group * team;
   merge_items<Config::threads, helpers, in_flight>(
       groups, count,
       [&](int group, Index i) {
-        const Index member = Config::group == 1 ? i : i % extents.team;
-        const Index channel = Config::group == 1 ? 0 : i / extents.team;
+        const Index member = Config::group == 1 ? i : i % team;
+        const Index channel = Config::group == 1 ? 0 : i / team;
         const float values = extents.counts
                                  ? extents.counts[member]
                                  : share_of(extents, member) * Tile<Config>::values_per_position;
@@ -175,7 +182,7 @@ struct Finish {
     Pass pass{arguments, nullptr, first * Config::group};
     const float2* partials = arguments.partials + pass.first_channel * arguments.team;
     merge_groups<Config, Config::helpers, 8>(
-        pass, min(Index(groups_per_block), arguments.groups - first),
+        pass, min(Index(groups_per_block), arguments.groups - first), arguments.team,
         [&](Index i) { return partials[i]; },
         [&](int group, auto total, int helper) {
           if (helper == 0) pass.record(first + group, total);
@@ -191,6 +198,7 @@ class Sweep {
   using Item = typename Pass::Item;
   static constexpr int unroll = Config::unroll;
   static constexpr bool fused = Config::stage == Stage::fused;
+  static constexpr bool alone = fused && Config::meeting == Meeting::none;
 
   const typename Pass::Arguments& arguments;
   Pass pass;
@@ -203,22 +211,42 @@ class Sweep {
 
   __device__ int kept() const { return Config::keeps ? arguments.kept : 0; }
 
-  __device__ void fetch(const Walk<Config>& walk, int step) const {
-    if (step >= walk.steps) return;
-#pragma unroll
-    for (int stream = 0; stream < Pass::streams; ++stream) {
-      slot(step, stream).fetch(pass.source(stream), walk.offset(arguments, step));
+  __device__ Index team() const { return alone ? 1 : arguments.team; }
+
+  // Narrow vectors have too little work each to bear a branch, so whole batches get their own code.
+  template <class Body>
+  __device__ static void with_count(int count, Body body) {
+    if (Config::vector <= 2 && count >= unroll) {
+      body(unroll);
+    } else {
+      body(count);
     }
   }
+
+  __device__ void fetch_batch(const Walk<Config>& walk, int first) const {
+    with_count(min(kept(), walk.steps) - first, [&](int count) {
+#pragma unroll
+      for (int i = 0; i < unroll; ++i) {
+        if (i >= count) continue;
+#pragma unroll
+        for (int stream = 0; stream < Pass::streams; ++stream) {
+          slot(first + i, stream).fetch(pass.source(stream), walk.offset(arguments, first + i));
+        }
+      }
+    });
+    close_batch();
+  }
+
+  __device__ void await_batch(int first) const { await_fetches((kept() - 1 - first) / unroll); }
 
   // Gathers the items of steps `first` and on, so that all their loads are in flight together.
   template <bool from_slots, bool applying>
   __device__ void gather(const Walk<Config>& walk, int first, int count, Item (&items)[unroll]) {
-    constexpr bool last_use = applying || Config::frozen;
+    constexpr bool last_use = (applying || Config::frozen) && Config::evicts;
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       if (i >= count) continue;
-      const Index offset = walk.offset(arguments, first + i);
+      const auto offset = walk.offset(arguments, first + i);
 #pragma unroll
       for (int stream = 0; stream < Pass::streams; ++stream) {
         items[i].data[stream] = from_slots
@@ -232,56 +260,53 @@ class Sweep {
   template <bool from_slots>
   __device__ void reduce_steps(const Walk<Config>& walk, int begin, int end) {
     end = min(end, walk.steps);
+#pragma unroll 1
     for (int first = begin; first < end; first += unroll) {
-      Item items[unroll];
-      gather<from_slots, false>(walk, first, end - first, items);
-      pass.accumulate(items, min(unroll, end - first),
-                      [&](int i) { return walk.offset(arguments, first + i); });
-      if constexpr (from_slots && Pass::rewrites_last_stream) {
-#pragma unroll
-        for (int i = 0; i < unroll; ++i) {
-          if (first + i < end)
-            slot(first + i, Pass::streams - 1) = items[i].data[Pass::streams - 1];
-        }
-      }
+      if constexpr (from_slots) await_batch(first);
+      with_count(min(unroll, end - first), [&](int count) {
+        Item items[unroll];
+        gather<from_slots, false>(walk, first, count, items);
+        pass.accumulate(
+            items, count, [&](int i) { return walk.offset(arguments, first + i); },
+            [&](int i, Data passed) {
+              if constexpr (from_slots && Pass::rewrites_last_stream) {
+                slot(first + i, Pass::streams - 1) = passed;
+              }
+            });
+      });
     }
   }
 
   // Every thread of the block comes here equally often, because a Pass may shuffle.
   template <bool from_slots>
   __device__ void apply_batch(const Walk<Config>& walk, int first, int end) {
-    Item items[unroll];
-    const int count = min(end, walk.steps) - first;
-    gather<from_slots, true>(walk, first, count, items);
+    with_count(min(end, walk.steps) - first, [&](int count) {
+      Item items[unroll];
+      gather<from_slots, true>(walk, first, count, items);
 #pragma unroll
-    for (int i = 0; i < unroll; ++i) {
-      pass.template apply<from_slots && fused>(items[i], walk.offset(arguments, first + i),
-                                               i < count);
-    }
+      for (int i = 0; i < unroll; ++i) {
+        pass.template apply<from_slots && fused>(items[i], walk.offset(arguments, first + i),
+                                                 i < count);
+      }
+    });
   }
 
   __device__ void reduce(const Walk<Config>& walk, Index member, float2* own_partials) {
     pass.begin_reduce();
-    reduce_steps<false>(walk, kept(), walk.steps);
-    if constexpr (Config::keeps) {
-      await_fetches();
-      reduce_steps<true>(walk, 0, kept());
-    }
-    constexpr bool alone = fused && Config::meeting == Meeting::none;
+    if constexpr (Config::rereads) reduce_steps<false>(walk, kept(), walk.steps);
+    if constexpr (Config::keeps) reduce_steps<true>(walk, 0, kept());
     merge_block<Config>(
         walk.width, [&](int own) { return pass.partial(own); },
         [&](int slot, auto partial) {
           if constexpr (alone) own_partials[slot] = partial.pair();
           if constexpr (!alone || Pass::partials_outlive_kernel) {
-            arguments.partials[(walk.first_channel + slot) * arguments.team + member] =
-                partial.pair();
+            arguments.partials[(walk.first_channel + slot) * team() + member] = partial.pair();
           }
         });
   }
 
   __device__ void settle(const Walk<Config>& walk, Index slab, Index member,
                          const float2* own_partials) {
-    constexpr bool alone = Config::meeting == Meeting::none;
     if constexpr (alone) __syncthreads();
     if constexpr (Config::meeting == Meeting::cluster) meet_in_cluster();
     if constexpr (Config::meeting == Meeting::counter) {
@@ -293,7 +318,7 @@ class Sweep {
     constexpr int in_flight = Config::meeting == Meeting::counter ? 8 : alone ? 1 : 2;
     const float2* partials = arguments.partials + walk.first_channel * arguments.team;
     merge_groups<Config, helpers, in_flight>(
-        pass, walk.width / Config::group,
+        pass, walk.width / Config::group, team(),
         [&](Index i) { return alone ? own_partials[i] : __ldcg(partials + i); },
         [&](int group, auto total, int helper) {
           for (int i = helper; i < Config::group; i += helpers) {
@@ -306,19 +331,18 @@ class Sweep {
   }
 
   __device__ void apply(const Walk<Config>& walk, const Walk<Config>& next, Index member) {
-    const int streamed = int((share_of(arguments, member) - 1) / Config::lanes) + 1 - kept();
-    for (int batch = (streamed + unroll - 1) / unroll - 1; batch >= 0; --batch) {
-      apply_batch<false>(walk, kept() + batch * unroll, walk.steps);
-    }
-    if constexpr (Config::keeps && !fused) await_fetches();
-    for (int first = 0; first < kept(); first += unroll) {
-      apply_batch<true>(walk, first, kept());
-      if constexpr (fused) {
-#pragma unroll
-        for (int i = 0; i < unroll; ++i) {
-          if (first + i < kept()) fetch(next, first + i);
-        }
+    if constexpr (Config::rereads) {
+      const int streamed = int((share_of(arguments, member) - 1) / Config::lanes) + 1 - kept();
+#pragma unroll 1
+      for (int batch = (streamed + unroll - 1) / unroll - 1; batch >= 0; --batch) {
+        apply_batch<false>(walk, kept() + batch * unroll, walk.steps);
       }
+    }
+#pragma unroll 1
+    for (int first = 0; first < kept(); first += unroll) {
+      if constexpr (!fused) await_batch(first);
+      apply_batch<true>(walk, first, kept());
+      if constexpr (Config::takes_turns) fetch_batch(next, first);
     }
   }
 
@@ -330,29 +354,35 @@ class Sweep {
     __shared__ float2 own_partials[Shape::width];
     pass.table = &table;
 
-    // Neighbouring blocks take neighbouring memory. A second launch starts where the first ended.
-    const Index teams = gridDim.x / arguments.team;
-    const Index block = Config::stage == Stage::apply ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    constexpr bool team_major = Config::planar || Config::meeting == Meeting::cluster;
+    // Neighbouring blocks take neighbouring memory. A launch that writes starts at the end, which
+    // L2 may still hold from the launch before.
+    const Index teams = gridDim.x / team();
+    const Index block = Config::stage != Stage::reduce && Config::reversed
+                            ? gridDim.x - 1 - blockIdx.x
+                            : blockIdx.x;
+    constexpr bool team_major = alone || Config::planar || Config::meeting == Meeting::cluster;
     const Index slabs_across = team_major ? 1
                                : fused    ? teams
                                           : (arguments.channels + Shape::width - 1) / Shape::width;
-    const Index member = block / slabs_across % arguments.team;
-    Index slab = block / slabs_across / arguments.team * slabs_across + block % slabs_across;
+    const Index member = block / slabs_across % team();
+    Index slab = block / slabs_across / team() * slabs_across + block % slabs_across;
 
     Walk<Config> walk(arguments, slab, member);
-    for (int step = 0; step < kept(); ++step) fetch(walk, step);
+#pragma unroll 1
+    for (int first = 0; first < kept(); first += unroll) fetch_batch(walk, first);
     while (true) {
       pass.first_channel = walk.first_channel;
-      for (int slot = threadIdx.x; slot < walk.width; slot += Config::threads) {
-        pass.describe(slot, member == 0);
+#pragma unroll
+      for (int first = 0; first < Shape::width; first += Config::threads) {
+        if (first + threadIdx.x < walk.width) pass.describe(first + threadIdx.x, member == 0);
       }
       if constexpr (Config::stage != Stage::apply) reduce(walk, member, own_partials);
       if constexpr (Config::stage == Stage::reduce) return;
 
       const Walk<Config> next(arguments, slab + teams, member);
-      if constexpr (fused) {
+      if constexpr (Config::takes_turns) {
         // Memory would otherwise idle while the team meets.
+#pragma unroll 1
         for (int step = 0; step < min(int(arguments.ahead), next.steps); ++step) {
 #pragma unroll
           for (int stream = 0; stream < Pass::streams; ++stream) {
@@ -360,14 +390,14 @@ class Sweep {
                            next.offset(arguments, step));
           }
         }
-        settle(walk, slab, member, own_partials);
       }
+      if constexpr (fused) settle(walk, slab, member, own_partials);
       __syncthreads();
       pass.begin_apply();
       apply(walk, next, member);
       pass.end_apply(walk.width, member);
       slab += teams;
-      if (!fused || slab >= arguments.slabs) return;
+      if (!Config::takes_turns || slab >= arguments.slabs) return;
       walk = next;
       __syncthreads();
     }

@@ -103,10 +103,8 @@ struct Vector {
     const Raw* source = reinterpret_cast<const Raw*>(base) + vector;
     const unsigned target = __cvta_generic_to_shared(this);
     if constexpr (sizeof(Raw) == 16) {
-      unsigned long long policy;
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(target),
-                   "l"(source), "l"(policy)
+      // With a cache hint, CUDA 13.0's ptxas makes an illegal instruction of some of these.
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source)
                    : "memory");
     } else if constexpr (sizeof(Raw) >= 4) {
       asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(source),
@@ -151,8 +149,25 @@ struct Vector {
   }
 };
 
-// Waits for this thread's own fetches.
-__device__ inline void await_fetches() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Makes one batch of this thread's fetches since the last.
+__device__ inline void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's own fetches, except perhaps those of its latest `pending` batches.
+template <int most = 7>
+__device__ void await_fetches(int pending) {
+  if (most == 0 || pending >= most) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(most) : "memory");
+  } else if constexpr (most > 0) {
+    await_fetches<most - 1>(pending);
+  }
+}
+
+// The hardware's approximation is good to about one unit in the last place. Its flushing form saves
+// the instructions that would rescale subnormal numbers.
+__device__ inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

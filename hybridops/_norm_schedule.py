@@ -57,6 +57,10 @@ class NormConfig(NamedTuple):
     ahead: int = 0
     apply_steps: int = 0
     streaming: bool = False
+    evicts: bool = True
+    reversed: bool = True
+    stages: int = 1
+    holds: bool = False
 
     def __str__(self) -> str:
         tile = f"{self.columns}x{self.lanes}x{self.unroll}"
@@ -179,6 +183,8 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             "slope": problem.slope,
             "writes_mask": masks and view.whole_bytes,
             "streaming": config.streaming,
+            "evicts": config.evicts,
+            "reversed": config.reversed,
             "has_prologue": problem.prologue is not None,
             "prologue_activation": problem.prologue or "none",
         }

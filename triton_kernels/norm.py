@@ -58,7 +58,16 @@ def steps(problem: NormProblem, config: NormConfig) -> Iterator[Step]:
     for step in schedule.steps(problem, config):
         if stage := step.constants.get("stage"):
             reduces = stage == "reduce" or (stage == "fused" and config.meeting != "launch")
-            constants = step.constants | tiles | {"reduces": reduces}
+            constants = (
+                step.constants
+                | tiles
+                | {
+                    "reduces": reduces,
+                    "holds": config.holds,
+                    "stages": config.stages,
+                    "apply_stages": config.stages if stage == "fused" else 1,
+                }
+            )
             if stage == "fused":
                 chunk = min(power_of_two_above(view.group * config.team), 8 * threads // groups)
                 constants |= {"tile_groups": groups, "chunk": max(chunk, 1)}

@@ -90,7 +90,7 @@ def reduce_moments(x: tl.tensor, prologue: "Area", area: "Area", config: tl.cons
     squares = tl.where(
         valid, 0.0, read(x, offset, valid, False)
     )  # zeros, but in the layout of the loads
-    for start in span(first, end, config.long_tile):
+    for start in span(first, end, config.long_tile, num_stages=config.stages):
         tiles = ()  # type: tuple[Pair, ...]
         for i in tl.static_range(config.unroll):
             offsets, inside = locate(
@@ -111,6 +111,29 @@ def reduce_moments(x: tl.tensor, prologue: "Area", area: "Area", config: tl.cons
 
 
 @triton.jit
+def held_moments(held: tl.tensor, valid: tl.tensor, area: "Area", config: tl.constexpr) -> "Pair":
+    """Two passes over a part that lies in registers; the second also corrects the mean."""
+    values = (area[3] - area[2]).to(tl.float32)
+    rough = tl.sum(tl.where(valid, held, 0.0), config.position_axis) / values
+    distance = tl.where(valid, held - spread(rough, config), 0.0)
+    excess = tl.sum(distance, config.position_axis)
+    squares = tl.sum(distance * distance, config.position_axis) - excess * (excess / values)
+    return rough + excess / values, tl.where(squares < 0.0, 0.0, squares)
+
+
+@triton.jit
+def load_running(
+    running_mean: tl.tensor, running_var: tl.tensor, group: tl.tensor, valid: tl.tensor
+) -> "Pair":
+    """Early, so that nothing waits for it."""
+    if running_mean is None:
+        old = group, group  # never read
+    else:
+        old = tl.load(running_mean + group, mask=valid), tl.load(running_var + group, mask=valid)
+    return old
+
+
+@triton.jit
 def record_moments(
     group: tl.tensor,
     valid: tl.tensor,
@@ -118,8 +141,7 @@ def record_moments(
     squares: tl.tensor,
     values: tl.tensor,
     statistics: tl.tensor,
-    running_mean: tl.tensor,
-    running_var: tl.tensor,
+    old: "Pair",
     next_mean: tl.tensor,
     next_var: tl.tensor,
     shift: tl.tensor,
@@ -129,9 +151,8 @@ def record_moments(
     """Returns the reciprocal of the standard deviation."""
     rstd = tl.rsqrt(squares / values + eps)
     store_pairs(statistics, group, mean, rstd, valid)
-    if running_mean is not None:
-        old_mean = tl.load(running_mean + group, mask=valid).to(tl.float32)
-        old_var = tl.load(running_var + group, mask=valid).to(tl.float32)
+    if next_mean is not None:
+        old_mean, old_var = old[0].to(tl.float32), old[1].to(tl.float32)
         # Several threads may hold one group, and the old and the next may be one tensor.
         tl.debug_barrier()
         if shift is not None:
@@ -156,6 +177,28 @@ def wait_for_team(
 def mirrored(start: tl.tensor, area: "Area", config: tl.constexpr) -> tl.tensor:
     """The tile that is as far from the last as this one is from the first."""
     return area[2] + (area[3] - start - 1) // config.long_tile * config.long_tile
+
+
+@triton.jit
+def write_output(
+    value: tl.tensor,
+    affine: "Area",
+    residual: tl.tensor,
+    y: tl.tensor,
+    mask: tl.tensor,
+    area: "Area",
+    start: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    mean, scale, shift = affine
+    offset, valid = locate(area, start, config.long_tile, 1, config)
+    # Folding the mean into the bias would lose digits when it is large.
+    value = (value - mean) * scale + shift
+    if residual is not None:
+        value += read(residual, offset, valid, config.evicts)
+    write(y, offset, activate(value, config.activation), valid, config)
+    if config.writes_mask:
+        write_mask(mask, is_open(value, config.activation), area, start, config.long_tile, config)
 
 
 @triton.jit
@@ -203,19 +246,26 @@ def norm_forward(
             config,
         )
 
+        if config.stage == "fused":
+            group = first // config.group + tl.arange(0, config.tile_groups)
+            whole = group < (first + width) // config.group
+            old = load_running(running_mean, running_var, group, whole & (member == 0))
         if config.reduces:
-            mean, squares = reduce_moments(x, prologue, area, config)
+            if config.holds:
+                places, inside = locate(area, area[2], config.long_tile, 1, config)
+                held = through(prologue, read(x, places, inside, config.evicts), config)
+                mean, squares = held_moments(held, inside, area, config)
+            else:
+                mean, squares = reduce_moments(x, prologue, area, config)
             store_pairs(partials, channel * team + member, mean, squares, present)
         if config.stage == "fused":
             wait_for_team(counters, slab, team, config)
-            group = first // config.group + tl.arange(0, config.tile_groups)
-            whole = group < (first + width) // config.group
             center, spread_ = merge_partial_moments(
                 partials, None, group, whole, positions, part, team, config
             )
             rstd = record_moments(
                 group, whole & (member == 0), center, spread_, values_per_group(positions, config),
-                statistics, running_mean, running_var, next_mean, next_var, None, eps, momentum,
+                statistics, old, next_mean, next_var, None, eps, momentum,
             )  # fmt: skip
             mean, rstd = to_channels(center, config), to_channels(rstd, config)
         elif config.frozen:
@@ -234,19 +284,17 @@ def norm_forward(
                 spread(scale * rstd, config),
                 spread(shift, config),
             )
-            for forwards in span(area[2], area[3], config.long_tile):
-                start = mirrored(forwards, area, config)
-                offset, valid = locate(area, start, config.long_tile, 1, config)
-                # Folding the mean into the bias would lose digits when it is large.
-                value = (
-                    through(prologue, read(x, offset, valid, True), config) - mean
-                ) * scale + shift
-                if residual is not None:
-                    value += read(residual, offset, valid, True)
-                write(y, offset, activate(value, config.activation), valid, config)
-                if config.writes_mask:
-                    opened = is_open(value, config.activation)
-                    write_mask(mask, opened, area, start, config.long_tile, config)
+            affine = mean, scale, shift
+            if config.holds:
+                write_output(held, affine, residual, y, mask, area, area[2], config)
+            else:
+                for ahead in span(
+                    area[2], area[3], config.long_tile, num_stages=config.apply_stages
+                ):
+                    start = mirrored(ahead, area, config)
+                    offset, valid = locate(area, start, config.long_tile, 1, config)
+                    value = through(prologue, read(x, offset, valid, config.evicts), config)
+                    write_output(value, affine, residual, y, mask, area, start, config)
 
 
 @triton.jit
@@ -268,12 +316,13 @@ def norm_finish_forward(
     config: tl.constexpr,
 ) -> None:
     group = own_items(config)
+    old = load_running(running_mean, running_var, group, group < groups)
     mean, squares = merge_partial_moments(
         partials, counts, group, group < groups, positions, part, team, config
     )
     record_moments(
         group, group < groups, mean, squares, values_per_group(positions, config),
-        statistics, running_mean, running_var, next_mean, next_var, shift, eps, momentum,
+        statistics, old, next_mean, next_var, shift, eps, momentum,
     )  # fmt: skip
 
 
@@ -399,7 +448,7 @@ def norm_backward(
 
         if config.reduces:
             plains, projections = zero_tile(config), zero_tile(config)
-            for start in span(area[2], area[3], config.long_tile):
+            for start in span(area[2], area[3], config.long_tile, num_stages=config.stages):
                 for i in tl.static_range(config.unroll):
                     offset, valid, _, centred, gradient = read_gradient(
                         x,
@@ -439,10 +488,21 @@ def norm_backward(
             factor = (rstd if config.per_sample else scale) / values_per_group(positions, config)
             level, tilt = spread(plain * factor, config), spread(projected * factor * rstd, config)
             earlier_plain, earlier_projected = zero_tile(config), zero_tile(config)
-            for forwards in span(area[2], area[3], config.long_tile):
+            for forwards in span(
+                area[2], area[3], config.long_tile, num_stages=config.apply_stages
+            ):
                 place = mirrored(forwards, area, config)
                 offsets, inside, raw, distance, gated = read_gradient(
-                    x, grad_y, residual, mask, affine, area, place, config.long_tile, True, config
+                    x,
+                    grad_y,
+                    residual,
+                    mask,
+                    affine,
+                    area,
+                    place,
+                    config.long_tile,
+                    config.evicts,
+                    config,
                 )
                 result = gated * affine[1] - level - distance * tilt
                 if config.has_prologue:

@@ -9,7 +9,9 @@ import triton.language as tl
 Pair = tuple[tl.tensor, tl.tensor]
 
 
-def _interpreted_range(start: tl.tensor, end: tl.tensor, step: tl.tensor) -> Iterator[tl.tensor]:
+def _interpreted_range(
+    start: tl.tensor, end: tl.tensor, step: tl.tensor, num_stages: int = 1
+) -> Iterator[tl.tensor]:
     """Triton 3.6's interpreter cannot run a range with a run-time bound under NumPy 2.4."""
     while start < end:
         yield start
@@ -23,18 +25,20 @@ span = _interpreted_range if triton.knobs.runtime.interpret else tl.range
 @triton.jit
 def load_pairs(pairs: tl.tensor, index: tl.tensor, valid: tl.tensor) -> "Pair":
     """Reads past L1, which would not notice what other programs of this launch have written."""
-    pointers = pairs + tl.expand_dims(2 * index, -1) + tl.arange(0, 2)
-    both = tl.load(pointers, mask=tl.expand_dims(valid, -1), other=0.0, cache_modifier=".cg")
-    first, second = tl.split(both)
-    return first, second
+    words = pairs.to(tl.pointer_type(tl.int64))
+    both = tl.load(words + index, mask=valid, other=0, cache_modifier=".cg")
+    first, second = both.to(tl.int32), (both >> 32).to(tl.int32)
+    return first.to(tl.float32, bitcast=True), second.to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def store_pairs(
     pairs: tl.tensor, index: tl.tensor, first: tl.tensor, second: tl.tensor, valid: tl.tensor
 ) -> None:
-    tl.store(pairs + 2 * index, first, mask=valid)
-    tl.store(pairs + 2 * index + 1, second, mask=valid)
+    """As one word, because each store costs a change of layout."""
+    low = first.to(tl.uint32, bitcast=True).to(tl.int64)
+    high = second.to(tl.uint32, bitcast=True).to(tl.int64)
+    tl.store(pairs.to(tl.pointer_type(tl.int64)) + index, high << 32 | low, mask=valid)
 
 
 @triton.jit
@@ -83,7 +87,7 @@ def merge_partial_moments(
         share = tl.where(present, share * config.values_per_position, 0.0)
         # Chan's formula
         distance = new_mean - mean
-        step = distance * tl.where(count > 0.0, share / (count + share), 1.0)
+        step = distance * tl.where(count > 0.0, share * (1.0 / (count + share)), 1.0)
         squares += new_squares + step * (distance * count)
         mean += step
         count += share

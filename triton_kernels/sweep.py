@@ -19,10 +19,11 @@ Area = tuple[tl.tensor, ...]
 def take_seat(channels: tl.tensor, team: tl.tensor, config: tl.constexpr) -> "Area":
     """The program's first slab, its place in its team, and the number of teams.
 
-    Neighbouring programs take neighbouring memory. A second launch starts where the first ended.
+    Neighbouring programs take neighbouring memory. A launch that writes starts at the end, which L2
+    may still hold from the launch before.
     """
     program = tl.program_id(0).to(config.Index)
-    if config.stage == "apply":
+    if config.stage != "reduce" and config.reversed:
         program = tl.num_programs(0) - 1 - program
     teams = tl.num_programs(0) // team
     if config.planar:
