@@ -17,6 +17,7 @@ struct NormArguments : Extents<typename Config::Index> {
 
   Index groups;      // of all domains
   Index parameters;  // the length of weight and bias
+  Index values;      // of one group
   float eps, momentum;
   const Element *x, *residual, *grad_y;
   Element *y, *grad_x, *grad_residual;
@@ -35,17 +36,17 @@ struct NormArguments : Extents<typename Config::Index> {
   const float *prologue_weight, *prologue_bias;
   float2* prologue_partials;
 
+  __device__ Index group_of(Index channel) const {
+    return Config::unfolded ? channel % parameters : channel / Config::group;
+  }
   __device__ Index parameter_of(Index channel) const {
-    return Config::per_sample ? channel % parameters : channel / Config::group;
+    return Config::per_sample ? channel % parameters : group_of(channel);
   }
   __device__ float weight_of(Index channel) const {
     return weight ? widen(weight[parameter_of(channel)]) : 1.f;
   }
   __device__ float bias_of(Index channel) const {
     return bias ? widen(bias[parameter_of(channel)]) : 0.f;
-  }
-  __device__ float values_per_group() const {
-    return float(this->positions) * (Tile<Config>::values_per_position * Config::group);
   }
   __device__ void write_gradients(Index parameter, Sums sums) const {
     if (grad_weight) grad_weight[parameter] = narrow<typename Config::Weight>(sums.projected);
@@ -86,7 +87,7 @@ struct Forward {
   __device__ auto source(int) const { return arguments.x; }
 
   __device__ void describe(int slot, bool leader) {
-    const Index channel = first_channel + slot, group = channel / Config::group;
+    const Index channel = first_channel + slot, group = arguments.group_of(channel);
     prologue.describe(table->prologue, slot, arguments, channel);
     if constexpr (Config::stage == Stage::reduce) return;
     const float weight = arguments.weight_of(channel), bias = arguments.bias_of(channel);
@@ -95,7 +96,7 @@ struct Forward {
       if constexpr (Config::frozen) {
         known = {widen(arguments.running_mean[group]),
                  rsqrtf(widen(arguments.running_var[group]) + arguments.eps)};
-        if (leader && channel % Config::group == 0) arguments.statistics[group] = known;
+        if (leader && channel == group * Config::group) arguments.statistics[group] = known;
       } else {
         known = arguments.statistics[group];
       }
@@ -113,7 +114,7 @@ struct Forward {
   template <bool reduced, bool applying>
   __device__ void load_rest(Item& item, Offset offset) const {
     if (applying && arguments.residual) {
-      item.residual = Data::template load<Config::evicts>(arguments.residual, offset);
+      item.residual = Data::template load<Config::streaming>(arguments.residual, offset);
     }
   }
 
@@ -146,7 +147,7 @@ struct Forward {
   __device__ Moments contribution(Index, Moments moments) const { return moments; }
 
   __device__ float rstd_of(Moments total) const {
-    return rsqrtf(total.squares / arguments.values_per_group() + arguments.eps);
+    return rsqrtf(total.squares / float(arguments.values) + arguments.eps);
   }
 
   __device__ void enter(int slot, Moments total) {
@@ -164,8 +165,7 @@ struct Forward {
     const auto old_mean = arguments.running_mean[group], old_var = arguments.running_var[group];
     arguments.next_mean[group] =
         blend(old_mean, total.mean + (arguments.shift ? arguments.shift[group] : 0.f));
-    arguments.next_var[group] =
-        blend(old_var, total.squares / (arguments.values_per_group() - 1.f));
+    arguments.next_var[group] = blend(old_var, total.squares / (float(arguments.values) - 1.f));
   }
 
   __device__ void end_apply(int, Index) {}
@@ -244,7 +244,7 @@ struct Backward {
   __device__ auto source(int stream) const { return stream ? arguments.grad_y : arguments.x; }
 
   __device__ void describe(int slot, bool) {
-    const Index channel = first_channel + slot, group = channel / Config::group;
+    const Index channel = first_channel + slot, group = arguments.group_of(channel);
     const float weight = arguments.weight_of(channel), bias = arguments.bias_of(channel);
     const float2 known = arguments.statistics[group];
     prologue.describe(table->prologue, slot, arguments, channel);
@@ -356,7 +356,7 @@ struct Backward {
 
   __device__ void begin_apply() {
     read_table();
-    const float share = 1.f / arguments.values_per_group();
+    const float share = 1.f / float(arguments.values);
 #pragma unroll
     for (int own = 0; own < channels; ++own) {
       const int slot = Shape::slot(own);
@@ -398,7 +398,7 @@ template <class Config>
 struct Untiled : Config {
   static constexpr Stage stage = Stage::finish;
   static constexpr Activation activation = Activation::none;
-  static constexpr bool planar = true, has_prologue = false;
+  static constexpr bool planar = true, unfolded = false, has_prologue = false;
   static constexpr int vector = Config::values_per_position, columns = 1;
 };
 

@@ -6,11 +6,17 @@ import torch
 
 from hybridops import _norm_schedule as schedule
 from hybridops._norm_problem import NormProblem, View, view_of
-from hybridops._norm_schedule import NormConfig, Tile
+from hybridops._norm_schedule import NormConfig, Shape, Tile
 from hybridops._plan import Device, Plan, Step, assemble, divide_up, round_up
 
 _RESERVED_SHARED_BYTES = 1024  # the driver's, for each block
-_MAX_CLUSTER = 8
+_MAX_STATIC_SHARED_BYTES = 48 << 10
+_MAX_FUSED = 8
+
+# Each with the bytes of a row that it reads in one piece. A thread with a whole vector of channels
+# needs about 128 registers, so only 512 such threads fit a multiprocessor.
+_PLANAR_SHAPES = (Shape(256, 3, 4), 256), (Shape(512, 2, 2), 256), (Shape(256, 4, 2), 256)
+_INTERLEAVED_SHAPES = (Shape(512, 1, 4), 128), (Shape(256, 2, 4), 128), (Shape(512, 1, 4), 256)
 
 
 def _bytes_per_step(problem: NormProblem, view: View, tile: Tile) -> int:
@@ -18,47 +24,64 @@ def _bytes_per_step(problem: NormProblem, view: View, tile: Tile) -> int:
     return round_up(tile.columns * tile.lanes, 32) * view.vector_bytes * streams
 
 
-def _capacity(problem: NormProblem, view: View, tile: Tile, shared_bytes: int) -> int:
-    """How many steps a block can keep, beside the tables that sweep.cuh declares."""
+def _table_bytes(problem: NormProblem, view: View, tile: Tile) -> int:
+    """An upper bound on the shared memory that sweep.cuh declares."""
     width = tile.columns * view.channels_per_column
     rows = divide_up(tile.columns * tile.lanes, 32) if 32 % tile.columns == 0 else tile.lanes
     tables = 32 * width + 1024 + (0 if view.planar else rows * (8 * width + 12))
-    tables *= 2 if problem.prologue else 1
-    free = shared_bytes - _RESERVED_SHARED_BYTES - tables
-    return max(free // _bytes_per_step(problem, view, tile), 0)
+    return 2 * tables if problem.prologue else tables
 
 
 def _fused(
-    problem: NormProblem, view: View, device: Device, threads: int, resident: int, row_bytes: int
+    problem: NormProblem, view: View, device: Device, shape: Shape, row_bytes: int
 ) -> Iterator[NormConfig]:
-    """Teams that are large enough to keep a whole slab on chip, then smaller ones."""
+    """Teams that are large enough to keep a whole slab on chip, then as many teams as slabs."""
+    threads, resident, unroll = shape
     tile = schedule.tile_of(view, threads, row_bytes, whole_groups=True)
-    if tile is None:
+    if tile is None or (tables := _table_bytes(problem, view, tile)) > _MAX_STATIC_SHARED_BYTES:
         return
+    free = device.shared_bytes // resident - _RESERVED_SHARED_BYTES - tables
+    capacity = max(free // _bytes_per_step(problem, view, tile), 0)
     blocks, slabs = device.multiprocessors * resident, tile.slabs(view)
-    capacity = _capacity(problem, view, tile, device.shared_bytes // resident)
     fitting = divide_up(tile.steps(view), max(capacity, 1))
+    # Large clusters of blocks that each fill a multiprocessor leave many others empty.
+    largest_cluster = 0 if device.architecture < 90 else 8 if resident > 1 else 2
 
     def config(team: int, teams: int, meeting: schedule.Meeting) -> NormConfig:
-        kept = min(capacity, tile.steps(view, team))
-        return NormConfig(*tile, 4, resident, team, teams, meeting if team > 1 else "none", kept)
+        steps = tile.steps(view, team)
+        kept, at_once = min(capacity, steps), min(teams, blocks // team) / slabs
+        reread = problem.reduced_bytes * at_once * (1 - kept / steps)
+        streaming = schedule.is_streaming(device, reread)
+        return NormConfig(*tile, unroll, resident, team, teams, meeting, kept, 0, streaming)
 
     if fitting == 1:
         yield config(1, slabs, "none")
-    for least in (fitting, 1):
+    for least in (fitting,) if view.planar else (fitting, 1):
         team, teams = schedule.teams_for(view, tile, blocks, min(least, blocks))
-        if device.architecture >= 90 and team <= _MAX_CLUSTER:
+        if team == 1:
+            yield config(1, slabs, "none")
+            continue
+        if team <= largest_cluster:
             yield config(team, slabs, "cluster")
         yield config(team, teams, "counter")
 
 
 def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
-    view = view_of(problem)
-    found: list[NormConfig] = []
-    if not problem.frozen:
-        found += _fused(problem, view, device, 256, 2, 256)
-    found.append(schedule.split(view, device, 256, 4, 2))
-    return list(dict.fromkeys(found))
+    view, split = view_of(problem), schedule.split(problem, device)
+    if problem.frozen:
+        return list(dict.fromkeys([split, schedule.split(problem, device, batches=2)]))
+
+    def share_kept(config: NormConfig) -> float:
+        return config.kept / Tile(config.columns, config.lanes).steps(view, config.team)
+
+    def rank(config: NormConfig) -> tuple[bool, float, bool]:
+        starved = config.team * config.teams < device.multiprocessors * 3 // 4
+        return starved, -round(share_kept(config), 1), config.team > 1
+
+    shapes = _PLANAR_SHAPES if view.planar else _INTERLEAVED_SHAPES
+    found = (each for shape in shapes for each in _fused(problem, view, device, *shape))
+    fused = sorted(dict.fromkeys(found), key=rank)[:_MAX_FUSED]
+    return [*fused, split] if fused and share_kept(fused[0]) > 0.2 else [split, *fused]
 
 
 def typed(step: Step, problem: NormProblem) -> Step:
@@ -75,18 +98,17 @@ def steps(problem: NormProblem, config: NormConfig) -> Iterator[Step]:
     view, tile = view_of(problem), Tile(config.columns, config.lanes)
     step_bytes = _bytes_per_step(problem, view, tile)
     for step in schedule.steps(problem, config):
-        if stage := step.constants.get("stage"):
-            kept = 0 if stage == "reduce" else config.kept
+        if "stage" in step.constants:
             # What a plan does not need is left out of its kernel, which then starts sooner.
             needs = {
-                "keeps": kept > 0,
-                "rereads": kept < tile.steps(view, int(step.arguments["team"])),
+                "keeps": config.kept > 0,
+                "rereads": config.kept < tile.steps(view, config.team),
                 "takes_turns": 0 < config.teams < tile.slabs(view),
             }
             step = step._replace(
                 constants=step.constants | needs,
-                arguments=step.arguments | {"kept": kept, "ahead": config.ahead},
-                shared_bytes=kept * step_bytes,
+                arguments=step.arguments | {"kept": config.kept},
+                shared_bytes=config.kept * step_bytes,
             )
         yield typed(step, problem)
 

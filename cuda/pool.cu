@@ -88,7 +88,8 @@ struct Place {
   // In a planar layout of even width, a cell's two neighbouring values travel together.
   __device__ void load_pair(Index offset, Data& left, Data& right) const {
     if constexpr (Config::paired) {
-      const auto pair = Vector<Element, 2>::template load<false>(arguments.x, offset / 2);
+      const auto pair =
+          Vector<Element, 2>::template load<Config::streaming>(arguments.x, offset / 2);
       left = reinterpret_cast<const Data*>(&pair)[0];
       right = reinterpret_cast<const Data*>(&pair)[1];
     }
@@ -222,7 +223,7 @@ class pool_forward : Place<Config> {
         if (Config::paired && column == Config::padding_x) {
           this->load_pair(offset, data[i][row][column], data[i][row][column + 1]);
         } else if (!Config::paired || column != Config::padding_x + 1) {
-          data[i][row][column] = Data::template load<false>(arguments.x, offset);
+          data[i][row][column] = Data::template load<Config::streaming>(arguments.x, offset);
         }
       });
     }
@@ -366,7 +367,7 @@ class pool_backward : Place<Config> {
         if constexpr (Config::paired) {
           this->load_pair(offset, item.x[y][0], item.x[y][1]);
         } else {
-          item.x[y][x] = Data::template load<true>(arguments.x, offset);
+          item.x[y][x] = Data::template load<Config::streaming>(arguments.x, offset);
         }
       });
     }

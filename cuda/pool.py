@@ -1,7 +1,7 @@
 """The CUDA backend's configurations and plans for BatchNorm with max pooling."""
 
-from hybridops import _norm_schedule
 from hybridops import _pool_schedule as schedule
+from hybridops._norm_schedule import Shape
 from hybridops._plan import Device, Plan, Step, assemble
 from hybridops._pool_problem import PoolProblem
 from hybridops._pool_schedule import Cell, PoolConfig
@@ -17,14 +17,16 @@ def _cell(problem: PoolProblem) -> Cell:
 
 def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
     view = schedule.view_of_cells(problem, _cell(problem))
-    tile = _norm_schedule.tile_of(view, 256, 512, whole_groups=False)
-    assert tile is not None
     overlapping = problem.window.height * problem.window.width > 4
     if view.planar:
-        shapes = [(2, 4), (4, 3)] if overlapping else [(4, 4), (8, 3)]
+        shapes = (
+            [Shape(128, 8, 2), Shape(256, 3, 4)]
+            if overlapping
+            else [Shape(128, 6, 4), Shape(256, 3, 4)]
+        )
     else:
-        shapes = [(1, 2)] if overlapping else [(2, 2), (1, 3)]
-    return schedule.configs(view, device, tile, shapes, waves=(1, 4, 16))
+        shapes = [Shape(256, 2, 1)] if overlapping else [Shape(256, 2, 2), Shape(256, 3, 1)]
+    return schedule.configs(view, device, shapes, waves=(4, 16, 1))
 
 
 def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:

@@ -32,7 +32,6 @@ struct Extents {
   Index part;       // positions for each member of a team
   Index team;
   Index kept;
-  Index ahead;          // vectors of the next slab that a thread sends for before its team meets
   float2* partials;     // [channel][member]
   unsigned* counters;   // [slab]
   const float* counts;  // [member]: how many values a partial has, where positions do not tell
@@ -197,6 +196,8 @@ class Sweep {
   using Data = Vector<typename Config::Element, Config::vector>;
   using Item = typename Pass::Item;
   static constexpr int unroll = Config::unroll;
+  // The vectors of its next slab that a thread sends for before its team meets.
+  static constexpr int ahead = 4;
   static constexpr bool fused = Config::stage == Stage::fused;
   static constexpr bool alone = fused && Config::meeting == Meeting::none;
 
@@ -242,7 +243,7 @@ class Sweep {
   // Gathers the items of steps `first` and on, so that all their loads are in flight together.
   template <bool from_slots, bool applying>
   __device__ void gather(const Walk<Config>& walk, int first, int count, Item (&items)[unroll]) {
-    constexpr bool last_use = (applying || Config::frozen) && Config::evicts;
+    constexpr bool last_use = (applying || Config::frozen) && Config::streaming;
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       if (i >= count) continue;
@@ -253,7 +254,7 @@ class Sweep {
                                     ? slot(first + i, stream)
                                     : Data::template load<last_use>(pass.source(stream), offset);
       }
-      pass.template load_rest<from_slots && fused, applying>(items[i], offset);
+      pass.template load_rest<from_slots, applying>(items[i], offset);
     }
   }
 
@@ -285,8 +286,7 @@ class Sweep {
       gather<from_slots, true>(walk, first, count, items);
 #pragma unroll
       for (int i = 0; i < unroll; ++i) {
-        pass.template apply<from_slots && fused>(items[i], walk.offset(arguments, first + i),
-                                                 i < count);
+        pass.template apply<from_slots>(items[i], walk.offset(arguments, first + i), i < count);
       }
     });
   }
@@ -340,7 +340,6 @@ class Sweep {
     }
 #pragma unroll 1
     for (int first = 0; first < kept(); first += unroll) {
-      if constexpr (!fused) await_batch(first);
       apply_batch<true>(walk, first, kept());
       if constexpr (Config::takes_turns) fetch_batch(next, first);
     }
@@ -357,9 +356,7 @@ class Sweep {
     // Neighbouring blocks take neighbouring memory. A launch that writes starts at the end, which
     // L2 may still hold from the launch before.
     const Index teams = gridDim.x / team();
-    const Index block = Config::stage != Stage::reduce && Config::reversed
-                            ? gridDim.x - 1 - blockIdx.x
-                            : blockIdx.x;
+    const Index block = Config::stage != Stage::reduce ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     constexpr bool team_major = alone || Config::planar || Config::meeting == Meeting::cluster;
     const Index slabs_across = team_major ? 1
                                : fused    ? teams
@@ -383,7 +380,7 @@ class Sweep {
       if constexpr (Config::takes_turns) {
         // Memory would otherwise idle while the team meets.
 #pragma unroll 1
-        for (int step = 0; step < min(int(arguments.ahead), next.steps); ++step) {
+        for (int step = 0; step < min(ahead, next.steps); ++step) {
 #pragma unroll
           for (int stream = 0; stream < Pass::streams; ++stream) {
             prefetch_to_l2(reinterpret_cast<const Data*>(pass.source(stream)) +

@@ -53,6 +53,11 @@ class NormProblem(NamedTuple):
         """How many means there are."""
         return self.batch * self.groups or self.channels
 
+    @property
+    def reduced_bytes(self) -> int:
+        """What must be read before anything can be written."""
+        return self.elements * self.dtype.itemsize * (1 if self.direction == "forward" else 2)
+
     def operands(self) -> dict[str, Operand | None]:
         def full(role: Role, present: bool = True) -> Operand | None:
             return Operand(self.dtype, self.elements, role, wide=True) if present else None
@@ -136,6 +141,12 @@ class View(NamedTuple):
     @property
     def channels_per_column(self) -> int:
         return 1 if self.planar else self.vector
+
+    def unfolded(self) -> "View":
+        """The planar view in which each run is a channel of its own, in the order of memory."""
+        return self._replace(
+            channels=self.channels * self.positions // self.run, positions=self.run
+        )
 
 
 # Up to here, eight channels of a sample make a row that one block can span.

@@ -20,11 +20,13 @@ from hybridops._plan import (
     round_up,
 )
 
-Meeting = Literal["none", "cluster", "counter", "launch"]
+Meeting = Literal["none", "cluster", "counter"]
 
 # Per-channel tables live in shared memory or registers.
 _MAX_SLAB_WIDTH = 1024
 _SMALL_THREADS = 256
+# In vectors. A shorter run would leave too many lanes idle if it were a channel of its own.
+_LONG_RUN = 512
 
 # What norm_finish_forward reads and writes.
 RECORDED = (
@@ -43,7 +45,8 @@ class NormConfig(NamedTuple):
     """`teams` is 0 for the split form: reduce, finish and apply, each with a launch of its own.
 
     Otherwise that many teams take the slabs in turn, and a team's members wait for each other at a
-    `meeting`. With "launch", the end of a first kernel is that meeting.
+    `meeting`. So many steps of a part are `kept` on chip meanwhile. `streaming` tells L2 what will
+    not be read again. Triton loads `stages` batches ahead.
     """
 
     columns: int
@@ -54,13 +57,9 @@ class NormConfig(NamedTuple):
     teams: int = 0
     meeting: Meeting = "none"
     kept: int = 0
-    ahead: int = 0
     apply_steps: int = 0
     streaming: bool = False
-    evicts: bool = True
-    reversed: bool = True
     stages: int = 1
-    holds: bool = False
 
     def __str__(self) -> str:
         tile = f"{self.columns}x{self.lanes}x{self.unroll}"
@@ -68,6 +67,14 @@ class NormConfig(NamedTuple):
             return f"{tile} split"
         team = f"team of {self.team} ({self.meeting})" if self.team > 1 else "one block"
         return f"{tile} {team}" + (f", keeps {self.kept}" if self.kept else "")
+
+
+class Shape(NamedTuple):
+    """A block's threads, how many blocks share a multiprocessor, and the steps in one batch."""
+
+    threads: int
+    resident: int
+    unroll: int
 
 
 class Tile(NamedTuple):
@@ -120,14 +127,23 @@ def tile_of(view: View, threads: int, row_bytes: int, whole_groups: bool) -> Til
     return Tile(columns, min(power_of_two_above(view.positions), threads // columns))
 
 
-def split(view: View, device: Device, threads: int, unroll: int, resident: int) -> NormConfig:
+def is_streaming(device: Device, reread_bytes: float) -> bool:
+    """Hints help where L2 can hold a good share of what is read again, and cost 1-2% elsewhere."""
+    return reread_bytes < 4 * device.l2_bytes
+
+
+def split(
+    problem: NormProblem, device: Device, row_bytes: int = 512, batches: int = 1
+) -> NormConfig:
     """The form that suits every problem. Its first launch fills the GPU with one wave of blocks."""
-    tile = tile_of(view, threads, 512, whole_groups=False)
+    view, (threads, resident, unroll) = view_of(problem), Shape(256, 2, 4)
+    tile = tile_of(view, threads, row_bytes, whole_groups=False)
     assert tile is not None
-    wave = device.multiprocessors * resident
-    team = min(wave // tile.slabs(view), divide_up(tile.steps(view), unroll))
-    steps = min(2 * unroll, power_of_two_above(tile.steps(view)))
-    return NormConfig(*tile, unroll, resident, team_of(view, team), apply_steps=steps)
+    wave = device.multiprocessors * (2 * resident if view.planar else resident)
+    team = team_of(view, min(wave // tile.slabs(view), divide_up(tile.steps(view), unroll)))
+    steps = min(batches * unroll, power_of_two_above(tile.steps(view)))
+    streaming = not problem.frozen and is_streaming(device, problem.reduced_bytes)
+    return NormConfig(*tile, unroll, resident, team, apply_steps=steps, streaming=streaming)
 
 
 def teams_for(view: View, tile: Tile, blocks: int, least_team: int) -> tuple[int, int]:
@@ -150,41 +166,40 @@ def merge_step(
 def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
     view, forward = view_of(problem), problem.direction == "forward"
     tile = Tile(config.columns, config.lanes)
-    slabs = tile.slabs(view)
     masks = forward and problem.slope == "mask"
     activation = problem.activation or "none"
-    shared = {"group": view.group, "per_sample": problem.groups > 0}
+    shared = {"group": view.group, "per_sample": problem.groups > 0, "unfolded": False}
 
-    def sizes(team: int) -> dict[str, str | int]:
+    def sizes(view: View, tile: Tile, team: int) -> dict[str, str | int]:
         return {
             "channels": view.channels,
             "positions": view.positions,
             "run": view.run,
-            "slabs": slabs,
+            "slabs": tile.slabs(view),
             "part": part_of(view, team),
             "team": team,
             "groups": problem.statistics,
             "parameters": problem.channels,
+            "values": problem.elements // problem.statistics,
         }
 
-    def sweep(stage: str, team: int, teams: int) -> Step:
-        meeting = config.meeting if stage == "fused" else "none"
+    def sweep(stage: str, view: View, tile: Tile, team: int) -> Step:
+        meeting = config.meeting
         constants = shared | {
             "stage": stage,
             "meeting": meeting,
             "planar": view.planar,
-            "one_run": problem.groups > 0,
+            "one_run": view.run == view.positions,
+            "unfolded": view != view_of(problem),
             "vector": view.vector,
-            "columns": config.columns,
-            "lanes": config.lanes,
+            "columns": tile.columns,
+            "lanes": tile.lanes,
             "unroll": config.unroll,
             "frozen": problem.frozen,
             "activation": activation,
             "slope": problem.slope,
             "writes_mask": masks and view.whole_bytes,
             "streaming": config.streaming,
-            "evicts": config.evicts,
-            "reversed": config.reversed,
             "has_prologue": problem.prologue is not None,
             "prologue_activation": problem.prologue or "none",
         }
@@ -192,11 +207,11 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
         return Step(
             "norm",
             f"norm_{problem.direction}",
-            team * teams,
-            round_up(config.columns * config.lanes, 32),
+            team * (config.teams or tile.slabs(view)),
+            round_up(tile.columns * tile.lanes, 32),
             constants,
             by_name(*(name for name in names if not name.startswith("grad_prologue")))
-            | sizes(team),
+            | sizes(view, tile, team),
             config.blocks_per_multiprocessor,
             cooperative=meeting == "counter",
             cluster=team if meeting == "cluster" else 1,
@@ -208,12 +223,12 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
         )
         constants = shared | {"values_per_position": view.vector if view.planar else 1}
         counts = problem.statistics, view.group * config.team
-        arguments = by_name(*names) | sizes(config.team)
+        arguments = by_name(*names) | sizes(view, tile, config.team)
         return merge_step(f"norm_finish_{problem.direction}", *counts, constants, arguments)
 
     def sum_over_samples(prefix: str, team: int) -> Step:
         names = {f"grad_{each}": f"grad_{prefix}{each}" for each in ("weight", "bias")}
-        arguments = sizes(team) | names | {"partials": f"{prefix}partials"}
+        arguments = sizes(view, tile, team) | names | {"partials": f"{prefix}partials"}
         constants = shared | ({"Weight": torch.float32, "Bias": torch.float32} if prefix else {})
         counts = problem.channels, problem.batch * team
         return merge_step("norm_parameter_gradients", *counts, constants, arguments)
@@ -221,20 +236,18 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
     found = []
     has_gradients = not forward and (problem.weight or problem.bias)
     if config.teams:
-        if config.meeting == "launch":
-            found.append(sweep("reduce", config.team, slabs))
-        found.append(sweep("fused", config.team, config.teams))
+        found.append(sweep("fused", view, tile, config.team))
     else:
         if not (forward and problem.frozen):
-            found.append(sweep("reduce", config.team, slabs))
+            found.append(sweep("reduce", view, tile, config.team))
         if has_gradients or not problem.frozen:
             found.append(finish())
         if forward or not problem.frozen:
-            found.append(sweep("apply", _applying_team(view, config), slabs))
+            found.append(sweep("apply", *_applying(view, config)))
     if has_gradients and problem.groups:
         found.append(sum_over_samples("", config.team))
     if problem.prologue and not forward:
-        found.append(sum_over_samples("prologue_", _applying_team(view, config)))
+        found.append(sum_over_samples("prologue_", _applying(view, config)[2]))
     if masks and not view.whole_bytes:
         shape = divide_up(problem.elements, 8 * _SMALL_THREADS), _SMALL_THREADS
         arguments = by_name("y", "mask") | {"elements": problem.elements}
@@ -242,12 +255,16 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
     return found
 
 
-def _applying_team(view: View, config: NormConfig) -> int:
+def _applying(view: View, config: NormConfig) -> tuple[View, Tile, int]:
+    """The view, the tile and the team of the launch that writes the output."""
+    tile = Tile(config.columns, config.lanes)
     if config.teams:
-        return config.team
-    return team_of(
-        view, divide_up(Tile(config.columns, config.lanes).steps(view), config.apply_steps)
-    )
+        return view, tile, config.team
+    # Blocks that follow the order of memory run 3% faster than blocks that follow a channel.
+    if _LONG_RUN <= view.run < view.positions:
+        view = view.unfolded()
+        tile = tile_of(view, tile.columns * tile.lanes, 512, whole_groups=False) or tile
+    return view, tile, team_of(view, divide_up(tile.steps(view), config.apply_steps))
 
 
 def workspaces(problem: NormProblem, config: NormConfig) -> dict[str, Workspace]:
@@ -259,7 +276,7 @@ def workspaces(problem: NormProblem, config: NormConfig) -> dict[str, Workspace]
     if not (forward or problem.frozen or config.teams):
         found["totals"] = Workspace(torch.float32, 2 * problem.statistics)
     if problem.prologue and not forward:
-        found["prologue_partials"] = Workspace(torch.float32, pairs * _applying_team(view, config))
+        found["prologue_partials"] = Workspace(torch.float32, pairs * _applying(view, config)[2])
     if config.meeting == "counter":
         slabs = Tile(config.columns, config.lanes).slabs(view)
         found["counters"] = Workspace(torch.int32, slabs, zeroed=True)

@@ -11,8 +11,8 @@ import torch
 
 from hybridops import _norm_schedule
 from hybridops._activations import NOT_MONOTONIC
-from hybridops._norm_problem import NormProblem, View, view_of
-from hybridops._norm_schedule import NormConfig, Tile
+from hybridops._norm_problem import NormProblem, View
+from hybridops._norm_schedule import NormConfig, Shape, Tile
 from hybridops._plan import Device, Step, Workspace, by_name, divide_up, round_up
 from hybridops._pool_problem import PoolProblem
 
@@ -26,9 +26,10 @@ class PoolConfig(NamedTuple):
     unroll: int
     blocks_per_multiprocessor: int
     team: int
+    streaming: bool = False
 
     def __str__(self) -> str:
-        return f"{self.columns}x{self.lanes}x{self.unroll} pool in {self.team} parts"
+        return f"{self.columns}x{self.lanes}x{self.unroll} pool, team of {self.team}"
 
 
 def _grid(problem: PoolProblem, cell: Cell) -> tuple[int, int]:
@@ -49,11 +50,13 @@ def view_of_cells(problem: PoolProblem, cell: Cell) -> View:
 
 
 def configs(
-    view: View, device: Device, tile: Tile, shapes: Iterable[tuple[int, int]], waves: Iterable[int]
+    view: View, device: Device, shapes: Iterable[Shape], waves: Iterable[int]
 ) -> list[PoolConfig]:
-    """For each (unroll, blocks per multiprocessor), grids that fill the GPU so many times."""
+    """For each shape of block, grids that fill the GPU so many times."""
     found = []
-    for unroll, resident in shapes:
+    for threads, resident, unroll in shapes:
+        tile = _norm_schedule.tile_of(view, threads, 512, whole_groups=False)
+        assert tile is not None
         for wave in waves:
             team = wave * resident * device.multiprocessors // tile.slabs(view)
             team = _norm_schedule.team_of(view, min(team, divide_up(tile.steps(view), 2 * unroll)))
@@ -104,6 +107,7 @@ def steps(
         "lanes": config.lanes,
         "unroll": config.unroll,
         "frozen": problem.frozen,
+        "streaming": config.streaming,
     }
 
     def launch(arguments: dict[str, str | int], **more: object) -> Step:
@@ -122,10 +126,11 @@ def steps(
         arguments = by_name("x", "weight", "partials", "counts") | outputs
         yield launch(arguments, measures=True, selects=monotonic, monotonic=True, activation="none")
         arguments = by_name(*_norm_schedule.RECORDED, "counts", "shift") | {
-            "positions": problem.elements // problem.channels,
+            "positions": view.positions,
             "part": part,
             "team": config.team,
             "groups": problem.channels,
+            "values": problem.elements // problem.channels,
         }
         merged = {"group": 1, "per_sample": False, "values_per_position": 1}
         yield _norm_schedule.merge_step(
@@ -133,7 +138,7 @@ def steps(
         )
         if monotonic and problem.activates:
             pooled = as_norm(problem)
-            *_, apply = norm_steps(pooled, _norm_schedule.split(view_of(pooled), device, 256, 4, 2))
+            *_, apply = norm_steps(pooled, _norm_schedule.split(pooled, device))
             yield apply._replace(arguments=apply.arguments | {"x": winners})
     if problem.frozen or not monotonic:
         arguments = by_name(*(name for name in problem.operands() if "next" not in name), "eps")

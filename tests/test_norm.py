@@ -82,6 +82,7 @@ MASKED = {"residual": True, "activation": "relu"}
 LARGE_CASES = [
     ((61, 200, 28, 30), MASKED),
     ((9, 3, 700, 500), FP16 | {"activation": "silu"}),
+    ((40, 6, 56, 56), {"activation": "hardswish"}),
     ((50, 520, 7, 7), BF16 | ROWS | MASKED),
     ((67, 264, 55, 55), BF16 | ROWS | {"activation": "relu"}),
     ((33, 24, 57, 57), ROWS | MASKED | {"activation": "leaky_relu"}),
@@ -104,7 +105,15 @@ def test_every_candidate(monkeypatch, launches, name, shape, options):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("shape", "mode"), [((9, 8, 32, 37), "train"), ((1, 12, 96, 97), 1)])
+@pytest.mark.parametrize(
+    ("shape", "mode"),
+    [
+        ((9, 8, 32, 37), "train"),
+        ((2, 3, 48, 50), "train"),
+        ((2, 3, 48, 50), "eval"),
+        ((1, 12, 96, 97), 1),
+    ],
+)
 def test_every_candidate_of_a_small_device(monkeypatch, launches, shape, mode, layout):
     """Large enough that the interpreter's two multiprocessors share a slab."""
     check_every_candidate(

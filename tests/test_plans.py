@@ -73,7 +73,14 @@ def kind(problem, candidate):
     config = candidate.config
     rounds = 0 < config.teams < config_slabs(problem, config)
     form = config.meeting if config.teams else "split"
-    return candidate.backend, problem.direction, view_of(problem).planar, form, rounds
+    return (
+        candidate.backend,
+        problem.direction,
+        view_of(problem).planar,
+        form,
+        rounds,
+        config.kept > 0,
+    )
 
 
 def config_slabs(problem, config):

@@ -1,8 +1,8 @@
 """BatchNorm and GroupNorm with a residual and an activation. sweep.py tells who owns what.
 
-The input is read twice in each direction: three crossings of memory forward, five backward, and
-one more each way with a residual. The second read goes backwards, so that it starts in L2; a
-"fused" stage takes few enough slabs at a time that L2 may hold them whole.
+Where a program `holds` its part in registers, forward crosses memory twice. Otherwise the input is
+read twice: three crossings forward, five backward, and one more each way with a residual. The
+second read goes backwards, so that it starts in L2.
 """
 
 import triton
@@ -17,7 +17,6 @@ from hybridops.triton_kernels.reduce import (
     merge_partial_moments,
     span,
     store_pairs,
-    values_per_group,
 )
 from hybridops.triton_kernels.sweep import (
     Area,
@@ -37,6 +36,11 @@ from hybridops.triton_kernels.sweep import (
 
 
 @triton.jit
+def group_of(channel: tl.tensor, parameters: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    return channel % parameters if config.unfolded else channel // config.group
+
+
+@triton.jit
 def parameter_or(
     default: tl.constexpr,
     tensor: tl.tensor,
@@ -48,7 +52,7 @@ def parameter_or(
     if tensor is None:
         result = tl.full(channel.shape, default, tl.float32)
     else:
-        index = channel % parameters if config.per_sample else channel // config.group
+        index = channel % parameters if config.per_sample else group_of(channel, parameters, config)
         result = tl.load(tensor + index, mask=valid, other=0.0).to(tl.float32)
     return result
 
@@ -195,7 +199,7 @@ def write_output(
     # Folding the mean into the bias would lose digits when it is large.
     value = (value - mean) * scale + shift
     if residual is not None:
-        value += read(residual, offset, valid, config.evicts)
+        value += read(residual, offset, valid, config.streaming)
     write(y, offset, activate(value, config.activation), valid, config)
     if config.writes_mask:
         write_mask(mask, is_open(value, config.activation), area, start, config.long_tile, config)
@@ -228,6 +232,7 @@ def norm_forward(
     part: tl.tensor,
     team: tl.tensor,
     parameters: tl.tensor,
+    values: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     first_slab, member, teams = take_seat(channels, team, config)
@@ -250,10 +255,10 @@ def norm_forward(
             group = first // config.group + tl.arange(0, config.tile_groups)
             whole = group < (first + width) // config.group
             old = load_running(running_mean, running_var, group, whole & (member == 0))
-        if config.reduces:
+        if config.stage != "apply":
             if config.holds:
                 places, inside = locate(area, area[2], config.long_tile, 1, config)
-                held = through(prologue, read(x, places, inside, config.evicts), config)
+                held = through(prologue, read(x, places, inside, config.streaming), config)
                 mean, squares = held_moments(held, inside, area, config)
             else:
                 mean, squares = reduce_moments(x, prologue, area, config)
@@ -261,22 +266,22 @@ def norm_forward(
         if config.stage == "fused":
             wait_for_team(counters, slab, team, config)
             center, spread_ = merge_partial_moments(
-                partials, None, group, whole, positions, part, team, config
+                partials, None, group, whole, positions, part, team, values, config
             )
             rstd = record_moments(
-                group, whole & (member == 0), center, spread_, values_per_group(positions, config),
+                group, whole & (member == 0), center, spread_, values,
                 statistics, old, next_mean, next_var, None, eps, momentum,
             )  # fmt: skip
             mean, rstd = to_channels(center, config), to_channels(rstd, config)
         elif config.frozen:
-            group = channel // config.group
+            group = group_of(channel, parameters, config)
             mean = tl.load(running_mean + group, mask=present).to(tl.float32)
             rstd = tl.rsqrt(tl.load(running_var + group, mask=present).to(tl.float32) + eps)
-            leads = present & (member == 0) & (channel % config.group == 0)
+            leads = present & (member == 0) & (channel == group * config.group)
             store_pairs(statistics, group, mean, rstd, leads)
         elif config.stage == "apply":
-            mean = tl.load(statistics + channel // config.group * 2, mask=present)
-            rstd = tl.load(statistics + channel // config.group * 2 + 1, mask=present)
+            mean = tl.load(statistics + group_of(channel, parameters, config) * 2, mask=present)
+            rstd = tl.load(statistics + group_of(channel, parameters, config) * 2 + 1, mask=present)
 
         if config.stage != "reduce":
             mean, scale, shift = (
@@ -288,12 +293,10 @@ def norm_forward(
             if config.holds:
                 write_output(held, affine, residual, y, mask, area, area[2], config)
             else:
-                for ahead in span(
-                    area[2], area[3], config.long_tile, num_stages=config.apply_stages
-                ):
+                for ahead in span(area[2], area[3], config.long_tile, num_stages=config.stages):
                     start = mirrored(ahead, area, config)
                     offset, valid = locate(area, start, config.long_tile, 1, config)
-                    value = through(prologue, read(x, offset, valid, config.evicts), config)
+                    value = through(prologue, read(x, offset, valid, config.streaming), config)
                     write_output(value, affine, residual, y, mask, area, start, config)
 
 
@@ -313,15 +316,16 @@ def norm_finish_forward(
     part: tl.tensor,
     team: tl.tensor,
     groups: tl.tensor,
+    values: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     group = own_items(config)
     old = load_running(running_mean, running_var, group, group < groups)
     mean, squares = merge_partial_moments(
-        partials, counts, group, group < groups, positions, part, team, config
+        partials, counts, group, group < groups, positions, part, team, values, config
     )
     record_moments(
-        group, group < groups, mean, squares, values_per_group(positions, config),
+        group, group < groups, mean, squares, values,
         statistics, old, next_mean, next_var, shift, eps, momentum,
     )  # fmt: skip
 
@@ -425,6 +429,7 @@ def norm_backward(
     part: tl.tensor,
     team: tl.tensor,
     parameters: tl.tensor,
+    values: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     first_slab, member, teams = take_seat(channels, team, config)
@@ -432,8 +437,12 @@ def norm_backward(
         area, first, width = area_of(slab, member, channels, positions, run, part, config)
         channel = first + tl.arange(0, config.tile_channels)
         present = channel < first + width
-        mean = tl.load(statistics + channel // config.group * 2, mask=present, other=0.0)
-        rstd = tl.load(statistics + channel // config.group * 2 + 1, mask=present, other=0.0)
+        mean = tl.load(
+            statistics + group_of(channel, parameters, config) * 2, mask=present, other=0.0
+        )
+        rstd = tl.load(
+            statistics + group_of(channel, parameters, config) * 2 + 1, mask=present, other=0.0
+        )
         scale = parameter_or(1.0, weight, channel, present, parameters, config) * rstd
         shift = parameter_or(0.0, bias, channel, present, parameters, config)
         prologue = load_prologue(
@@ -446,7 +455,7 @@ def norm_backward(
         )
         affine = spread(mean, config), spread(scale, config), spread(shift, config), prologue
 
-        if config.reduces:
+        if config.stage != "apply":
             plains, projections = zero_tile(config), zero_tile(config)
             for start in span(area[2], area[3], config.long_tile, num_stages=config.stages):
                 for i in tl.static_range(config.unroll):
@@ -481,16 +490,16 @@ def norm_backward(
                 write_gradients(grad_weight, grad_bias, group, sums, whole & (member == 0))
             plain, projected = to_channels(sums[0], config), to_channels(sums[1], config)
         elif config.stage == "apply":
-            plain = tl.load(totals + channel // config.group * 2, mask=present)
-            projected = tl.load(totals + channel // config.group * 2 + 1, mask=present)
+            plain = tl.load(totals + group_of(channel, parameters, config) * 2, mask=present)
+            projected = tl.load(
+                totals + group_of(channel, parameters, config) * 2 + 1, mask=present
+            )
 
         if config.stage != "reduce":
-            factor = (rstd if config.per_sample else scale) / values_per_group(positions, config)
+            factor = (rstd if config.per_sample else scale) / values
             level, tilt = spread(plain * factor, config), spread(projected * factor * rstd, config)
             earlier_plain, earlier_projected = zero_tile(config), zero_tile(config)
-            for forwards in span(
-                area[2], area[3], config.long_tile, num_stages=config.apply_stages
-            ):
+            for forwards in span(area[2], area[3], config.long_tile, num_stages=config.stages):
                 place = mirrored(forwards, area, config)
                 offsets, inside, raw, distance, gated = read_gradient(
                     x,
@@ -501,7 +510,7 @@ def norm_backward(
                     area,
                     place,
                     config.long_tile,
-                    config.evicts,
+                    config.streaming,
                     config,
                 )
                 result = gated * affine[1] - level - distance * tilt

@@ -1,7 +1,7 @@
 """The Triton backend's configurations and plans for BatchNorm with max pooling."""
 
-from hybridops import _norm_schedule
 from hybridops import _pool_schedule as schedule
+from hybridops._norm_schedule import Shape
 from hybridops._plan import Device, Plan, Step, assemble, power_of_two_above, power_of_two_below
 from hybridops._pool_problem import PoolProblem
 from hybridops._pool_schedule import Cell, PoolConfig
@@ -15,10 +15,8 @@ def _cell(problem: PoolProblem) -> Cell:
 
 def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
     view = schedule.view_of_cells(problem, _cell(problem))
-    tile = _norm_schedule.tile_of(view, 256, 512, whole_groups=False)
-    assert tile is not None
-    shapes = [(4, 4), (2, 4)] if view.planar else [(1, 2), (2, 2)]
-    return schedule.configs(view, device, tile, shapes, waves=(4, 1, 16))
+    shapes = [Shape(128, 8, 2), Shape(128, 6, 4)] if view.planar else [Shape(128, 4, 1)]
+    return schedule.configs(view, device, shapes, waves=(4, 16, 1))
 
 
 def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:

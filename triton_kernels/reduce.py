@@ -64,6 +64,7 @@ def merge_partial_moments(
     positions: tl.tensor,
     part: tl.tensor,
     team: tl.tensor,
+    values: tl.tensor,
     config: tl.constexpr,
 ) -> "Pair":
     """The mean and the squares of each group, from what each member left for each channel.
@@ -91,12 +92,7 @@ def merge_partial_moments(
         squares += new_squares + step * (distance * count)
         mean += step
         count += share
-    return merge_moments(count, mean, squares, values_per_group(positions, config), 1)
-
-
-@triton.jit
-def values_per_group(positions: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    return (tl.zeros([], tl.float32) + positions) * (config.values_per_position * config.group)
+    return merge_moments(count, mean, squares, values, 1)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ def take_seat(channels: tl.tensor, team: tl.tensor, config: tl.constexpr) -> "Ar
     may still hold from the launch before.
     """
     program = tl.program_id(0).to(config.Index)
-    if config.stage != "reduce" and config.reversed:
+    if config.stage != "reduce":
         program = tl.num_programs(0) - 1 - program
     teams = tl.num_programs(0) // team
     if config.planar:
