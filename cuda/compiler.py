@@ -75,6 +75,7 @@ def _entry_point(kernel: Kernel) -> str:
             "Entry::Arguments arguments{};",
             *(f"__builtin_assume({p.name} != nullptr);" for p in kernel.parameters if p.pointer),
             *(f"assign(arguments.{p.name}, {p.name});" for p in kernel.parameters),
+            "follow_previous_launch();",
             "Entry::run(arguments);",
             "}",
         ]
@@ -102,4 +103,5 @@ def compile_kernel(kernel: Kernel, architecture: int) -> Binary:
     source = _entry_point(kernel)
     options = [f"--gpu-architecture=sm_{architecture}".encode(), b"-std=c++17", b"-default-device"]
     name = f"kernels/{_store.digest(_files_digest(kernel.source), source, options, version())}"
-    return Binary(_store.build_once(name, lambda: _compile(source, _files(kernel.source), options)))
+    cubin = _store.build_once(name, lambda: _compile(source, _files(kernel.source), options))
+    return Binary(cubin, starts_early=architecture >= 90)

@@ -88,8 +88,7 @@ struct Place {
   // In a planar layout of even width, a cell's two neighbouring values travel together.
   __device__ void load_pair(Index offset, Data& left, Data& right) const {
     if constexpr (Config::paired) {
-      const auto pair =
-          Vector<Element, 2>::template load<Config::streaming>(arguments.x, offset / 2);
+      const auto pair = Vector<Element, 2>::template load<false>(arguments.x, offset / 2);
       left = reinterpret_cast<const Data*>(&pair)[0];
       right = reinterpret_cast<const Data*>(&pair)[1];
     }
@@ -116,14 +115,24 @@ class pool_forward : Place<Config> {
   static constexpr int rows = at_least(Config::window_y, Config::padding_y + Config::stride_y);
   static constexpr int columns = at_least(Config::window_x, Config::padding_x + Config::stride_x);
 
-  float mean[vector], scale[vector], bias[vector];
+  float sign[vector], mean[vector], scale[vector], bias[vector];
   Accumulator<vector> moments;
 
   struct Contest {
     float best[vector], winner[vector];
     int tap[vector];
-    bool begun = false;
   };
+
+  __device__ static int top(Cell cell) { return cell.row * Config::stride_y - Config::padding_y; }
+  __device__ static int left(Cell cell) {
+    return cell.column * Config::stride_x - Config::padding_x;
+  }
+  __device__ static int nearest(int place, bool may_be_negative, int length) {
+    return min(may_be_negative ? max(place, 0) : place, length - 1);
+  }
+  __device__ static constexpr bool in_pair(int column) {
+    return Config::paired && (column == Config::padding_x || column == Config::padding_x + 1);
+  }
 
   __device__ float activated(float x, int own) const {
     return activate<Config::activation>((x - mean[own]) * scale[own] + bias[own]);
@@ -134,9 +143,8 @@ class pool_forward : Place<Config> {
     for (int own = 0; own < vector; ++own) {
       const Index channel = this->channel + own;
       const float weight = arguments.weight[channel];
-      if constexpr (Config::measures) {
-        scale[own] = (weight > 0.f) - (weight < 0.f);
-      } else {
+      sign[own] = (weight > 0.f) - (weight < 0.f);
+      if constexpr (!Config::measures) {
         float2 known;
         if constexpr (Config::frozen) {
           const float shift = arguments.shift ? arguments.shift[channel] : 0.f;
@@ -153,7 +161,7 @@ class pool_forward : Place<Config> {
     }
   }
 
-  __device__ void take(Data data, int row, int column, Contest& contest) {
+  __device__ void measure(Data data, int row, int column) {
     const int y = row - Config::padding_y, x = column - Config::padding_x;
     if (Config::measures && y >= 0 && y < Config::stride_y && x >= 0 && x < Config::stride_x) {
 #pragma unroll
@@ -163,19 +171,43 @@ class pool_forward : Place<Config> {
       }
       moments.count += 1.f;
     }
-    if (!Config::selects || row >= Config::window_y || column >= Config::window_x) return;
+  }
+
+  __device__ void enter(Data data, int tap, bool first, Contest& contest) const {
+    if constexpr (!Config::selects) return;
 #pragma unroll
     for (int own = 0; own < vector; ++own) {
-      const float sign = Config::measures ? scale[own] : (scale[own] > 0.f) - (scale[own] < 0.f);
-      const float key = Config::monotonic ? data[own] * sign : activated(data[own], own);
+      const float key = Config::monotonic ? data[own] * sign[own] : activated(data[own], own);
       // As in PyTorch: the first of equals, and the last NaN.
-      if (!contest.begun || key > contest.best[own] || key != key) {
+      if (first || key > contest.best[own] || key != key) {
         contest.best[own] = key;
         contest.winner[own] = data[own];
-        contest.tap[own] = row * Config::window_x + column;
+        contest.tap[own] = tap;
       }
     }
-    contest.begun = true;
+  }
+
+  // The same with half the instructions. False if a NaN, or a weight of zero, needs `enter`.
+  template <int size>
+  __device__ bool take_maximum(const Data (&window)[size], const int (&taps)[size],
+                               Contest& contest) const {
+    bool settled = true;
+#pragma unroll
+    for (int own = 0; own < vector; ++own) {
+      float best = window[0][own] * sign[own];
+#pragma unroll
+      for (int place = 1; place < size; ++place) {
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(best) : "f"(window[place][own] * sign[own]));
+      }
+      contest.winner[own] = best * sign[own];
+      contest.tap[own] = taps[size - 1];
+#pragma unroll
+      for (int place = size - 2; place >= 0; --place) {
+        if (window[place][own] == contest.winner[own]) contest.tap[own] = taps[place];
+      }
+      settled &= best == best && sign[own] != 0.f;
+    }
+    return settled;
   }
 
   __device__ void conclude(Cell cell, const Contest& contest) {
@@ -195,69 +227,96 @@ class pool_forward : Place<Config> {
     if (arguments.taps) reinterpret_cast<Taps*>(arguments.taps)[offset] = taps;
   }
 
-  // Calls visit(row, column, offset) for each place of the window or the cell that is in the input.
-  template <int unrolled, class Visit>
-  __device__ void each_tap(Cell cell, Visit visit) const {
-    const int top = cell.row * Config::stride_y - Config::padding_y;
-    const int left = cell.column * Config::stride_x - Config::padding_x;
-#pragma unroll unrolled
+  // Calls visit(row, column, y, x) for each place of the window or the cell. A place outside the
+  // input moves to the nearest inside, (y, x). That repeats a value, which changes no winner and
+  // spares the branches.
+  template <class Visit>
+  __device__ void each_place(Cell cell, Visit visit) const {
+#pragma unroll
     for (int row = 0; row < rows; ++row) {
-#pragma unroll unrolled
+      const int y = nearest(top(cell) + row, row < Config::padding_y, arguments.height);
+#pragma unroll
       for (int column = 0; column < columns; ++column) {
-        if (this->in_input(top + row, left + column)) {
-          visit(row, column, this->input(cell.sample, top + row, left + column));
-        }
+        const int x = left(cell) + column;
+        visit(row, column, y,
+              in_pair(column) ? x : nearest(x, column < Config::padding_x, arguments.width));
       }
     }
   }
 
   // The loads of several cells are in flight together.
+  template <int count>
   __device__ void take_small_windows(Index first) {
-    Data data[Config::unroll][rows][columns];
-    Cell cells[Config::unroll];
+    Data data[count][rows][columns];
+    Cell cells[count];
 #pragma unroll
-    for (int i = 0; i < Config::unroll; ++i) {
+    for (int i = 0; i < count; ++i) {
       cells[i] = this->cell(first + i * Config::lanes);
-      if (first + i * Config::lanes >= this->end_cell) continue;
-      each_tap<16>(cells[i], [&](int row, int column, Index offset) {
-        if (Config::paired && column == Config::padding_x) {
+      each_place(cells[i], [&](int row, int column, int y, int x) {
+        const Index offset = this->input(cells[i].sample, y, x);
+        if (!in_pair(column)) {
+          data[i][row][column] = Data::template load<false>(arguments.x, offset);
+        } else if (column == Config::padding_x) {
           this->load_pair(offset, data[i][row][column], data[i][row][column + 1]);
-        } else if (!Config::paired || column != Config::padding_x + 1) {
-          data[i][row][column] = Data::template load<Config::streaming>(arguments.x, offset);
         }
       });
     }
 #pragma unroll
-    for (int i = 0; i < Config::unroll; ++i) {
-      if (first + i * Config::lanes >= this->end_cell) continue;
-      Contest contest;
-      each_tap<16>(cells[i], [&](int row, int column, Index) {
-        take(data[i][row][column], row, column, contest);
+    for (int i = 0; i < count; ++i) {
+      constexpr int size = Config::window_y * Config::window_x;
+      Data window[size];
+      int taps[size];
+      each_place(cells[i], [&](int row, int column, int y, int x) {
+        const int down = y - top(cells[i]), across = x - left(cells[i]);
+        const Data value = data[i][row][column];
+        if (down == row && across == column) measure(value, row, column);
+        if (row >= Config::window_y || column >= Config::window_x) return;
+        window[row * Config::window_x + column] = value;
+        taps[row * Config::window_x + column] = down * Config::window_x + across;
       });
+      Contest contest;
+      if (!Config::monotonic || !take_maximum(window, taps, contest)) {
+#pragma unroll
+        for (int place = 0; place < size; ++place)
+          enter(window[place], taps[place], place == 0, contest);
+      }
       conclude(cells[i], contest);
     }
   }
 
   __device__ void take_large_window(Index number) {
     const Cell cell = this->cell(number);
+    const int first_row = max(-top(cell), 0), first_column = max(-left(cell), 0);
+    const int end_row = min(rows, int(arguments.height) - top(cell));
+    const int end_column = min(columns, int(arguments.width) - left(cell));
     Contest contest;
-    each_tap<2>(cell, [&](int row, int column, Index offset) {
-      take(Data::template load<false>(arguments.x, offset), row, column, contest);
-    });
+    for (int row = first_row; row < end_row; ++row) {
+      for (int column = first_column; column < end_column; ++column) {
+        const Index offset = this->input(cell.sample, top(cell) + row, left(cell) + column);
+        const Data data = Data::template load<false>(arguments.x, offset);
+        measure(data, row, column);
+        if (row >= Config::window_y || column >= Config::window_x) continue;
+        const bool first = row == first_row && column == first_column;
+        enter(data, row * Config::window_x + column, first, contest);
+      }
+    }
     conclude(cell, contest);
   }
 
   __device__ void take_part() {
     prepare();
     moments.clear();
-    constexpr bool small = static_cast<long long>(rows) * columns <= 16;
-    for (Index cell = this->first_cell; cell < this->end_cell;
-         cell += Config::lanes * (small ? Config::unroll : 1)) {
-      if constexpr (small) {
-        take_small_windows(cell);
-      } else {
-        take_large_window(cell);
+    Index cell = this->first_cell;
+    if constexpr (static_cast<long long>(rows) * columns <= 16) {
+      constexpr int reach = (Config::unroll - 1) * Config::lanes;
+#pragma unroll 1
+      for (; cell + reach < this->end_cell; cell += reach + Config::lanes) {
+        take_small_windows<Config::unroll>(cell);
       }
+#pragma unroll 1
+      for (; reach && cell < this->end_cell; cell += Config::lanes) take_small_windows<1>(cell);
+    } else {
+      for (; cell < this->end_cell; cell += Config::lanes) take_large_window(cell);
     }
     if constexpr (Config::measures) {
       merge_block<Config>(
@@ -367,7 +426,7 @@ class pool_backward : Place<Config> {
         if constexpr (Config::paired) {
           this->load_pair(offset, item.x[y][0], item.x[y][1]);
         } else {
-          item.x[y][x] = Data::template load<Config::streaming>(arguments.x, offset);
+          item.x[y][x] = Data::template load<false>(arguments.x, offset);
         }
       });
     }

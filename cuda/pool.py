@@ -25,13 +25,18 @@ def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
             else [Shape(128, 6, 4), Shape(256, 3, 4)]
         )
     else:
-        shapes = [Shape(256, 2, 1)] if overlapping else [Shape(256, 2, 2), Shape(256, 3, 1)]
-    return schedule.configs(view, device, shapes, waves=(4, 16, 1))
+        shapes = (
+            [Shape(128, 4, 1), Shape(128, 3, 2)]
+            if overlapping
+            else [Shape(256, 2, 2), Shape(256, 3, 1)]
+        )
+    return schedule.configs(view, device, shapes, waves=(32, 16, 4, 1))
 
 
 def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:
     window = problem.window
-    paired = not problem.channels_last and window.stride_x == 2 and problem.width % 2 == 0
+    whole_pairs = problem.width % 2 == 0 and 2 * problem.pooled[1] <= problem.width
+    paired = not problem.channels_last and window.stride_x == 2 and whole_pairs
 
     def adapt(step: Step) -> Step:
         own = {"paired": paired, "Tap": window.tap_dtype} if step.source == "pool" else {}

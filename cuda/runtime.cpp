@@ -105,7 +105,7 @@ constexpr size_t max_arguments = 64;
 struct Launch {
   Function function;
   unsigned blocks, threads, shared_bytes, cluster;
-  bool cooperative;
+  bool cooperative, starts_early;
   std::vector<Argument> arguments;
 };
 
@@ -138,17 +138,23 @@ class Plan {
         if (source == Source::workspace) values[i] += workspace;
         pointers[i] = &values[i];
       }
-      CUlaunchAttribute attribute{};
-      if (launch.cooperative) {
-        attribute.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
-        attribute.value.cooperative = 1;
-      } else {
-        attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-        attribute.value.clusterDim = {launch.cluster, 1, 1};
+      CUlaunchAttribute attributes[2]{};
+      unsigned count = 0;
+      const auto add = [&](CUlaunchAttributeID id) {
+        attributes[count].id = id;
+        return &attributes[count++].value;
+      };
+      if (launch.cluster > 1) {
+        add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)->clusterDim = {launch.cluster, 1, 1};
       }
-      const unsigned attributes = launch.cooperative || launch.cluster > 1;
+      if (launch.cooperative) {
+        add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE)->cooperative = 1;
+      } else if (launch.starts_early) {
+        add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+            ->programmaticStreamSerializationAllowed = 1;
+      }
       const CUlaunchConfig config{launch.blocks,       1,      1,          launch.threads, 1, 1,
-                                  launch.shared_bytes, stream, &attribute, attributes};
+                                  launch.shared_bytes, stream, attributes, count};
       CALL(cuLaunchKernelEx, &config, launch.function.handle, pointers.data(), nullptr);
     }
   }
@@ -170,7 +176,7 @@ PYBIND11_MODULE(hybridops_runtime, module) {
       .def(py::init<const std::string&, const std::string&, int>())
       .def("blocks_per_multiprocessor", &Function::blocks_per_multiprocessor);
   py::class_<Launch>(module, "Launch")
-      .def(py::init<Function, unsigned, unsigned, unsigned, unsigned, bool,
+      .def(py::init<Function, unsigned, unsigned, unsigned, unsigned, bool, bool,
                     std::vector<Argument>>());
   // A launch blocks while the stream's queue is full; other Python threads go on meanwhile.
   py::class_<Plan>(module, "Plan")

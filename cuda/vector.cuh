@@ -80,11 +80,12 @@ struct Vector {
   using Raw = typename Words<sizeof(T) * size>::Type;
   Raw raw;
 
-  // `last_use` lets L2 drop the line first, in favour of data that will be read again.
+  // `last_use` lets L2 drop the line first, in favour of data that will be read again. __ldg is of
+  // no use here: the compiler may move it above `follow_previous_launch`.
   template <bool last_use, class Index>
   __device__ static Vector load(const T* base, Index vector) {
     const Raw* address = reinterpret_cast<const Raw*>(base) + vector;
-    return {last_use ? __ldcs(address) : __ldg(address)};
+    return {last_use ? __ldcs(address) : *address};
   }
 
   template <bool streaming, class Index>
@@ -167,6 +168,14 @@ __device__ void await_fetches(int pending) {
 __device__ inline float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// From sm_90 on, a launch may start before the one ahead of it in the stream has ended. Every entry
+// point first waits for that one, and then lets the next be brought onto the GPU.
+__device__ inline void follow_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 __device__ inline void prefetch_to_l2(const void* address) {

@@ -63,6 +63,10 @@ def reference(
     residual: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
+    if weight is None and bias is not None:
+        weight = torch.ones_like(bias)  # its backward on a GPU fails on a bias alone
+    if x.is_cuda and not torch.compiler.is_compiling() and x.storage_offset() * x.itemsize % 16:
+        x = x.clone()  # cuDNN faults on a misaligned input
     tensors = [running_mean, running_var, weight, bias]
     # PyTorch wants one dtype for all four.
     if len({each.dtype for each in tensors if each is not None}) > 1:
@@ -117,11 +121,15 @@ def step(norm: Any, op: Callable[..., Tensor], x: Tensor, **options: Any) -> Ten
     targets = (mean.clone(), var.clone()) if averaging else (mean, var)
     momentum = float(averaging) if norm.momentum is None else norm.momentum
     training = norm.training or (mean is None and var is None)
-    y = op(x, *targets, norm.weight, norm.bias, training, momentum, norm.eps, **options)
-    # Only now, so that a call which is refused changes nothing.
-    if counter is not None:
-        counter.add_(1)
-    if averaging:
-        mean.add_((targets[0] - mean) / counter)
-        var.add_((targets[1] - var) / counter)
-    return y
+    try:
+        return op(x, *targets, norm.weight, norm.bias, training, momentum, norm.eps, **options)
+    except (TypeError, ValueError, RuntimeError):
+        counter = None  # a call that is refused changes nothing
+        raise
+    finally:
+        # A checkpoint ends its recomputation with an exception of its own, after the op has run.
+        if counter is not None:
+            counter.add_(1)
+            if averaging:
+                mean.add_((targets[0] - mean) / counter)
+                var.add_((targets[1] - var) / counter)

@@ -92,7 +92,6 @@ def _run_bench(options: argparse.Namespace) -> int:
         except torch.OutOfMemoryError:
             print(f"hybridops: {workload.name} does not fit the GPU's free memory", file=sys.stderr)
             status = 1
-        torch.cuda.empty_cache()
         if options.json:
             options.json.write_text(json.dumps(report, indent=1) + "\n")
     figures = ["floor", *backends, *peers, f"{backends[0]} / floor", f"peer / {backends[0]}"]

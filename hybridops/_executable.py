@@ -68,7 +68,7 @@ class Executable:
             else:
                 arguments.append((source.scalar, self.problem.scalars.index(value)))
         shape = launch.blocks, kernel.threads, shared_bytes, launch.cluster, launch.cooperative
-        return runtime.Launch(function, *shape, arguments)
+        return runtime.Launch(function, *shape, binary.starts_early, arguments)
 
     def allocate_workspace(self) -> torch.Tensor:
         return torch.empty(self._bytes, dtype=torch.uint8, device=self.device)

@@ -105,11 +105,15 @@ class Kernel(NamedTuple):
 
 
 class Binary(NamedTuple):
-    """A compiled kernel. It takes the Kernel's parameters, then `null_parameters` null pointers."""
+    """A compiled kernel. It takes the Kernel's parameters, then `null_parameters` null pointers.
+
+    One that `starts_early` waits by itself for the launch before it, so the stream need not.
+    """
 
     cubin: bytes
     shared_bytes: int = 0
     null_parameters: int = 0
+    starts_early: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ def _problem(
 ) -> PoolProblem:
     batch, channels, height, width = x.shape
     sizes = batch, channels, height, width, not x.is_contiguous()
-    return PoolProblem(direction, *sizes, x.dtype, Window(*window), frozen)
+    fitted = Window(*window).fitted_to(height, width)
+    return PoolProblem(direction, *sizes, x.dtype, fitted, frozen)
 
 
 def _forward(

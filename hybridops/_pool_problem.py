@@ -20,6 +20,15 @@ class Window(NamedTuple):
         """A tap is a place in the window, counted row by row."""
         return torch.uint8 if self.height * self.width <= 256 else torch.int32
 
+    def fitted_to(self, height: int, width: int) -> "Window":
+        """Kernels walk over whole strides, so one that leaves the input is cut to its edge."""
+        if max(self.stride_y, self.stride_x) <= 4:  # and a traced size is spared the guards
+            return self
+        return self._replace(
+            stride_y=min(self.stride_y, height + 2 * self.padding_y),
+            stride_x=min(self.stride_x, width + 2 * self.padding_x),
+        )
+
 
 def pooled_length(length: int, size: int, stride: int, padding: int) -> int:
     return (length + 2 * padding - size) // stride + 1

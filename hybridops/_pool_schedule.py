@@ -26,7 +26,6 @@ class PoolConfig(NamedTuple):
     unroll: int
     blocks_per_multiprocessor: int
     team: int
-    streaming: bool = False
 
     def __str__(self) -> str:
         return f"{self.columns}x{self.lanes}x{self.unroll} pool, team of {self.team}"
@@ -107,7 +106,6 @@ def steps(
         "lanes": config.lanes,
         "unroll": config.unroll,
         "frozen": problem.frozen,
-        "streaming": config.streaming,
     }
 
     def launch(arguments: dict[str, str | int], **more: object) -> Step:

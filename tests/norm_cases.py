@@ -21,14 +21,16 @@ STOCK_ACTIVATIONS = {
 
 
 def stock_norm(x, residual=None, activation=None, **arguments):
+    weight, bias = arguments.pop("weight", None), arguments.pop("bias", None)
+    if weight is None and bias is not None:
+        weight = torch.ones_like(bias)  # torch's backward fails on a bias alone
+    if x.data_ptr() % 16:
+        x = x.clone()  # cuDNN faults on a misaligned input
     if "num_groups" in arguments:
-        weight, bias = arguments.pop("weight", None), arguments.pop("bias", None)
-        if weight is None and bias is not None:
-            weight = torch.ones_like(bias)  # torch's backward fails on a bias alone
         wide = x if weight is None else x.to(weight.dtype)
         y = F.group_norm(wide.contiguous(), weight=weight, bias=bias, **arguments).to(x.dtype)
     else:
-        y = F.batch_norm(x, **arguments)
+        y = F.batch_norm(x, weight=weight, bias=bias, **arguments)
     return STOCK_ACTIVATIONS[activation](y if residual is None else y + residual)
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import hybridops
-from norm_cases import check_case
-from parity import ACTIVATIONS, DTYPES, LAYOUTS, assert_ran, force_candidate
+from norm_cases import arguments_for, check_case, check_norm
+from parity import ACTIVATIONS, DTYPES, LAYOUTS, assert_ran, force_candidate, sample
 
 
 @pytest.mark.options(
@@ -62,6 +62,14 @@ def test_group_norm_shapes(backend, launches, case):
 @pytest.mark.parametrize("mode", ["train", 2])
 def test_one_parameter_alone(backend, mode, parameters):
     check_case((4, 8, 4, 4), mode=mode, parameters=parameters)
+
+
+@pytest.mark.parametrize("mode", ["train", 2])
+def test_the_torch_backend_takes_what_the_kernels_take(mode):
+    x = sample((1, 200), torch.float16)[0, 1:129].view(2, 4, 4, 4)
+    with hybridops.use_backend("torch"):
+        for parameters in ("bias", "float32"):
+            check_norm(arguments_for(x, mode, parameters))
 
 
 def check_every_candidate(monkeypatch, launches, backend, shape, **options):

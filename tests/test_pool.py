@@ -157,6 +157,10 @@ def test_a_window_of_more_than_256_taps(backend):
     check_pool((2, 1, 17, 34), window=(17, None, 0), activation="tanh", mode="eval")
 
 
+def test_a_stride_far_longer_than_the_input(backend):
+    check_pool((2, 2, 5, 6), window=(3, 2**15, 1))
+
+
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
 @pytest.mark.parametrize("mode", ["train", "eval"])
 @pytest.mark.parametrize("groups", [0, 2])
@@ -229,6 +233,15 @@ def test_the_first_of_equals_gets_the_gradient(backend, layout, value):
     x = lay_out(torch.full((1, 2, 2, 2), value, device=DEVICE), layout).requires_grad_()
     in_eval(x).sum().backward()
     assert_values(x.grad, [1, 0, 0, 0] * 2, places=4)
+
+
+@both_layouts
+def test_ties_in_padded_windows(backend, layout):
+    x = lay_out(torch.randint(2, (2, 4, 7, 8), device=DEVICE).float(), layout).requires_grad_()
+    mean, var = torch.zeros(4, device=DEVICE), torch.ones(4, device=DEVICE)
+    y = hybridops.batch_norm_max_pool2d(x, mean, var, eps=0, kernel_size=3, stride=2, padding=1)
+    gradients = (torch.autograd.grad(each.sum(), x) for each in (y, F.max_pool2d(x, 3, 2, 1)))
+    torch.testing.assert_close(*gradients)
 
 
 @both_layouts

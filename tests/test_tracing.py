@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -92,6 +93,16 @@ def test_compiled_checkpoint_updates_statistics_once(backend, models):
         lambda x: checkpoint(model, x, use_reentrant=False), fullgraph=True, backend="aot_eager"
     )
     assert_same(step(compiled, model, x), step(twin, twin, x))
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_an_eager_checkpoint_keeps_statistics_as_torch_does(backend, momentum):
+    kinds, x = (hybridops.nn.BatchNorm2d, torch.nn.BatchNorm2d), sample((3, 8, 4, 4))
+    ours, stock = (kind(8, momentum=momentum, device=DEVICE) for kind in kinds)
+    results = (
+        step(partial(checkpoint, each, use_reentrant=False), each, x) for each in (ours, stock)
+    )
+    assert_same(*results)
 
 
 @pytest.mark.parametrize("training", [True, False])

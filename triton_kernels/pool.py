@@ -15,7 +15,10 @@ def _cell(problem: PoolProblem) -> Cell:
 
 def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
     view = schedule.view_of_cells(problem, _cell(problem))
-    shapes = [Shape(128, 8, 2), Shape(128, 6, 4)] if view.planar else [Shape(128, 4, 1)]
+    if view.planar:
+        shapes = [Shape(128, 8, 2), Shape(128, 6, 4)]
+    else:
+        shapes = [Shape(128, 4, 1), Shape(128, 8, 1) if view.vector <= 4 else Shape(128, 4, 2)]
     return schedule.configs(view, device, shapes, waves=(4, 16, 1))
 
 

@@ -20,12 +20,16 @@ Model = Callable[..., Tensor]
 
 @dataclass(frozen=True)
 class Instance:
-    """Two models of the same inputs, with the same parameters."""
+    """Two models of the same inputs, with the same parameters.
+
+    `decided` marks the outputs whose gradient does not hang on a rounding in the convolution.
+    """
 
     ours: Model
     stock: Model
     inputs: tuple[Tensor, ...]
     parameters: tuple[Tensor, ...]
+    decided: Model | None = None
 
     @property
     def leaves(self) -> tuple[Tensor, ...]:
@@ -132,7 +136,14 @@ def _conv_block(workload: Workload, device: str) -> Instance:
     def stock(x: Tensor) -> Tensor:
         return _stock_tail(block.conv_transpose(x), block.batch_norm, block.group_norm)
 
-    return Instance(block, stock, (workload.random_input(device),), tuple(block.parameters()))
+    @torch.no_grad()
+    def decided(x: Tensor) -> Tensor:
+        y = block.conv_transpose(x)
+        near_the_top = F.interpolate(F.max_pool2d(y, 2), scale_factor=2) - y < 0.01 * y.std()
+        return F.avg_pool2d(near_the_top.float(), 2) < 0.5
+
+    inputs = (workload.random_input(device),)
+    return Instance(block, stock, inputs, tuple(block.parameters()), decided)
 
 
 def _resnet(name: str, channels: int, size: int, residual: bool = False) -> Workload:
