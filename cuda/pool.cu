@@ -275,7 +275,9 @@ class pool_forward : Place<Config> {
         taps[row * Config::window_x + column] = down * Config::window_x + across;
       });
       Contest contest;
-      if (!Config::monotonic || !take_maximum(window, taps, contest)) {
+      if constexpr (Config::monotonic) {
+        if (Config::selects && !take_maximum(window, taps, contest)) scan<false>(cells[i], contest);
+      } else {
 #pragma unroll
         for (int place = 0; place < size; ++place)
           enter(window[place], taps[place], place == 0, contest);
@@ -284,23 +286,24 @@ class pool_forward : Place<Config> {
     }
   }
 
-  __device__ void take_large_window(Index number) {
-    const Cell cell = this->cell(number);
+  // One place at a time, for any window.
+  template <bool measuring>
+  __device__ void scan(Cell cell, Contest& contest) {
     const int first_row = max(-top(cell), 0), first_column = max(-left(cell), 0);
     const int end_row = min(rows, int(arguments.height) - top(cell));
     const int end_column = min(columns, int(arguments.width) - left(cell));
-    Contest contest;
+#pragma unroll 1
     for (int row = first_row; row < end_row; ++row) {
+#pragma unroll(measuring ? 4 : 1)
       for (int column = first_column; column < end_column; ++column) {
         const Index offset = this->input(cell.sample, top(cell) + row, left(cell) + column);
         const Data data = Data::template load<false>(arguments.x, offset);
-        measure(data, row, column);
+        if constexpr (measuring) measure(data, row, column);
         if (row >= Config::window_y || column >= Config::window_x) continue;
         const bool first = row == first_row && column == first_column;
         enter(data, row * Config::window_x + column, first, contest);
       }
     }
-    conclude(cell, contest);
   }
 
   __device__ void take_part() {
@@ -316,7 +319,11 @@ class pool_forward : Place<Config> {
 #pragma unroll 1
       for (; reach && cell < this->end_cell; cell += Config::lanes) take_small_windows<1>(cell);
     } else {
-      for (; cell < this->end_cell; cell += Config::lanes) take_large_window(cell);
+      for (; cell < this->end_cell; cell += Config::lanes) {
+        Contest contest;
+        scan<true>(this->cell(cell), contest);
+        conclude(this->cell(cell), contest);
+      }
     }
     if constexpr (Config::measures) {
       merge_block<Config>(
