@@ -94,8 +94,10 @@ struct Forward {
     if constexpr (Config::stage == Stage::apply) {
       float2 known;
       if constexpr (Config::frozen) {
-        known = {widen(arguments.running_mean[group]),
-                 rsqrtf(widen(arguments.running_var[group]) + arguments.eps)};
+        known = !arguments.running_mean
+                    ? float2{0.f, 1.f}
+                    : float2{widen(arguments.running_mean[group]),
+                             rsqrtf(widen(arguments.running_var[group]) + arguments.eps)};
         if (leader && channel == group * Config::group) arguments.statistics[group] = known;
       } else {
         known = arguments.statistics[group];
@@ -195,8 +197,9 @@ struct Forward {
         value = (value - mean[own]) * scale[own] + bias[own];
         if (arguments.residual) value += item.residual[element];
         if (is_open<Config::activation>(value)) bits |= 1u << element;
-        y[element] = activate<Config::activation>(value);
+        y[element] = value;
       }
+      activate_all<Config::activation, typename Config::Element>(y);
       Data::pack(y).template store<Config::streaming>(arguments.y, offset);
     }
     if constexpr (Config::writes_mask) {

@@ -13,7 +13,8 @@ Slope = Literal["input", "mask", "input_and_residual"]
 
 
 class NormProblem(NamedTuple):
-    """`groups` is 0 for BatchNorm. A `frozen` one uses the running statistics.
+    """`groups` is 0 for BatchNorm. A `frozen` one uses the running statistics; with none, it is
+    only a scale, a bias and an activation.
 
     GroupNorm's input may first pass a BatchNorm with known statistics: `prologue` names the
     activation after that, or is "none". Backward then gives the gradients as far back as that

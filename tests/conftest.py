@@ -1,5 +1,6 @@
 """With a GPU the suite runs every backend there; without one, Triton's interpreter."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -91,6 +92,10 @@ def _fresh_dispatcher():
     torch.manual_seed(0)
     yield
     _dispatch.forget()
+    # The workers share one GPU, and the largest tests need most of it.
+    if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

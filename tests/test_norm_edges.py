@@ -4,7 +4,15 @@ import pytest
 import torch
 
 import hybridops
-from norm_cases import arguments_for, check_case, check_norm, gradient_for, our_norm, stock_norm
+from norm_cases import (
+    STOCK_ACTIVATIONS,
+    arguments_for,
+    check_case,
+    check_norm,
+    gradient_for,
+    our_norm,
+    stock_norm,
+)
 from parity import ACTIVATIONS, DEVICE, LAYOUTS, assert_values, lay_out, sample, tensor
 
 both_norms = pytest.mark.parametrize("mode", ["train", 2], ids=["batch", "group"])
@@ -160,6 +168,18 @@ def test_a_batch_of_seventy_thousand(backend, mode, layout):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_every_bfloat16_value_is_activated_to_its_last_place(activation):
+    x = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.bfloat16)
+    x = x[(x.abs() > 1e-30) & (x > (-60 if activation == "silu" else -4.5)) & x.isfinite()]
+    x, mean = x[: len(x) // 8 * 8].view(1, 1, -1), tensor([0])
+    with hybridops.use_backend("cuda"):
+        y = hybridops.batch_norm(x, mean, mean + 1, eps=0, activation=activation)
+    exact = STOCK_ACTIVATIONS[activation](x.double())
+    torch.testing.assert_close(y.double(), exact, atol=0, rtol=torch.finfo(x.dtype).eps)
+
+
+@pytest.mark.gpu
 @pytest.mark.xdist_group("huge")
 @both_norms
 @both_layouts
@@ -185,8 +205,6 @@ def test_more_than_two_to_the_31_elements(backend, mode, layout):
     for name, result in (("y", y), ("gradient of x", grad_x)):
         for extreme in (result.amin(0), result.amax(0)):
             torch.testing.assert_close(extreme, expected[name][0], atol=1e-3, rtol=2**-7)
-    del x, y, grad_x, result
-    torch.cuda.empty_cache()
 
 
 @both_norms

@@ -287,7 +287,6 @@ def test_more_than_two_to_the_31_elements(backend, layout):
             ]
         )
         del x, y, grad_x
-    torch.cuda.empty_cache()
     torch.testing.assert_close(*results, atol=1e-3, rtol=2**-7)
 
 

@@ -275,8 +275,11 @@ def norm_forward(
             mean, rstd = to_channels(center, config), to_channels(rstd, config)
         elif config.frozen:
             group = group_of(channel, parameters, config)
-            mean = tl.load(running_mean + group, mask=present).to(tl.float32)
-            rstd = tl.rsqrt(tl.load(running_var + group, mask=present).to(tl.float32) + eps)
+            if running_mean is None:
+                mean, rstd = tl.zeros_like(scale), tl.zeros_like(scale) + 1.0
+            else:
+                mean = tl.load(running_mean + group, mask=present).to(tl.float32)
+                rstd = tl.rsqrt(tl.load(running_var + group, mask=present).to(tl.float32) + eps)
             leads = present & (member == 0) & (channel == group * config.group)
             store_pairs(statistics, group, mean, rstd, leads)
         elif config.stage == "apply":
