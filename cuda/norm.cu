@@ -8,7 +8,7 @@
 #include "sweep.cuh"
 
 // Where backward learns the activation's slope.
-enum class Slope { input, mask, input_and_residual };
+enum class Slope { input, mask, input_and_residual, output };
 
 template <class Config>
 struct NormArguments : Extents<typename Config::Index> {
@@ -249,7 +249,7 @@ struct Backward {
   __device__ void describe(int slot, bool) {
     const Index channel = first_channel + slot, group = arguments.group_of(channel);
     const float weight = arguments.weight_of(channel), bias = arguments.bias_of(channel);
-    const float2 known = arguments.statistics[group];
+    const float2 known = arguments.statistics ? arguments.statistics[group] : float2{0.f, 1.f};
     prologue.describe(table->prologue, slot, arguments, channel);
     if constexpr (Config::stage == Stage::apply)
       enter(slot, Sums::from(0, arguments.totals[group]));
@@ -292,6 +292,8 @@ struct Backward {
     if constexpr (Config::slope == Slope::mask) {
       const unsigned bits = item.bits >> Index(offset) * Config::vector % 8;
       return gate<Config::activation>(bits & 1u << element, incoming);
+    } else if constexpr (Config::slope == Slope::output) {
+      return backpropagate<Config::activation>(item.data[0][element], incoming);
     } else {
       const int own = Shape::channel_of(element);
       float value = centred(item, element) * scale[own] + bias[own];

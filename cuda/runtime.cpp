@@ -1,9 +1,6 @@
 // The host runtime: loads compiled kernels, and launches a whole plan in one call from Python.
 //
-// It needs no torch header, which keeps its build to seconds, and opens the driver only on first
-// use, so that it also builds and imports where there is no GPU.
-#include <cuda.h>
-#include <dlfcn.h>
+// It needs no torch header, which keeps its build to seconds.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -15,60 +12,12 @@
 #include <string>
 #include <vector>
 
+#include "driver.h"
+#include "gemm.h"
+
 namespace py = pybind11;
 
 namespace {
-
-void* driver_symbol(const char* name) {
-  static void* library = dlopen("libcuda.so.1", RTLD_NOW);
-  if (!library) throw std::runtime_error("the NVIDIA driver (libcuda.so.1) was not found");
-  void* symbol = dlsym(library, name);
-  if (!symbol) throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name);
-  return symbol;
-}
-
-// cuda.h renames some functions to their versioned symbols, so the name is expanded, then quoted.
-#define QUOTE(name) #name
-#define DRIVER(name)                                                                      \
-  ([] {                                                                                   \
-    static auto function = reinterpret_cast<decltype(&name)>(driver_symbol(QUOTE(name))); \
-    return function;                                                                      \
-  }())
-#define CALL(name, ...) check(DRIVER(name)(__VA_ARGS__), #name)
-
-void check(CUresult result, const char* call) {
-  if (result == CUDA_SUCCESS) return;
-  const char* message = "unknown error";
-  DRIVER(cuGetErrorString)(result, &message);
-  throw std::runtime_error(std::string(call) + " failed: " + message);
-}
-
-// Torch's context for a device. It lives as long as the process.
-CUcontext primary_context(int ordinal) {
-  CUdevice device;
-  CUcontext context;
-  CALL(cuDeviceGet, &device, ordinal);
-  CALL(cuDevicePrimaryCtxRetain, &context, device);
-  return context;
-}
-
-// The calling thread may have another device current or, if autograd made it, none.
-class ContextGuard {
- public:
-  explicit ContextGuard(CUcontext context) {
-    CUcontext current;
-    CALL(cuCtxGetCurrent, &current);
-    pushed_ = current != context;
-    if (pushed_) CALL(cuCtxPushCurrent, context);
-  }
-  ~ContextGuard() {
-    CUcontext popped;
-    if (pushed_) DRIVER(cuCtxPopCurrent)(&popped);
-  }
-
- private:
-  bool pushed_;
-};
 
 // A kernel on one device. It is never unloaded, because a CUDA graph may outlive its plan.
 struct Function {
@@ -178,6 +127,12 @@ PYBIND11_MODULE(hybridops_runtime, module) {
   py::class_<Launch>(module, "Launch")
       .def(py::init<Function, unsigned, unsigned, unsigned, unsigned, bool, bool,
                     std::vector<Argument>>());
+  py::class_<Gemm>(module, "Gemm")
+      .def(py::init<const std::string&, int, int, const Attributes&, const Attributes&,
+                    const std::array<Layout, 3>&>())
+      .def("workspace_bytes", &Gemm::workspace_bytes)
+      .def("run", &Gemm::run, py::call_guard<py::gil_scoped_release>());
+  module.def("cublas_version", &cublas_version);
   // A launch blocks while the stream's queue is full; other Python threads go on meanwhile.
   py::class_<Plan>(module, "Plan")
       .def(py::init<std::vector<Launch>, size_t>())

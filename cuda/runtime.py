@@ -19,7 +19,7 @@ import torch
 from hybridops import _store
 from hybridops._plan import BackendError
 
-_SOURCE = Path(__file__).with_name("runtime.cpp")
+_SOURCES = [Path(__file__).with_name(name) for name in ("runtime.cpp", "driver.h", "gemm.h")]
 _NAME = "hybridops_runtime"
 _FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-s")
 _BUILD_FILE = """\
@@ -51,7 +51,8 @@ def build(folder: Path) -> Path:
         raise BackendError(f"Python.h is not in {python_headers}; install Python's headers")
     includes = (_driver_headers(), Path(torch.__file__).with_name("include"), python_headers)
     command = shlex.join([*compiler, *_FLAGS, *(f"-I{each}" for each in includes)])
-    shutil.copyfile(_SOURCE, folder / "runtime.cpp")
+    for source in _SOURCES:
+        shutil.copyfile(source, folder / source.name)
     (folder / "build.ninja").write_text(_BUILD_FILE.format(command=command.replace("$", "$$")))
     # The environment's own bin folder need not be on the PATH.
     program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
@@ -69,7 +70,7 @@ def _build_library() -> bytes:
 @functools.cache
 def load() -> ModuleType:
     system = sysconfig.get_config_var("SOABI"), platform.libc_ver(), torch.__version__
-    name = f"runtime/{_store.digest(_SOURCE.read_bytes(), _FLAGS, system)}"
+    name = f"runtime/{_store.digest(_store.digest_files(_SOURCES), _FLAGS, system)}"
     library = _store.read_checked(name)
     if library is None:
         with _store.taking_turns(name, patience_seconds=120):

@@ -20,9 +20,6 @@
 enum class Stage { reduce, finish, apply, fused };
 enum class Meeting { none, cluster, counter };
 
-int as_signed(unsigned);
-long long as_signed(unsigned long long);
-
 template <class Index>
 struct Extents {
   Index channels;   // of one domain

@@ -13,6 +13,10 @@ constexpr bool same_type = false;
 template <class A>
 constexpr bool same_type<A, A> = true;
 
+// Only for their types.
+int as_signed(unsigned);
+long long as_signed(unsigned long long);
+
 // Entry points fill their arguments with this. Only pairs of floats may change type on the way.
 template <class Member, class Value>
 __device__ void assign(Member& member, Value value) {

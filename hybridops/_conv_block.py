@@ -6,15 +6,8 @@ from torch import Tensor
 
 from hybridops import _batch_norm, _convolution, _dispatch, _layout
 from hybridops._batch_norm_pool import norm_and_pool
-from hybridops._plan import BackendError
+from hybridops._modules import can_fuse, is_plain
 from hybridops._tensors import check_companion, check_input, dense, in_layout
-
-
-def _is_plain(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
-    """Whether nothing is lost by reading the module's tensors in place of calling it."""
-    forward_hooks = module._forward_hooks or module._forward_pre_hooks
-    backward_hooks = module._backward_hooks or module._backward_pre_hooks
-    return type(module) is kind and not (forward_hooks or backward_hooks)
 
 
 def _check(x: Tensor, conv: torch.nn.ConvTranspose2d) -> None:
@@ -30,15 +23,12 @@ def forward(
 ) -> Tensor:
     check_input(x)
     setting = _dispatch.kernel_setting(x)
-    fusible = _is_plain(first, torch.nn.BatchNorm2d) and _is_plain(second, torch.nn.GroupNorm)
-    if not fusible and setting not in (None, "auto"):
-        raise BackendError(
-            f"the {setting} backend cannot run this call: batch_norm or group_norm has hooks, or "
-            "was replaced by a module of another class"
-        )
+    fusible = can_fuse(
+        setting, batch_norm=(first, torch.nn.BatchNorm2d), group_norm=(second, torch.nn.GroupNorm)
+    )
     x = dense(x) if x.dim() == 4 else x
     channels_last = not x.is_contiguous()
-    plain = _is_plain(conv, torch.nn.ConvTranspose2d)
+    plain = is_plain(conv, torch.nn.ConvTranspose2d)
     if plain:
         _check(x, conv)
     if not fusible:

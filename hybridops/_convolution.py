@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from torch import Tensor
 from hybridops import _dispatch, _layout, _operator
 from hybridops._backends import Candidate
 from hybridops._plan import describe_device
-from hybridops._tensors import memory_format
+from hybridops._settings import allows_tf32
+from hybridops._tensors import autocast, memory_format
 from hybridops.tune import cache
 from hybridops.tune.timing import Timer
 
@@ -151,10 +152,14 @@ class _RouteSearch:
 
 
 def _choose(x: Tensor, weight: Tensor, geometry: Geometry, setting: str) -> Route:
+    if x.is_cuda and x.dtype == torch.float32 and not allows_tf32(True):
+        # Other routes gain little without tensor cores, and cuDNN's float32 weight gradient of a
+        # plain 5 x 5 convolution can be off by 1%.
+        return Route(channels_last=not x.is_contiguous(), flipped=False)
     if _operator.is_traced(x) or x.numel() == 0:
         return routes(x.shape, weight.shape, geometry)[0]
-    cudnn: Any = torch.backends.cudnn
-    switches = cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision
+    cudnn = torch.backends.cudnn
+    switches = cudnn.enabled, cudnn.benchmark, cudnn.deterministic
     problem = ConvolutionProblem(
         tuple(x.shape),
         tuple(weight.shape),
@@ -164,8 +169,7 @@ def _choose(x: Tensor, weight: Tensor, geometry: Geometry, setting: str) -> Rout
         (_operator.wants_gradient(x), _operator.wants_gradient(weight)),
         f"{_cudnn_version()} {switches}",
     )
-    route = _dispatch.decide(problem, setting, x.get_device(), _RouteSearch).config
-    assert isinstance(route, Route)
+    route: Route = _dispatch.decide(problem, setting, x.get_device(), _RouteSearch).candidate.config
     return route
 
 
@@ -174,9 +178,7 @@ _cudnn_version = functools.cache(torch.backends.cudnn.version)
 
 def convolve(x: Tensor, module: torch.nn.ConvTranspose2d, setting: str) -> Tensor:
     """The module's output for the dense x, without its bias, and in the layout that is fastest."""
-    device = x.device.type
-    if torch.is_autocast_enabled(device):
-        x = x.to(torch.get_autocast_dtype(device))
+    x = autocast(x)
     padding = tuple(map(int, module.padding))
     geometry = Geometry(
         module.stride, padding, module.dilation, True, module.output_padding, module.groups

@@ -11,7 +11,15 @@ from hybridops.tune.timing import Timer
 LABELS = ("workload", "input", "winners, from forward to backward")
 FIGURES = ("error", "ours, µs", "eager, µs", "speed-up")
 
-_SHOWN = ("bn-nchw-56", "bn-nhwc-14-res", "gn-nhwc-64", "tail", "convt-block")
+_SHOWN = (
+    "bn-nchw-56",
+    "bn-nhwc-14-res",
+    "gn-nhwc-64",
+    "tail",
+    "convt-block",
+    "dw-4-causal",
+    "separable-bf16",
+)
 # Relative to the norm of PyTorch's float32 result. One rounding at ReLU's kink flips a whole
 # gradient, which outweighs the arithmetic; the parity suite avoids that, and is much stricter.
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 1e-2}
@@ -38,28 +46,14 @@ class Result:
         return [*cells, f"{ours:.0f}", f"{eager:.0f}", f"{eager / ours:.1f}x"]
 
 
-def _masked(model: workloads.Model, keep: torch.Tensor) -> workloads.Model:
-    """The same output, but a gradient only where `keep` is true."""
-
-    def masked(*inputs: torch.Tensor) -> torch.Tensor:
-        y = model(*inputs)
-        return torch.where(keep, y, y.detach())
-
-    return masked
-
-
 def _error(workload: workloads.Workload, instance: workloads.Instance, device: str) -> float:
     """The worst among the output and the gradients."""
     wide = replace(workload, dtype=torch.float32).build(device)
     with torch.no_grad():
         for copy, original in zip(wide.leaves, instance.leaves, strict=True):
             copy.copy_(original)
-    models = instance.ours, wide.stock
-    if instance.decided:
-        keep = instance.decided(*instance.inputs)
-        models = _masked(models[0], keep), _masked(models[1], keep)
-    ours = bench.as_call(models[0], instance, backward=True)()
-    expected = bench.as_call(models[1], wide, backward=True)()
+    ours = bench.as_call(instance.ours, instance, backward=True)()
+    expected = bench.as_call(wide.stock, wide, backward=True)()
     # The gradient of a bias that BatchNorm cancels is zero, and PyTorch's is rounding noise.
     least = 0.01 * expected[0].norm()
     errors = [(a - b).norm() / b.norm().maximum(least) for a, b in zip(ours, expected, strict=True)]
@@ -69,7 +63,7 @@ def _error(workload: workloads.Workload, instance: workloads.Instance, device: s
 def _run_one(workload: workloads.Workload, device: str) -> Result:
     instance = workload.build(device)
     _dispatch.forget()
-    # TF32's own error is near the tolerance.
+    # TF32's rounding would give some of the pooling windows another winner.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         error = _error(workload, instance, device)
     times: tuple[float, ...] = ()

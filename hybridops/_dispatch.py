@@ -97,11 +97,10 @@ def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[floa
 
 def decide(
     question: Question, setting: str, index: int, start_search: Callable[[Any, str, int], Search]
-) -> Candidate:
-    """The winner among ways that the caller runs by itself, under the rules that hold for plans."""
+) -> Any:
+    """The answer of another search than that for plans, under the same rules."""
     key = question, setting, index, torch._C._get_deterministic_algorithms()
-    winner: Candidate = (_chosen.get(key) or _settle(key, start_search)).candidate
-    return winner
+    return _chosen.get(key) or _settle(key, start_search)
 
 
 def winners() -> dict[Question, Candidate]:

@@ -17,6 +17,11 @@ Tensors = Sequence[torch.Tensor | None]
 _WORKSPACE_ALIGNMENT = 256
 
 
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Copying to a 16-byte boundary costs less than narrow accesses would."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
 class Executable:
     """A plan on one device. Call it with the problem's operands and scalars, in their order."""
 
@@ -77,8 +82,7 @@ class Executable:
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         for place in self._wide_inputs:
             if pointers[place] % 16 and (tensor := tensors[place]) is not None:
-                # Copying to a 16-byte boundary costs less than narrow accesses would.
-                copy = tensor.clone()
+                copy = aligned(tensor)
                 tensors = [*tensors[:place], copy, *tensors[place + 1 :]]
                 pointers[place] = copy.data_ptr()
         if not self._native:

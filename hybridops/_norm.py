@@ -93,7 +93,7 @@ def backward(
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
-    statistics: Tensor,
+    statistics: Tensor | None,
     mask: Tensor | None,
     groups: int,
     frozen: bool,
@@ -103,7 +103,7 @@ def backward(
     prologue: Prologue | None = None,
 ) -> Results:
     """The gradients of x, weight, bias and residual; then of the prologue's weight and bias."""
-    slope: Slope = "input" if mask is None else "mask"
+    slope: Slope = "output" if statistics is None else "input" if mask is None else "mask"
     if residual is not None:
         slope, residual = "input_and_residual", laid_out_like(residual, x)
     gradients = (

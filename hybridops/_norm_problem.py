@@ -8,8 +8,9 @@ import torch
 from hybridops._plan import Operand, Role, divide_up
 
 # How backward learns the activation's slope: by recomputing it from the input, from one saved bit
-# for each element, or by recomputing it from the input and the saved residual.
-Slope = Literal["input", "mask", "input_and_residual"]
+# for each element, or by recomputing it from the input and the saved residual. With "output", x is
+# a ReLU's result, and there are no statistics.
+Slope = Literal["input", "mask", "input_and_residual", "output"]
 
 
 class NormProblem(NamedTuple):
@@ -69,6 +70,7 @@ class NormProblem(NamedTuple):
         forward = self.direction == "forward"
         saved: Role = "output" if forward else "input"
         mask = Operand(torch.uint8, divide_up(self.elements, 8), saved)
+        statistics = Operand(torch.float32, 2 * self.statistics, saved)
         shared = {
             "x": full("input"),
             "weight": per_channel(self.weight),
@@ -76,7 +78,7 @@ class NormProblem(NamedTuple):
             "residual": full(
                 "input", self.slope == "input_and_residual" or (forward and self.residual)
             ),
-            "statistics": Operand(torch.float32, 2 * self.statistics, saved),
+            "statistics": None if self.slope == "output" else statistics,
             "mask": mask if self.slope == "mask" else None,
         }
         prologue: dict[str, Operand | None] = {}

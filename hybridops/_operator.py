@@ -42,10 +42,9 @@ class Registered:
     def __init__(
         self, name: str, function: Callable[..., Results], arguments: str, results: int
     ) -> None:
-        def kernel(*inputs: Any) -> tuple[Tensor, ...]:
-            return tuple(
-                inputs[0].new_empty(0) if each is None else each for each in function(*inputs)
-            )
+        def kernel(*inputs: Any) -> Tensor | tuple[Tensor, ...]:
+            found = [inputs[0].new_empty(0) if each is None else each for each in function(*inputs)]
+            return found[0] if results == 1 else tuple(found)
 
         schema = f"({arguments}) -> ({', '.join(['Tensor'] * results)})"
         self.function = function
@@ -56,16 +55,16 @@ class Registered:
 
     def __call__(self, *inputs: Any) -> Results:
         if is_traced(inputs[0]) or is_traced(inputs[1]):
-            return _restore_absent(self.op(*inputs))
+            found = self.op(*inputs)
+            return (found,) if isinstance(found, Tensor) else _restore_absent(found)
         return self.function(*inputs)
 
 
-class StatefulOperator:
-    """An op whose inputs are x, the running mean and variance (or None), and then its others.
+class Operator:
+    """An op whose `forward` returns y, and then what it wants to save.
 
-    `forward(*inputs, in_place=False)` returns y, the next mean and variance if it did not write
-    them in place, and what it wants to save. Autograd is refused to a registered op that mutates.
-    `save(ctx, inputs, saved)` and `backward(ctx, grad_y)` are as in any autograd Function.
+    `save(ctx, inputs, results)` and `backward(ctx, grad_y)` are as in any autograd Function, but
+    the gradients may stop after the last tensor's.
     """
 
     def __init__(
@@ -75,26 +74,19 @@ class StatefulOperator:
         backward: Callable[[Any, Tensor], Results],
     ) -> None:
         def eager_forward(ctx: Any, *inputs: Any) -> Tensor | None:
-            y, _, _, *saved = forward.function(*inputs, in_place=True)
-            save(ctx, inputs, saved)
-            return y
+            results = self._run(*inputs)
+            save(ctx, inputs, results)
+            return results[0]
 
-        def set_up_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-            ctx.mark_non_differentiable(*output[1:])
+        def set_up_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            results = (output,) if isinstance(output, Tensor) else output
+            ctx.mark_non_differentiable(*results[1:])
             ctx.set_materialize_grads(False)
-            save(ctx, inputs, _restore_absent(output[3:]))
+            save(ctx, inputs, _restore_absent(results))
 
-        def padded_backward(
-            ctx: Any, grad_y: Tensor | None, *_: object
-        ) -> tuple[Tensor | None, ...]:
-            grad_x, *others = (None,) if grad_y is None else backward(ctx, grad_y)
-            return (
-                grad_x,
-                None,
-                None,
-                *others,
-                *[None] * (len(ctx.needs_input_grad) - 3 - len(others)),
-            )
+        def padded_backward(ctx: Any, grad_y: Tensor | None, *_: object) -> tuple[Any, ...]:
+            found = () if grad_y is None else backward(ctx, grad_y)
+            return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
         forward.op.register_autograd(padded_backward, setup_context=set_up_context)
         methods = {
@@ -105,21 +97,53 @@ class StatefulOperator:
         self._function: Any = type(f"Hybridops{name}", (torch.autograd.Function,), methods)
         self._forward = forward
 
+    def _run(self, *inputs: Any) -> Results:
+        return self._forward.function(*inputs)
+
     def __call__(self, recorded: bool, *inputs: Any) -> Tensor:
-        x, mean, var = inputs[:3]
         y: Any
-        if not is_traced(x) and (mean is None or (mean.is_contiguous() and var.is_contiguous())):
-            if recorded:
-                y = self._function.apply(*inputs)
-            else:
-                y = self._forward.function(*inputs, in_place=True)[0]
+        if is_traced(inputs[0]):
+            y = self._forward(*inputs)[0]
         else:
-            y, next_mean, next_var, *_ = self._forward.op(*inputs)
-            if next_mean.numel() != 0:
-                mean.copy_(next_mean)
-                var.copy_(next_var)
+            y = self._function.apply(*inputs) if recorded else self._run(*inputs)[0]
         result: Tensor = y
         return result
+
+
+class StatefulOperator(Operator):
+    """An op whose inputs are x, the running mean and variance (or None), and then its others.
+
+    Autograd is refused to a registered op that mutates. So unless `forward` is told `in_place`, it
+    returns the next mean and variance after y. `save` gets none of these three.
+    """
+
+    def __init__(
+        self,
+        forward: Registered,
+        save: Callable[[Any, Sequence[Any], Results], None],
+        backward: Callable[[Any, Tensor], Results],
+    ) -> None:
+        def past_statistics(ctx: Any, grad_y: Tensor) -> Results:
+            grad_x, *others = backward(ctx, grad_y)
+            return grad_x, None, None, *others
+
+        super().__init__(
+            forward, lambda ctx, inputs, saved: save(ctx, inputs, saved[3:]), past_statistics
+        )
+
+    def _run(self, *inputs: Any) -> Results:
+        return self._forward.function(*inputs, in_place=True)
+
+    def __call__(self, recorded: bool, *inputs: Any) -> Tensor:
+        x, mean, var = inputs[:3]
+        if not is_traced(x) and (mean is None or (mean.is_contiguous() and var.is_contiguous())):
+            return super().__call__(recorded, *inputs)
+        y: Tensor
+        y, next_mean, next_var, *_ = self._forward.op(*inputs)
+        if next_mean.numel() != 0:
+            mean.copy_(next_mean)
+            var.copy_(next_var)
+        return y
 
 
 def next_statistics(

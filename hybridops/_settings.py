@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,6 +51,17 @@ def autotune() -> bool:
 
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def allows_tf32(convolution: bool) -> bool:
+    """Torch's switch for convolutions, or that for matrix products."""
+    backends: Any = torch.backends
+    switch = backends.cudnn.conv if convolution else backends.cuda.matmul
+    return bool(switch.fp32_precision == "tf32")
+
+
+# What torch.compiler.assume_constant_result sets; calling that would import all of Dynamo.
+allows_tf32._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def cache_dir() -> Path:

@@ -1,6 +1,7 @@
 """Checks on tensor arguments, and the layouts that kernels read."""
 
 import numbers
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -19,37 +20,52 @@ def check_companion(name: str, tensor: Tensor, x: Tensor) -> None:
         raise RuntimeError(f"{name} is on {tensor.device}, but x is on {x.device}")
 
 
+def check_parameter(name: str, tensor: Tensor, x: Tensor) -> None:
+    check_companion(name, tensor, x)
+    if tensor.dtype != x.dtype and (tensor.dtype != torch.float32 or x.dtype == torch.float64):
+        also = " or float32" if x.dtype.itemsize < 4 else ""
+        raise RuntimeError(f"{name} is {tensor.dtype}, but must be x's {x.dtype}{also}")
+
+
 def check_per_channel(x: Tensor, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is None:
             continue
-        check_companion(name, tensor, x)
+        check_parameter(name, tensor, x)
         if tensor.dim() != 1 or tensor.shape[0] != x.shape[1]:
             raise RuntimeError(
                 f"{name} should contain {x.shape[1]} elements, one for each channel of x, "
                 f"but has shape {tuple(tensor.shape)}"
             )
-        if tensor.dtype != x.dtype and (tensor.dtype != torch.float32 or x.dtype == torch.float64):
-            also = " or float32" if x.dtype.itemsize < 4 else ""
-            raise RuntimeError(f"{name} is {tensor.dtype}, but must be x's {x.dtype}{also}")
 
 
-def conform_residual(residual: Tensor | None, x: Tensor) -> Tensor | None:
-    """Checks the residual, and gives it the shape and dtype of x."""
+def autocast(x: Tensor) -> Tensor:
+    """x as autocast would hand it to a convolution or a matrix product."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def conform_residual(
+    residual: Tensor | None, x: Tensor, shape: Sequence[int] | None = None
+) -> Tensor | None:
+    """Checks the residual, and gives it the dtype of x, and this shape or else that of x."""
     if residual is None:
         return None
     check_companion("residual", residual, x)
     if residual.dtype != x.dtype:
         residual = residual.to(x.dtype)
-    if residual.shape == x.shape:
+    shape = x.shape if shape is None else shape
+    if residual.shape == shape:
         return residual
-    pairs = zip(reversed(residual.shape), reversed(x.shape), strict=False)
+    pairs = zip(reversed(residual.shape), reversed(shape), strict=False)
     if residual.dim() > x.dim() or any(size != 1 and size != full for size, full in pairs):
         raise RuntimeError(
             f"residual has shape {tuple(residual.shape)}, which does not broadcast to "
-            f"x's {tuple(x.shape)}"
+            f"the result's {tuple(shape)}"
         )
-    return residual.expand_as(x)
+    return residual.expand(shape)
 
 
 def _is_channels_last(x: Tensor) -> bool:

@@ -7,9 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridops import _activations, _batch_norm, _conv_block, _group_norm
+from hybridops import _activations, _batch_norm, _conv_block, _group_norm, _separable_block
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "ConvTransposeNormPool2d", "GroupNorm"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "ConvTransposeNormPool2d",
+    "DepthwiseSeparableBlock1d",
+    "GroupNorm",
+]
 
 _CONVERTER = torch.nn.SyncBatchNorm.convert_sync_batchnorm.__code__
 
@@ -85,3 +92,17 @@ class ConvTransposeNormPool2d(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return _conv_block.forward(x, self.conv_transpose, self.batch_norm, self.group_norm)
+
+
+class DepthwiseSeparableBlock1d(torch.nn.Module):
+    """`x + project_back(gelu(depthwise(pointwise(x))))`: each a `Conv1d`, with "same" padding."""
+
+    def __init__(self, channels: int, expanded_channels: int, kernel_size: int) -> None:
+        super().__init__()
+        wide = expanded_channels
+        self.pointwise = torch.nn.Conv1d(channels, wide, 1)
+        self.depthwise = torch.nn.Conv1d(wide, wide, kernel_size, padding="same", groups=wide)
+        self.project_back = torch.nn.Conv1d(wide, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _separable_block.forward(x, self.pointwise, self.depthwise, self.project_back)

@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import tempfile
+import threading
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ if "HYBRIDOPS_BACKEND" in os.environ:
     os.environ["HYBRIDOPS_TEST_ONLY"] = os.environ.pop("HYBRIDOPS_BACKEND").strip().lower()
 
 import hybridops  # noqa: E402
-from hybridops import _dispatch, _executable  # noqa: E402
+from hybridops import _backends, _dispatch, _executable  # noqa: E402
 from parity import pairwise, product  # noqa: E402
 
 
@@ -31,6 +32,9 @@ def pytest_configure(config):
     if "HYBRIDOPS_CACHE_DIR" not in os.environ:
         folder = os.environ["HYBRIDOPS_CACHE_DIR"] = tempfile.mkdtemp(prefix="hybridops-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if HAS_GPU and not hasattr(config, "workerinput"):
+        # The workers would all wait for this build; it can run while they collect.
+        threading.Thread(target=_backends.runtime).start()
 
 
 def pytest_generate_tests(metafunc):
@@ -96,6 +100,11 @@ def _fresh_dispatcher():
     if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.fixture

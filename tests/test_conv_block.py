@@ -15,6 +15,9 @@ from hybridops.nn import ConvTransposeNormPool2d
 from hybridops.tune import timing
 from parity import DEVICE, DTYPES, LAYOUTS, assert_accurate, force_candidate, lay_out, sample
 
+# TF32's rounding would move the winners of windows.
+pytestmark = pytest.mark.usefixtures("full_precision")
+
 
 class Plain(torch.nn.Module):
     def __init__(self, *sizes, num_groups):
@@ -26,13 +29,6 @@ class Plain(torch.nn.Module):
     def forward(self, x):
         y = self.batch_norm(self.conv_transpose(x)).tanh()
         return self.group_norm(torch.nn.functional.max_pool2d(y, 2))
-
-
-@pytest.fixture(autouse=True)
-def _full_precision():
-    """TF32's rounding would move the winners of windows."""
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
 
 
 def pair(*sizes):
@@ -74,10 +70,10 @@ def assert_same(ours, expected):
     training=[True, False],
 )
 def test_every_route(backend, launches, monkeypatch, case):
-    offered = _convolution.routes
-    monkeypatch.setattr(
-        _convolution, "routes", lambda *sizes: (offered(*sizes) * 2)[case["rank"] :]
-    )
+    def choose(x, weight, geometry, setting):
+        return (_convolution.routes(x.shape, weight.shape, geometry) * 2)[case["rank"]]
+
+    monkeypatch.setattr(_convolution, "_choose", choose)
     block, plain = (each.train(case["training"]) for each in pair(*case["sizes"]))
     results = check(block, plain, sample((3, case["sizes"][0], 6, 7), layout=case["layout"]))
     for name in ("y", "gradient of x"):
@@ -188,7 +184,8 @@ def test_bad_input_changes_nothing(backend, shape, error, message):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_full_graph(backend, layout):
+def test_full_graph(monkeypatch, layout):
+    monkeypatch.setenv("HYBRIDOPS_BACKEND", "auto" if DEVICE == "cuda" else "triton")
     torch.compiler.reset()
     block, plain = pair()
     compiler = "inductor" if DEVICE == "cuda" else "aot_eager"
@@ -211,11 +208,14 @@ def test_export(backend, training):
 
 @pytest.mark.gpu
 def test_the_route_is_measured_once_and_without_side_effects(tuning, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     (block, plain), x = pair(), sample((3, 4, 6, 6))
     state = torch.cuda.get_rng_state()
     with hybridops.use_backend("cuda"):
         ours = step(block, x, lambda x: checkpoint(block, x, use_reentrant=False))
-        assert_same(ours, step(plain, x, lambda x: checkpoint(plain, x, use_reentrant=False)))
+        stock = step(plain, x, lambda x: checkpoint(plain, x, use_reentrant=False))
+        for name, expected in [*plain.named_buffers(), ("y", stock["y"])]:
+            torch.testing.assert_close(ours[name], expected, atol=1e-2, rtol=0)  # TF32
         assert torch.equal(torch.cuda.get_rng_state(), state)
         chosen = _dispatch.winners()
         _dispatch.forget()
@@ -227,13 +227,22 @@ def test_the_route_is_measured_once_and_without_side_effects(tuning, monkeypatch
 
 @pytest.mark.gpu
 def test_first_call_inside_a_capture(tuning, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     (block, plain), x = pair(), sample((3, 4, 6, 6))
     expected, graph = plain(x), torch.cuda.CUDAGraph()
     monkeypatch.setattr(timing.Timer, "__init__", None)
     with torch.cuda.graph(graph), torch.no_grad():
         y = block(x)
     graph.replay()
-    assert_same(y, expected)
+    torch.testing.assert_close(y, expected, atol=1e-2, rtol=0)  # TF32
+
+
+@pytest.mark.gpu
+def test_without_tf32_the_convolution_runs_as_torchs(tuning):
+    x, conv = sample((3, 4, 6, 6)), pair()[0].conv_transpose
+    y = _convolution.convolve(x, conv, "cuda")
+    assert y.is_contiguous()
+    assert torch.equal(y, torch.conv_transpose2d(x, conv.weight, padding=1))
 
 
 @pytest.mark.options(

@@ -13,6 +13,7 @@ import triton
 
 import test_pool
 from hybridops import _backends
+from hybridops._depthwise_problem import DepthwiseProblem
 from hybridops._layout_problem import LayoutProblem
 from hybridops._norm_problem import NormProblem, view_of
 from hybridops._norm_schedule import part_of
@@ -135,6 +136,11 @@ def representative_kernels(backend, device):
     problems += norm_problems((5, 3, 7), torch.float16, residual=True, activation="relu6")
     for shape, options in test_pool.LARGE_CASES:
         problems += pool_problems(shape, **options)
+    for direction, rows, width in itertools.product(
+        ("forward", "backward"), (False, True), (4, 70)
+    ):
+        sizes, dtypes = (8, 64, 999, rows, width, 2, 3, 3), [torch.bfloat16] * 4
+        problems.append(DepthwiseProblem(direction, *sizes, *dtypes, "silu"))
     problems += [LayoutProblem(4, 64, 289, torch.bfloat16)]
     problems += pool_problems((2, 6, 40, 40), window=(17, 3, 2), activation="silu")
     for activation, dtype in zip(ACTIVATIONS, itertools.cycle(DTYPES), strict=False):
@@ -151,7 +157,7 @@ def representative_kernels(backend, device):
                     form,
                     *(
                         (name, constants.get(name))
-                        for name in ("activation", "Index", "slope", "window_x")
+                        for name in ("activation", "Index", "slope", "window_x", "job", "taps")
                     ),
                 ]
                 traits = {(launch.kernel.name, each) for each in traits}
@@ -181,6 +187,8 @@ def test_kernels_compile(name, architecture):
         "norm_mask",
         "pool_forward",
         "pool_backward",
+        "depthwise_forward",
+        "depthwise_backward",
     }
 
 

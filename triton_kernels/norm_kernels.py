@@ -359,6 +359,8 @@ def read_gradient(
     gradient = read(grad_y, offset, valid, last_use)
     if config.slope == "mask":
         gradient = gate(read_mask(mask, area, start, length, config), gradient, config.activation)
+    elif config.slope == "output":
+        gradient = backpropagate(raw, gradient, config.activation)
     elif config.activation != "none":
         value = centred * scale + shift
         if config.slope == "input_and_residual":
@@ -440,12 +442,13 @@ def norm_backward(
         area, first, width = area_of(slab, member, channels, positions, run, part, config)
         channel = first + tl.arange(0, config.tile_channels)
         present = channel < first + width
-        mean = tl.load(
-            statistics + group_of(channel, parameters, config) * 2, mask=present, other=0.0
-        )
-        rstd = tl.load(
-            statistics + group_of(channel, parameters, config) * 2 + 1, mask=present, other=0.0
-        )
+        if statistics is None:
+            mean = tl.zeros([config.tile_channels], tl.float32)
+            rstd = mean + 1.0
+        else:
+            known = statistics + group_of(channel, parameters, config) * 2
+            mean = tl.load(known, mask=present, other=0.0)
+            rstd = tl.load(known + 1, mask=present, other=0.0)
         scale = parameter_or(1.0, weight, channel, present, parameters, config) * rstd
         shift = parameter_or(0.0, bias, channel, present, parameters, config)
         prologue = load_prologue(

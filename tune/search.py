@@ -3,12 +3,13 @@
 import functools
 import logging
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 
 from hybridops import _backends
 from hybridops._backends import Candidate
-from hybridops._executable import Executable
+from hybridops._executable import Executable, Tensors
 from hybridops._plan import BackendError, Operand, Problem, describe_device
 from hybridops.tune import cache
 from hybridops.tune.timing import Timer
@@ -34,7 +35,24 @@ def _scratch(operand: Operand, generator: torch.Generator) -> torch.Tensor:
     )
 
 
-def time_all(problem: Problem, loaded: Sequence[Executable]) -> dict[Candidate, float]:
+class Runnable(Protocol):
+    candidate: Candidate
+    device: torch.device
+
+    def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None: ...
+
+
+def time_all(problem: Problem, loaded: Sequence[Runnable]) -> dict[Candidate, float]:
+    """Times each on scratch tensors; none, if those do not fit."""
+    try:
+        with torch.cuda.device(loaded[0].device):
+            return _time_all(problem, loaded)
+    except torch.OutOfMemoryError:
+        _log.info("there is too little free memory to tune %s", problem)
+        return {}
+
+
+def _time_all(problem: Problem, loaded: Sequence[Runnable]) -> dict[Candidate, float]:
     generator = torch.Generator(loaded[0].device).manual_seed(0)
     tensors = [each and _scratch(each, generator) for each in problem.operands().values()]
     scalars = [_SCRATCH_SCALAR] * len(problem.scalars)
@@ -98,12 +116,7 @@ class PlanSearch:
         loaded = {each: found for each in self.offered if (found := self._load(each))}
         if not loaded:
             return None
-        try:
-            with torch.cuda.device(self.index):
-                times = time_all(problem, list(loaded.values()))
-        except torch.OutOfMemoryError:
-            _log.info("there is too little free memory to tune %s", problem)
-            return None
+        times = time_all(problem, list(loaded.values()))
         if not times:
             return None
         cache.save(problem, self.backends, device, times)

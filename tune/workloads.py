@@ -20,16 +20,12 @@ Model = Callable[..., Tensor]
 
 @dataclass(frozen=True)
 class Instance:
-    """Two models of the same inputs, with the same parameters.
-
-    `decided` marks the outputs whose gradient does not hang on a rounding in the convolution.
-    """
+    """Two models of the same inputs, with the same parameters."""
 
     ours: Model
     stock: Model
     inputs: tuple[Tensor, ...]
     parameters: tuple[Tensor, ...]
-    decided: Model | None = None
 
     @property
     def leaves(self) -> tuple[Tensor, ...]:
@@ -63,7 +59,8 @@ class Workload:
 
     def shrunk(self) -> "Workload":
         """Small enough for Triton's interpreter."""
-        return replace(self, shape=(2, min(self.shape[1], 64), 6, 6))
+        sizes = (8, 20) if len(self.shape) == 3 else (min(self.shape[1], 64), 6, 6)
+        return replace(self, shape=(2, *sizes))
 
 
 def _norm(
@@ -136,14 +133,36 @@ def _conv_block(workload: Workload, device: str) -> Instance:
     def stock(x: Tensor) -> Tensor:
         return _stock_tail(block.conv_transpose(x), block.batch_norm, block.group_norm)
 
-    @torch.no_grad()
-    def decided(x: Tensor) -> Tensor:
-        y = block.conv_transpose(x)
-        near_the_top = F.interpolate(F.max_pool2d(y, 2), scale_factor=2) - y < 0.01 * y.std()
-        return F.avg_pool2d(near_the_top.float(), 2) < 0.5
+    return Instance(block, stock, (workload.random_input(device),), tuple(block.parameters()))
 
-    inputs = (workload.random_input(device),)
-    return Instance(block, stock, inputs, tuple(block.parameters()), decided)
+
+def _depthwise(width: int, padding: str, workload: Workload, device: str) -> Instance:
+    _, channels, length = workload.shape
+    weight = torch.randn(channels, 1, width, device=device, dtype=workload.dtype) / width**0.5
+    bias, activation = torch.randn_like(weight[:, 0, 0]), workload.activation
+
+    def ours(x: Tensor) -> Tensor:
+        return hybridops.depthwise_conv1d(x, weight, bias, padding=padding, activation=activation)
+
+    def stock(x: Tensor) -> Tensor:
+        if padding == "causal":
+            y = F.conv1d(x, weight, bias, padding=width - 1, groups=channels)[..., :length]
+        else:
+            y = F.conv1d(x, weight, bias, padding=padding, groups=channels)
+        return activate(y, activation)
+
+    return Instance(ours, stock, (workload.random_input(device),), (weight, bias))
+
+
+def _separable(workload: Workload, device: str) -> Instance:
+    block = hybridops.nn.DepthwiseSeparableBlock1d(workload.shape[1], 4 * workload.shape[1], 9)
+    block.to(device, workload.dtype)
+
+    def stock(x: Tensor) -> Tensor:
+        y: Tensor = block.project_back(F.gelu(block.depthwise(block.pointwise(x))))
+        return x + y
+
+    return Instance(block, stock, (workload.random_input(device),), tuple(block.parameters()))
 
 
 def _resnet(name: str, channels: int, size: int, residual: bool = False) -> Workload:
@@ -171,6 +190,13 @@ WORKLOADS = (
     _diffusion("gn-nhwc-512", 4, 128, 512),
     Workload("tail", (512, 128, 34, 34), _FP32, False, _tail, crossings=(1.25, 3.5)),
     Workload("convt-block", (512, 64, 32, 32), _FP32, False, _conv_block, crossings=None),
+    Workload("dw-9-gelu", (32, 1024, 2048), _FP32, False, partial(_depthwise, 9, "same"), "gelu"),
+    Workload("dw-31", (64, 512, 1000), _BF16, False, partial(_depthwise, 31, "same")),
+    Workload(
+        "dw-4-causal", (8, 4096, 2048), _BF16, False, partial(_depthwise, 4, "causal"), "silu"
+    ),
+    Workload("separable-fp32", (32, 256, 2048), _FP32, False, _separable, crossings=None),
+    Workload("separable-bf16", (32, 256, 2048), _BF16, False, _separable, crossings=None),
 )
 
 

@@ -1,0 +1,47 @@
+"""The Problem of a matrix product."""
+
+from typing import NamedTuple
+
+import torch
+
+from hybridops._plan import Operand
+
+
+class GemmProblem(NamedTuple):
+    """`batch` times activation(left @ right + addend + bias), of `rows` by `columns`.
+
+    The factors are dense and row-major, or `transposed`. A `shared` one serves the whole batch.
+    """
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    left_transposed: bool
+    right_transposed: bool
+    left_shared: bool
+    dtype: torch.dtype
+    output: torch.dtype
+    addend: bool
+    bias: bool
+    activation: str | None
+    tf32: bool
+
+    @property
+    def family(self) -> str:
+        return "gemm"
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        return ()
+
+    def operands(self) -> dict[str, Operand | None]:
+        lefts = 1 if self.left_shared else self.batch
+        result = Operand(self.output, self.batch * self.rows * self.columns, wide=True)
+        return {
+            "left": Operand(self.dtype, lefts * self.rows * self.depth, wide=True),
+            "right": Operand(self.dtype, self.batch * self.depth * self.columns, wide=True),
+            "addend": result if self.addend else None,
+            "bias": Operand(self.output, self.columns, wide=True) if self.bias else None,
+            "result": result._replace(role="output"),
+        }

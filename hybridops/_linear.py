@@ -1,0 +1,198 @@
+"""`linear` and `pointwise_conv1d`: their checks, their compositions, and their gradients.
+
+Both are one op, which projects the channels of an (N, C) or a contiguous (N, C, L) tensor.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybridops import _dispatch, _gemm, _norm, _operator
+from hybridops._activations import activate, check_activation
+from hybridops._operator import Results
+from hybridops._settings import allows_tf32
+from hybridops._tensors import (
+    autocast,
+    check_input,
+    check_parameter,
+    conform_residual,
+    dense,
+    in_layout,
+)
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    convolution: bool,
+    setting: str,
+) -> Results:
+    """An activation is for (N, C) without a residual, and only ReLU has a gradient here."""
+    tf32 = allows_tf32(convolution)
+    if x.dim() == 2:
+        bias = None if bias is None else bias.to(x.dtype)
+        return (_gemm.matmul(x, weight.mT, tf32, setting, residual, bias, activation),)
+    y = _gemm.matmul(weight, x, tf32, setting, residual)
+    if bias is None:
+        return (y,)
+    # An epilogue's bias would run along the positions.
+    return _norm.forward(y, None, None, None, bias, None, 0, True, 0, 0, None, False, setting)[:1]
+
+
+def _weight_gradient(grad_y: Tensor, x: Tensor, tf32: bool, setting: str) -> Tensor:
+    if x.dim() == 2:
+        return _gemm.matmul(grad_y.mT, x, tf32, setting)
+    outputs, (inputs, length) = grad_y.shape[1], x.shape[1:]
+    # One product for each sample, unless those would be larger than copies of the factors.
+    if outputs * inputs <= length * (outputs + inputs):
+        each = _gemm.matmul(grad_y, x.mT, tf32, setting, dtype=torch.float32)
+        return each.sum(0).to(x.dtype)
+    return _weight_gradient(grad_y.mT.flatten(0, 1), x.mT.flatten(0, 1), tf32, setting)
+
+
+def _backward(
+    grad_y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rectified: Tensor | None,
+    wanted: Sequence[bool],
+    convolution: bool,
+    setting: str,
+) -> Results:
+    """`rectified` is the output, if it passed a ReLU."""
+    tf32, grad_y, grad_bias = allows_tf32(convolution), grad_y.contiguous(), None
+    if rectified is not None:
+        tensors = grad_y, rectified.contiguous(), None, bias, None, None, None
+        gated, _, grad_bias, _ = _norm.backward(*tensors, 0, True, "relu", False, setting)
+        assert gated is not None
+        grad_y = gated
+    elif bias is not None and wanted[2]:
+        grad_bias = grad_y.sum((0, 2)[: x.dim() - 1], dtype=bias.dtype)
+    factors = (grad_y, weight) if x.dim() == 2 else (weight.mT, grad_y)
+    return (
+        _gemm.matmul(*factors, tf32, setting) if wanted[0] else None,
+        _weight_gradient(grad_y, x, tf32, setting) if wanted[1] else None,
+        grad_bias,
+    )
+
+
+def _compose(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.to(x.dtype)
+    return F.linear(x, weight, bias) if x.dim() == 2 else F.conv1d(x, weight[..., None], bias)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
+    ctx.save_for_backward(*inputs[:3], results[0] if inputs[4] == "relu" else None)
+    ctx.options = inputs[5:]
+
+
+def _gradients(ctx: Any, grad_y: Tensor) -> Results:
+    (*inputs, rectified), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    if torch.is_grad_enabled():
+        gated = grad_y if rectified is None else grad_y.masked_fill(rectified <= 0, 0)
+        gradients: Results = _operator.differentiate(_compose, inputs, gated)
+    else:
+        gradients = _registered_backward(grad_y, *inputs, rectified, list(wanted[:3]), *ctx.options)
+    return *gradients, grad_y if wanted[3] else None
+
+
+_registered_backward = _operator.Registered(
+    "project_backward",
+    _backward,
+    "Tensor grad_y, Tensor x, Tensor weight, Tensor? bias, Tensor? rectified, bool[] wanted, "
+    "bool convolution, str setting",
+    results=3,
+)
+_registered_forward = _operator.Registered(
+    "project",
+    _forward,
+    "Tensor x, Tensor weight, Tensor? bias, Tensor? residual, str? activation, bool convolution, "
+    "str setting",
+    results=1,
+)
+_project = _operator.Operator(_registered_forward, _save, _gradients)
+
+
+def _check(x: Tensor, channels: int, weight: Tensor, bias: Tensor | None, *ending: int) -> None:
+    check_parameter("weight", weight, x)
+    if weight.dim() < 2 or weight.shape[1] != channels or weight.shape[2:] not in ((), ending):
+        raise RuntimeError(
+            f"weight has shape {tuple(weight.shape)}, but must be (outputs, {channels}) for x of "
+            f"shape {tuple(x.shape)}"
+        )
+    if bias is not None:
+        check_parameter("bias", bias, x)
+        if bias.shape != weight.shape[:1]:
+            raise RuntimeError(
+                f"bias should contain {weight.shape[0]} elements, one for each row of weight, "
+                f"but has shape {tuple(bias.shape)}"
+            )
+
+
+def _fits_epilogue(activation: str | None, x: Tensor, recorded: bool) -> bool:
+    """cuBLASLt's GELU is the tanh form, good for 16 bits, and loses what its gradient needs."""
+    if activation == "gelu_tanh":
+        # A traced program may yet be differentiated.
+        return x.dtype != torch.float32 and not recorded and not _operator.is_traced(x)
+    return activation in (None, "relu")
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+) -> Tensor:
+    """Computes `activation(x @ weight.T + bias)` for x of shape (*, inputs)."""
+    check_input(x)
+    if x.dim() == 0:
+        raise RuntimeError("x must have at least one dimension")
+    x = autocast(x)
+    _check(x, x.shape[-1], weight, bias)
+    check_activation(activation)
+    setting, weight = _dispatch.kernel_setting(x), weight.to(x.dtype)
+    if setting is None or x.numel() == 0 or weight.numel() == 0:
+        return activate(F.linear(x, weight, None if bias is None else bias.to(x.dtype)), activation)
+
+    rows, recorded = x.reshape(-1, x.shape[-1]), _operator.wants_gradient(x, weight, bias)
+    if _fits_epilogue(activation, x, recorded):
+        y = _project(recorded, rows, weight, bias, None, activation, False, setting)
+    else:
+        recorded = _operator.wants_gradient(x, weight)
+        y = _project(recorded, rows, weight, None, None, None, False, setting)
+        y = _norm.normalize(y, None, None, None, bias, None, 0, True, 0.0, 0.0, activation, setting)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+def pointwise_conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, residual: Tensor | None = None
+) -> Tensor:
+    """Computes `conv1d(x, weight, bias) + residual` for x of shape (N, C, L) or (C, L).
+
+    weight is (outputs, C, 1) or (outputs, C). The result keeps x's memory order.
+    """
+    check_input(x)
+    if x.dim() == 2:
+        return pointwise_conv1d(x[None], weight, bias, residual=residual)[0]
+    if x.dim() != 3:
+        raise RuntimeError(f"x must be (N, C, L), but has shape {tuple(x.shape)}")
+    x = dense(autocast(x))
+    (batch, channels, length), channels_last = x.shape, not x.is_contiguous()
+    _check(x, channels, weight, bias, 1)
+    outputs = weight.shape[0]
+    residual = conform_residual(residual, x, (batch, outputs, length))
+    setting, weight = _dispatch.kernel_setting(x), weight.to(x.dtype).flatten(1)
+    if setting is None or x.numel() == 0 or weight.numel() == 0:
+        y = F.conv1d(x, weight[..., None], None if bias is None else bias.to(x.dtype))
+        return in_layout(y if residual is None else y + residual, channels_last)
+
+    recorded = _operator.wants_gradient(x, weight, bias, residual)
+    if not channels_last and length > 1:
+        return _project(recorded, x, weight, bias, residual, None, True, setting)
+    residual = None if residual is None else residual.mT.flatten(0, 1)
+    y = _project(recorded, x.mT.flatten(0, 1), weight, bias, residual, None, True, setting)
+    return y.view(batch, length, outputs).mT

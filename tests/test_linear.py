@@ -1,0 +1,224 @@
+"""Parity of linear and pointwise_conv1d with float64, and how they use cuBLASLt."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import hybridops
+from hybridops import _dispatch, _gemm, linear, pointwise_conv1d
+from hybridops.cuda import gemm, runtime
+from hybridops.tune import timing
+from norm_cases import STOCK_ACTIVATIONS, widened
+from parity import (
+    ACTIVATIONS,
+    DEVICE,
+    DTYPES,
+    LAYOUTS,
+    assert_accurate,
+    clear_of_kinks,
+    compare,
+    lay_out,
+    sample,
+    vector,
+)
+
+pytestmark = pytest.mark.usefixtures("full_precision")
+
+
+def stock_linear(x, weight, bias=None, activation=None):
+    y = F.linear(x.clone(), weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    return STOCK_ACTIVATIONS[activation](y)
+
+
+def stock_pointwise(x, weight, bias=None, residual=None):
+    y = stock_linear(x.mT, weight.flatten(1), bias).mT
+    return y if residual is None else y + residual
+
+
+def parameters_for(inputs, outputs, dtype, parameters="same"):
+    dtype = torch.float32 if parameters == "float32" else dtype
+    found = {"weight": vector((outputs, inputs), dtype) / inputs**0.5}
+    return found if parameters == "no bias" else found | {"bias": vector(outputs, dtype)}
+
+
+def assert_on_cublas():
+    assert DEVICE == "cpu" or "cublas" in {each.backend for each in _dispatch.winners().values()}
+
+
+@pytest.mark.options(
+    activation=ACTIVATIONS,
+    dtype=DTYPES,
+    sizes=[((2, 16, 64), 32), ((7, 13), 5), ((24,), 1)],
+    parameters=["float32", "same", "no bias"],
+)
+def test_linear(backend, launches, case):
+    (shape, outputs), dtype, activation = case["sizes"], case["dtype"], case["activation"]
+    arguments = {"x": vector(shape, dtype), "activation": activation}
+    arguments |= parameters_for(shape[-1], outputs, dtype, case["parameters"])
+    before = stock_linear(**widened(arguments) | {"activation": None})
+    gradient = clear_of_kinks(torch.randn_like(before), before, activation).to(dtype)
+    compare(linear, stock_linear, arguments, gradient)
+    assert backend == "auto" or {each.candidate.backend for each in launches} <= {backend}
+    assert_on_cublas()
+    exact = stock_linear(**widened(arguments))
+    assert_accurate(linear(**arguments), stock_linear(**arguments), exact, "without gradients")
+
+
+@pytest.mark.options(
+    sizes=[((3, 16, 64), 24), ((2, 5, 37), 3), ((9, 40, 3), 32), ((4, 8, 1), 8)],
+    dtype=DTYPES,
+    layout=LAYOUTS,
+    residual=[None, *LAYOUTS],
+    parameters=["float32", "same", "no bias"],
+)
+def test_pointwise(backend, case):
+    (shape, outputs), dtype, layout = case["sizes"], case["dtype"], case["layout"]
+    arguments = {"x": sample(shape, dtype, layout)}
+    arguments |= parameters_for(shape[1], outputs, dtype, case["parameters"])
+    arguments["weight"] = arguments["weight"][..., None]
+    result = shape[0], outputs, shape[2]
+    if case["residual"]:
+        arguments["residual"] = sample(result, dtype, case["residual"])
+    y = compare(pointwise_conv1d, stock_pointwise, arguments, vector(result, dtype))["y"]
+    assert lay_out(y, layout).data_ptr() == y.data_ptr()
+    assert_on_cublas()
+
+
+def test_views_and_the_empty_batch(backend):
+    memory = vector(1000, torch.float16)
+    arguments = {"weight": memory[3:131].view(8, 16), "bias": memory[201:209]}
+    for x in (
+        memory[1:65].view(4, 16),
+        memory[:64].view(16, 4).T,
+        memory[:128].view(4, 32)[:, 16:],
+    ):
+        compare(linear, stock_linear, arguments | {"x": x}, memory[0].expand(4, 8))
+    weight = arguments["weight"].clone().requires_grad_()
+    (
+        linear(memory[:0].view(0, 16), weight).sum()
+        + pointwise_conv1d(memory[:0].view(0, 16, 3), weight).sum()
+    ).backward()
+    assert not weight.grad.any()
+
+
+def force_algorithm(monkeypatch, rank):
+    def guess(search):
+        return [*search.offered.values()][rank % len(search.offered)]
+
+    monkeypatch.setattr(_gemm._AlgorithmSearch, "guess", guess)
+    _dispatch.forget()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "tf32"), [*((each, False) for each in DTYPES), (DTYPES[0], True)]
+)
+@pytest.mark.parametrize("activation", ["relu", "gelu_tanh"])
+def test_nan_comes_out_of_every_epilogue(monkeypatch, dtype, tf32, activation):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", tf32)
+    for rows, inputs, outputs in (
+        (1, 64, 64),
+        (7, 13, 5),
+        (16, 8192, 32),
+        (64, 66, 18),
+        (2048, 784, 400),
+    ):
+        x = vector((rows, inputs), dtype)
+        x[-1, 5] = torch.nan
+        for rank in range(8):
+            force_algorithm(monkeypatch, rank)
+            y = linear(x, **parameters_for(inputs, outputs, dtype), activation=activation)
+            assert y[-1].isnan().sum() == y.isnan().sum() == outputs, (rows, rank)
+
+
+def test_second_derivative_through_relu(backend):
+    arguments = {"x": vector((6, 8)), "activation": "relu"} | parameters_for(8, 5, torch.float32)
+    leaves, results = [arguments[name].requires_grad_() for name in ("x", "weight", "bias")], []
+    for op in (linear, stock_linear):
+        first = torch.autograd.grad(op(**arguments).sin().sum(), leaves, create_graph=True)
+        results.append(torch.autograd.grad(sum(each.square().sum() for each in first), leaves))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("convolutions", [False, True])
+@pytest.mark.parametrize("products", [False, True])
+def test_each_op_follows_its_own_tf32_switch(monkeypatch, convolutions, products):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", convolutions)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", products)
+    x, weight = vector((256, 256)), vector((256, 256))
+    exact, before = x.double() @ weight.double().T, x @ weight.T
+    for y, allowed in (
+        (linear(x, weight), products),
+        (pointwise_conv1d(x.T, weight).T, convolutions),
+    ):
+        error = (y - exact).norm() / exact.norm()
+        assert 1e-5 < error < 1e-3 if allowed else error < 1e-6
+    assert torch.equal(x @ weight.T, before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_algorithm(monkeypatch, dtype, layout):
+    arguments = {"x": sample((3, 136, 4000), dtype, layout)} | parameters_for(136, 72, dtype)
+    arguments["residual"] = gradient = sample((3, 72, 4000), dtype, layout)
+    for rank in range(8):
+        force_algorithm(monkeypatch, rank)
+        first, second = (
+            compare(pointwise_conv1d, stock_pointwise, arguments, gradient) for _ in "12"
+        )
+        assert all(map(torch.equal, first.values(), second.values()))
+
+
+@pytest.mark.gpu
+def test_the_algorithm_is_tuned_once_for_each_version(tuning, monkeypatch):
+    x = vector((256, 256))
+    expected, chosen = linear(x, x), _dispatch.winners()
+    _dispatch.forget()
+    monkeypatch.setattr(timing.Timer, "__init__", None)
+    assert torch.equal(linear(x, x), expected)
+    assert _dispatch.winners() == chosen
+    _dispatch.forget()
+    monkeypatch.setattr(gemm, "version", lambda: 1)
+    with pytest.raises(TypeError, match="NoneType"):
+        linear(x, x)
+
+
+@pytest.mark.parametrize("op", [linear, pointwise_conv1d])
+def test_autocast(backend, op):
+    x, weight = vector((2, 8, 8)).requires_grad_(), vector((4, 8)).requires_grad_()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        y = op(x, weight, weight[:, 0])
+    assert torch.equal(y, op(x.bfloat16(), weight.bfloat16(), weight[:, 0]))
+    assert {each.dtype for each in torch.autograd.grad(y.sum(), (x, weight))} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "message"),
+    [
+        (linear, {"weight": (4, 7)}, r"weight has shape \(4, 7\)"),
+        (linear, {"weight": (4, 8, 1)}, "weight has shape"),
+        (linear, {"bias": (5,)}, "bias should contain 4"),
+        (pointwise_conv1d, {"weight": (4, 8, 3)}, "weight has shape"),
+        (pointwise_conv1d, {"residual": (2, 8, 8)}, "residual has shape"),
+        (pointwise_conv1d, {"x": (2, 8, 8, 1)}, r"x must be \(N, C, L\)"),
+    ],
+)
+def test_bad_arguments(op, change, message):
+    shapes = {"x": (2, 8, 8), "weight": (4, 8)} | change
+    with hybridops.use_backend("triton"), pytest.raises(RuntimeError, match=message):
+        op(**{name: vector(shape) for name, shape in shapes.items()})
+
+
+def test_enumerations_are_those_of_the_headers():
+    folder = runtime._driver_headers()
+    names = "cublasLt.h", "cublas_api.h", "library_types.h"
+    if not all((folder / name).is_file() for name in names):
+        pytest.skip("needs cuBLAS's headers beside cuda.h, as in torch's CUDA 13 wheels")
+    text = "".join((folder / name).read_text() for name in names)
+    declared = {name: int(value) for name, value in re.findall(r"(\w+) *= *(\d+),", text)}
+    assert gemm.ENUMERATIONS.items() <= declared.items()
+    assert gemm.version() // 10_000 == int(torch.version.cuda.partition(".")[0])
