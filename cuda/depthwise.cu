@@ -348,15 +348,6 @@ class depthwise_backward : Column<Config> {
 #pragma unroll 1
     for (Offset first = begin - behind; first < end + ahead; first += Config::lanes) {
       const Offset counted = first + lane(), following = counted - ahead;
-      if (Config::prefetches && !idle && counted + Config::lanes < end) {
-        const Index next = counted + Config::lanes;
-        const auto input =
-            this->template locate<true>(next / arguments.strips, next % arguments.strips);
-        const auto output =
-            this->template locate<false>(next / arguments.strips, next % arguments.strips);
-        if (input.has(0)) prefetch_to_l2(arguments.x + input.origin);
-        if (output.has(0)) prefetch_to_l2(arguments.grad_y + output.origin);
-      }
       if (!idle && counted >= 0 && counted < min(end + ahead, all)) {
         pass_activation(counted, slot, counted >= begin && counted < end);
       }

@@ -37,8 +37,6 @@ class DepthwiseConfig(NamedTuple):
     vector: int = 1
     part: int = 1
     blocks_per_multiprocessor: int = 1
-    threads: int = _THREADS
-    prefetches: bool = False
 
     def __str__(self) -> str:
         if not self.strip:
@@ -89,39 +87,45 @@ def _columns(problem: DepthwiseProblem, config: DepthwiseConfig) -> int:
     return min(wanted, power_of_two_above(problem.channels // config.vector))
 
 
-def _fitted(problem: DepthwiseProblem, strip: int, vector: int, part: int) -> DepthwiseConfig:
-    """With as many blocks on a multiprocessor as its registers allow."""
-    config = DepthwiseConfig(strip, vector, part)
+def _resident(problem: DepthwiseProblem, strip: int, vector: int) -> int:
+    """As many blocks on a multiprocessor as a generous count of their registers allows."""
     held = problem.width + 2 * strip + min(problem.width, 8)
     if problem.direction == "backward":
         held += problem.width + strip
-    registers = 24 + held * _owned(problem, config)
-    return config._replace(blocks_per_multiprocessor=min(max(512 // registers, 2), 8))
+    registers = 24 + held * (vector if problem.channels_last else 1)
+    return min(max(512 // registers, 2), 8)
+
+
+def _shapes(problem: DepthwiseProblem) -> list[tuple[int, int]]:
+    """Strips and vectors, best guess first."""
+    widest, forward = 16 // problem.dtype.itemsize, problem.direction == "forward"
+    if problem.channels_last:
+        most = math.gcd(problem.channels, widest, power_of_two_below(36 // problem.width))
+        vectors = sorted({max(most // 2, 1), min(most, 4)})
+        sizes = range(8, 33 if forward else 17)
+        return [(s, v) for v in vectors for s in (16, 8, 4) if s * v in sizes][:3]
+    strips = (16, 8) if problem.width > 16 else (widest, 2 * widest)[:: 1 if forward else -1]
+    return [(strip, widest) for strip in strips]
 
 
 def configs(problem: DepthwiseProblem, device: Device) -> list[DepthwiseConfig]:
-    frame, widest = _frame(problem), 16 // problem.dtype.itemsize
+    frame = _frame(problem)
     reach = frame.spacing * (problem.width - 1)
     if problem.width > _MAX_TAPS or max(reach, frame.lead) > _MAX_REACH or frame.step > _MAX_STEP:
         return [DepthwiseConfig()]
-    forward = problem.direction == "forward"
-    if problem.channels_last:
-        most = math.gcd(problem.channels, widest, power_of_two_below(36 // problem.width))
-        vectors = {most, max(most // 2, 1)} if forward else {max(most // 2, 1), min(most, 4)}
-        shapes = [(s, v) for v in sorted(vectors) for s in (16, 8, 4) if 8 <= s * v <= 32]
-    else:
-        strips = (16, 8) if problem.width > 16 else (8, widest) if widest < 8 else (8, 16)
-        shapes = [(strip, widest) for strip in strips]
+    blocks = [(*shape, _resident(problem, *shape)) for shape in _shapes(problem)]
+    # Where arithmetic sets the pace, a few more blocks are worth their spills.
+    strip, vector, resident = blocks[0]
+    blocks.append((strip, vector, resident + 1 + resident // 4))
 
     found = []
-    for strip, vector in shapes:
-        sequences, strips_each = _strips(problem, DepthwiseConfig(strip, vector))
-        strips_in_all = problem.batch * sequences * strips_each * problem.channels
+    for strip, vector, resident in blocks:
+        config = DepthwiseConfig(strip, vector, 1, resident)
+        threads = problem.batch * math.prod(_strips(problem, config)) * problem.channels
         # Longer parts pay for loading the weights, as long as they leave enough threads.
-        longest = strips_in_all // (vector if problem.channels_last else 1)
-        longest = max(longest // (1024 * device.multiprocessors), 1)
-        parts = ((8, 2, 1) if problem.width > 8 else (2, 1, 8)) if forward else (16, 8, 4, 32)
-        found += [_fitted(problem, strip, vector, min(part, longest)) for part in parts]
+        longest = max(threads // (_owned(problem, config) * 512 * device.multiprocessors), 1)
+        parts = (4, 2, 8) if problem.direction == "forward" else (16, 4, 64)
+        found += [config._replace(part=min(part, longest)) for part in parts]
     return list(dict.fromkeys(found))
 
 
@@ -173,19 +177,18 @@ def _strip_plan(
 
     def launch(blocks: int, shared_bytes: int = 0) -> Step:
         name, resident = f"depthwise_{problem.direction}", config.blocks_per_multiprocessor
-        shape = blocks, config.threads
+        shape = blocks, _THREADS
         return Step("depthwise", name, *shape, constants, arguments, resident, shared_bytes)
 
     if problem.direction == "forward":
         arguments["part"] = config.part
         parts = divide_up(problem.batch * residues, config.part)
-        return [launch(divide_up(parts * strips * problem.channels // owned, config.threads))], {}
+        return [launch(divide_up(parts * strips * problem.channels // owned, _THREADS))], {}
 
     columns = _columns(problem, config)
-    lanes, reach = config.threads // columns, frame.spacing * (problem.width - 1)
+    lanes, reach = _THREADS // columns, frame.spacing * (problem.width - 1)
     behind, ahead = (divide_up(max(n, 0), config.strip) for n in (reach - frame.lead, frame.lead))
     constants |= {"columns": columns, "lanes": lanes, "behind": behind, "ahead": ahead}
-    constants["prefetches"] = config.prefetches
     # A part and the strips on either side of it should just fill their turns.
     turns = max(config.part, divide_up(4 * (behind + ahead), lanes))
     in_all = problem.batch * residues * strips

@@ -2,43 +2,79 @@
 
 import functools
 import logging
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from hybridops import _backends, _dispatch
+from hybridops import _backends, _dispatch, _norm
 from hybridops._activations import activate
+from hybridops._backends import Candidate
+from hybridops._executable import Tensors
 from hybridops._gemm_problem import GemmProblem
-from hybridops._plan import BackendError, describe_device
+from hybridops._plan import BackendError, Operand, describe_device
 from hybridops.tune import cache, search
 
 _log = logging.getLogger("hybridops")
 
 
+class _Apart(NamedTuple):
+    def __str__(self) -> str:
+        return "product, then ReLU"
+
+
+class _ProductThenRelu:
+    def __init__(self, problem: GemmProblem, setting: str, index: int) -> None:
+        self.candidate, self.device = Candidate("cublas", _Apart()), torch.device("cuda", index)
+        self._plain, self._setting = problem._replace(activation=None), setting
+
+    def __call__(self, tensors: Tensors, scalars: Sequence[float] = ()) -> None:
+        _dispatch.decide(self._plain, self._setting, self.device.index, _AlgorithmSearch)(tensors)
+        assert tensors[-1] is not None
+        _norm.finish_product(tensors[-1].view(-1, self._plain.columns), None, "relu", self._setting)
+
+
 class _AlgorithmSearch:
-    """The backend setting has no bearing on it, so all settings share one winner."""
+    """The ReLU of some algorithms turns NaN into 0, so one may only win after it has been tried."""
 
     def __init__(self, problem: GemmProblem, setting: str, index: int) -> None:
         from hybridops.cuda import gemm
 
         self.problem, self.index = problem, index
-        self.offered = {each.candidate: each for each in gemm.products(problem, index)}
-        if not self.offered:
+        ways: list[search.Runnable] = [*gemm.products(problem, index)]
+        if problem.activation == "relu":
+            ways.insert(0, _ProductThenRelu(problem, setting, index))
+        if not ways:
             raise BackendError(f"cuBLASLt has no algorithm for {problem}")
+        self.offered = {each.candidate: each for each in ways}
 
-    def recall(self) -> Any:
+    def recall(self) -> search.Runnable | None:
         device = describe_device(self.index)
         winner = cache.load(self.problem, ["cublas"], device, list(self.offered))
-        return winner and self.offered[winner]
+        return None if winner is None else self.offered[winner]
 
-    def guess(self) -> Any:
+    def guess(self) -> search.Runnable:
         return next(iter(self.offered.values()))
 
-    def tune(self) -> Any:
-        times = search.time_all(self.problem, list(self.offered.values()))
-        if not times:
+    def keeps_nan(self, way: search.Runnable) -> bool:
+        def filled(operand: Operand) -> Tensor:
+            value = torch.nan if operand.role == "input" else 0
+            return torch.full((operand.elements,), value, dtype=operand.dtype, device=way.device)
+
+        try:
+            *inputs, result = (each and filled(each) for each in self.problem.operands().values())
+            way((*inputs, result), ())
+            return result is not None and bool(result.isnan().all())
+        except torch.OutOfMemoryError:
+            return False
+
+    def tune(self) -> search.Runnable | None:
+        ways = list(self.offered.values())
+        if self.problem.activation == "relu":
+            ways[1:] = filter(self.keeps_nan, ways[1:])
+        if not (times := search.time_all(self.problem, ways)):
             return None
         cache.save(self.problem, ["cublas"], describe_device(self.index), times)
         return self.offered[min(times, key=times.__getitem__)]

@@ -39,10 +39,10 @@ def _forward(
         bias = None if bias is None else bias.to(x.dtype)
         return (_gemm.matmul(x, weight.mT, tf32, setting, residual, bias, activation),)
     y = _gemm.matmul(weight, x, tf32, setting, residual)
-    if bias is None:
-        return (y,)
-    # An epilogue's bias would run along the positions.
-    return _norm.forward(y, None, None, None, bias, None, 0, True, 0, 0, None, False, setting)[:1]
+    if bias is not None:
+        # An epilogue's bias would run along the positions.
+        _norm.finish_product(y, bias, None, setting)
+    return (y,)
 
 
 def _weight_gradient(grad_y: Tensor, x: Tensor, tf32: bool, setting: str) -> Tensor:

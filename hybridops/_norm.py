@@ -67,9 +67,10 @@ def forward(
     setting: str,
     in_place: bool = False,
     prologue: Prologue | None = None,
+    overwrites: bool = False,
 ) -> Results:
     x = dense(x)
-    y = torch.empty_like(x)
+    y = x if overwrites else torch.empty_like(x)
     statistics = x.new_empty(
         (x.shape[0] * groups if groups else x.shape[1], 2), dtype=torch.float32
     )
@@ -85,6 +86,12 @@ def forward(
     earlier = prologue[:3] if prologue else ()
     _dispatch.run(problem, setting, (*inputs, y, *state, *earlier), (eps, momentum))
     return y, *updated, statistics, mask
+
+
+def finish_product(y: Tensor, bias: Tensor | None, activation: str | None, setting: str) -> None:
+    """Adds a bias to the channels of a fresh, dense tensor and activates it, in place."""
+    tensors = y, None, None, None, bias, None
+    forward(*tensors, 0, True, 0.0, 0.0, activation, False, setting, overwrites=True)
 
 
 def backward(

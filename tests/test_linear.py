@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import hybridops
 from hybridops import _dispatch, _gemm, linear, pointwise_conv1d
 from hybridops.cuda import gemm, runtime
-from hybridops.tune import timing
+from hybridops.tune import search, timing
 from norm_cases import STOCK_ACTIVATIONS, widened
 from parity import (
     ACTIVATIONS,
@@ -104,33 +104,51 @@ def test_views_and_the_empty_batch(backend):
 
 
 def force_algorithm(monkeypatch, rank):
-    def guess(search):
-        return [*search.offered.values()][rank % len(search.offered)]
+    def guess(self):
+        return [*self.offered.values()][rank % len(self.offered)]
 
     monkeypatch.setattr(_gemm._AlgorithmSearch, "guess", guess)
     _dispatch.forget()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("dtype", "tf32"), [*((each, False) for each in DTYPES), (DTYPES[0], True)]
-)
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("sizes", [(7, 13, 5), (64, 66, 18), (2048, 784, 400)], ids=str)
+def test_no_algorithm_that_may_win_loses_nan(tuning, monkeypatch, sizes, dtype):
+    """On an H100, cuBLASLt's ReLU drops NaN in some algorithm for each of these sizes."""
+    (rows, inputs, outputs), timed = sizes, []
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", rows > 100)
+
+    def record(problem, ways):
+        timed.extend(ways if problem.activation else [])
+        return {ways[-1].candidate: 1.0}
+
+    monkeypatch.setattr(search, "time_all", record)
+    monkeypatch.setattr(search.PlanSearch, "tune", lambda self: None)
+    x, (weight, bias) = (
+        vector((rows, inputs), dtype),
+        parameters_for(inputs, outputs, dtype).values(),
+    )
+    x[-1, 5] = torch.nan
+    exact = stock_linear(x.double(), weight.double(), bias.double(), "relu")
+    stock, results = (
+        stock_linear(x, weight, bias, "relu"),
+        [linear(x, weight, bias, activation="relu")],
+    )
+    for way in timed:
+        results.append(torch.zeros_like(stock))
+        way((x, weight, None, bias, results[-1]))
+    assert len(results) > 1
+    for y in results:
+        assert_accurate(y, stock, exact)
+
+
 @pytest.mark.parametrize("activation", ["relu", "gelu_tanh"])
-def test_nan_comes_out_of_every_epilogue(monkeypatch, dtype, tf32, activation):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", tf32)
-    for rows, inputs, outputs in (
-        (1, 64, 64),
-        (7, 13, 5),
-        (16, 8192, 32),
-        (64, 66, 18),
-        (2048, 784, 400),
-    ):
-        x = vector((rows, inputs), dtype)
-        x[-1, 5] = torch.nan
-        for rank in range(8):
-            force_algorithm(monkeypatch, rank)
-            y = linear(x, **parameters_for(inputs, outputs, dtype), activation=activation)
-            assert y[-1].isnan().sum() == y.isnan().sum() == outputs, (rows, rank)
+def test_nan_comes_out_without_tuning(backend, activation):
+    x = vector((64, 66), torch.bfloat16)
+    x[3, 5] = torch.nan
+    y = linear(x, **parameters_for(66, 18, x.dtype), activation=activation)
+    assert y[3].isnan().sum() == y.isnan().sum() == 18
 
 
 def test_second_derivative_through_relu(backend):

@@ -297,7 +297,7 @@ def depthwise_backward(
                 if config.held < config.taps:
                     found = correlate(zeros, counted, taps, shift, turn * ROUND, ROUND, config)
                     store_sums(target, turn * ROUND, found, ROUND, True, config)
-                else:
+                elif config.rounds > 0:
                     tap_sums = correlate(
                         tap_sums, counted, taps, shift, turn * ROUND, ROUND, config
                     )
