@@ -14,6 +14,7 @@ from hybridops._depthwise_problem import DepthwiseProblem
 from hybridops._operator import Results
 from hybridops._tensors import (
     autocast,
+    autocast_parameter,
     check_input,
     check_parameter,
     check_per_channel,
@@ -176,7 +177,8 @@ def depthwise_conv1d(
         raise RuntimeError(
             f"x must be (N, C, L) with C and L of at least 1, but has shape {tuple(x.shape)}"
         )
-    x = autocast(x)
+    x, weight = autocast(x), autocast_parameter(weight)
+    bias, input_bias = autocast_parameter(bias), autocast_parameter(input_bias)
     check_parameter("weight", weight, x)
     channels = x.shape[1]
     well_formed = weight.dim() == 2 or (weight.dim() == 3 and weight.shape[1] == 1)

@@ -14,10 +14,24 @@ from hybridops._activations import activate
 from hybridops._backends import Candidate
 from hybridops._executable import Tensors
 from hybridops._gemm_problem import GemmProblem
-from hybridops._plan import BackendError, Operand, describe_device
+from hybridops._plan import Operand, describe_device
 from hybridops.tune import cache, search
 
 _log = logging.getLogger("hybridops")
+
+
+@functools.cache
+def _products(problem: GemmProblem, index: int) -> Sequence[search.Runnable]:
+    """There are none without a GPU or the host runtime, or if cuBLASLt proposes no algorithm."""
+    if index < 0 or _backends.runtime() is None:
+        return ()
+    from hybridops.cuda import gemm
+
+    try:
+        return gemm.products(problem, index)
+    except RuntimeError as error:
+        _log.info("cuBLASLt cannot run %s: %s", problem, error)
+        return ()
 
 
 class _Apart(NamedTuple):
@@ -40,14 +54,10 @@ class _AlgorithmSearch:
     """The ReLU of some algorithms turns NaN into 0, so one may only win after it has been tried."""
 
     def __init__(self, problem: GemmProblem, setting: str, index: int) -> None:
-        from hybridops.cuda import gemm
-
         self.problem, self.index = problem, index
-        ways: list[search.Runnable] = [*gemm.products(problem, index)]
+        ways = list(_products(problem, index))
         if problem.activation == "relu":
             ways.insert(0, _ProductThenRelu(problem, setting, index))
-        if not ways:
-            raise BackendError(f"cuBLASLt has no algorithm for {problem}")
         self.offered = {each.candidate: each for each in ways}
 
     def recall(self) -> search.Runnable | None:
@@ -80,18 +90,6 @@ class _AlgorithmSearch:
         return self.offered[min(times, key=times.__getitem__)]
 
 
-@functools.cache
-def _has_cublas() -> bool:
-    """Without it, torch's own cuBLAS calls stand in."""
-    from hybridops.cuda import gemm
-
-    try:
-        return _backends.runtime() is not None and gemm.version() > 0
-    except RuntimeError as error:
-        _log.info("matrix products go through torch: %s", error)
-        return False
-
-
 def _dense(matrix: Tensor) -> tuple[Tensor, bool]:
     """The matrix as it lies in memory, and whether that is its transpose."""
     if not matrix.is_contiguous() and matrix.mT.is_contiguous():
@@ -113,7 +111,17 @@ def matmul(
     shape, dtype = (*right.shape[:-2], left.shape[-2], right.shape[-1]), dtype or left.dtype
     if isinstance(left, FakeTensor):
         return left.new_empty(shape, dtype=dtype)
-    if not left.is_cuda or not _has_cublas():
+
+    sizes = shape[0] if right.dim() == 3 else 1, shape[-2], shape[-1], left.shape[-1]
+    (first, left_transposed), (second, right_transposed) = _dense(left), _dense(right)
+    layout = left_transposed, right_transposed, left.dim() < right.dim()
+    epilogue = addend is not None, bias is not None, activation
+    tf32 = tf32 and left.dtype == torch.float32
+    problem = GemmProblem(*sizes, *layout, left.dtype, dtype, *epilogue, tf32)
+    index = left.get_device()
+    least = problem._replace(activation=None) if activation == "relu" else problem
+    if not _products(least, index):
+        # Torch's own cuBLAS calls stand in.
         with torch.autocast(left.device.type, enabled=False):
             result = left.to(dtype) @ right.to(dtype)
             for term in (addend, bias):
@@ -121,13 +129,6 @@ def matmul(
             return activate(result, activation).contiguous()
 
     result = left.new_empty(shape, dtype=dtype)
-    sizes = shape[0] if right.dim() == 3 else 1, shape[-2], shape[-1], left.shape[-1]
-    (left, left_transposed), (right, right_transposed) = _dense(left), _dense(right)
-    layout = left_transposed, right_transposed, left.dim() < right.dim()
-    epilogue = addend is not None, bias is not None, activation
-    tf32 = tf32 and left.dtype == torch.float32
-    problem = GemmProblem(*sizes, *layout, left.dtype, dtype, *epilogue, tf32)
     terms = (None if each is None else each.contiguous() for each in (addend, bias))
-    product = _dispatch.decide(problem, setting, left.get_device(), _AlgorithmSearch)
-    product((left, right, *terms, result))
+    _dispatch.decide(problem, setting, index, _AlgorithmSearch)((first, second, *terms, result))
     return result

@@ -16,6 +16,7 @@ from hybridops._operator import Results
 from hybridops._settings import allows_tf32
 from hybridops._tensors import (
     autocast,
+    autocast_parameter,
     check_input,
     check_parameter,
     conform_residual,
@@ -151,7 +152,7 @@ def linear(
     check_input(x)
     if x.dim() == 0:
         raise RuntimeError("x must have at least one dimension")
-    x = autocast(x)
+    x, weight, bias = autocast(x), autocast_parameter(weight), autocast_parameter(bias)
     _check(x, x.shape[-1], weight, bias)
     check_activation(activation)
     setting, weight = _dispatch.kernel_setting(x), weight.to(x.dtype)
@@ -180,7 +181,7 @@ def pointwise_conv1d(
         return pointwise_conv1d(x[None], weight, bias, residual=residual)[0]
     if x.dim() != 3:
         raise RuntimeError(f"x must be (N, C, L), but has shape {tuple(x.shape)}")
-    x = dense(autocast(x))
+    x, weight, bias = dense(autocast(x)), autocast_parameter(weight), autocast_parameter(bias)
     (batch, channels, length), channels_last = x.shape, not x.is_contiguous()
     _check(x, channels, weight, bias, 1)
     outputs = weight.shape[0]

@@ -2,9 +2,12 @@
 
 import numbers
 from collections.abc import Sequence
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
+
+_Parameter = TypeVar("_Parameter", bound=Tensor | None)
 
 
 def check_input(x: Tensor, name: str = "x") -> None:
@@ -45,6 +48,13 @@ def autocast(x: Tensor) -> Tensor:
     if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
         return x.to(torch.get_autocast_dtype(kind))
     return x
+
+
+def autocast_parameter(parameter: _Parameter) -> _Parameter:
+    """Kernels read float32 as it is, so only the other 16-bit type needs a cast."""
+    if isinstance(parameter, Tensor) and parameter.dtype in (torch.float16, torch.bfloat16):
+        return cast(_Parameter, autocast(parameter))
+    return parameter
 
 
 def conform_residual(

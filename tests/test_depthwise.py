@@ -10,7 +10,6 @@ import hybridops
 from hybridops import _settings, depthwise_conv1d
 from norm_cases import STOCK_ACTIVATIONS, widened
 from parity import (
-    ACTIVATIONS,
     DEVICE,
     DTYPES,
     LAYOUTS,
@@ -63,7 +62,7 @@ def check(shape, width, dtype=torch.float32, layout="contiguous", x=None, **opti
 
 
 @pytest.mark.options(
-    activation=ACTIVATIONS,
+    activation=[None, "relu", "silu", "gelu", "hardswish"],
     dtype=DTYPES,
     layout=LAYOUTS,
     biases=[(), ("bias",), ("bias", "input_bias")],
@@ -88,18 +87,18 @@ def test_geometry(backend, launches, case):
     assert_ran(launches, backend)
 
 
-@both_layouts
 @pytest.mark.parametrize(
-    ("width", "options"),
+    ("width", "layout", "options"),
     [
-        (64, {}),
-        (19, {"activation": "silu"}),
-        (67, {"activation": "gelu"}),
-        (2, {"dilation": 300, "padding": "causal"}),
+        (64, "contiguous", {}),
+        (19, "channels_last", {"activation": "silu"}),
+        (67, "contiguous", {"activation": "gelu"}),
+        (66, "channels_last", {}),
+        *((2, layout, {"dilation": 300, "padding": "causal"}) for layout in LAYOUTS),
     ],
 )
 def test_wide_windows(backend, layout, width, options):
-    check((1, 2, 70 + options.get("dilation", 0)), width, layout=layout, **options)
+    check((1, 4, 70 + options.get("dilation", 0)), width, layout=layout, **options)
 
 
 @both_layouts

@@ -192,7 +192,7 @@ def test_every_algorithm(monkeypatch, dtype, layout):
 
 
 @pytest.mark.gpu
-def test_the_algorithm_is_tuned_once_for_each_version(tuning, monkeypatch):
+def test_the_algorithm_is_tuned_once_for_each_version(tuning, monkeypatch, request):
     x = vector((256, 256))
     expected, chosen = linear(x, x), _dispatch.winners()
     _dispatch.forget()
@@ -200,18 +200,41 @@ def test_the_algorithm_is_tuned_once_for_each_version(tuning, monkeypatch):
     assert torch.equal(linear(x, x), expected)
     assert _dispatch.winners() == chosen
     _dispatch.forget()
+    _gemm._products.cache_clear()
+    request.addfinalizer(_gemm._products.cache_clear)
     monkeypatch.setattr(gemm, "version", lambda: 1)
     with pytest.raises(TypeError, match="NoneType"):
         linear(x, x)
 
 
+@pytest.mark.gpu
+@pytest.mark.xdist_group("huge")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_more_than_two_to_the_31_elements(layout):
+    """Every sample is the same, and small integers make every sum exact."""
+    if torch.cuda.mem_get_info()[0] < 32 << 30:
+        pytest.skip("needs 32 GiB of free GPU memory")
+    one, weight = (
+        torch.randint(-2, 3, shape, device=DEVICE).half() for shape in ((1, 64, 512), (8, 64))
+    )
+    one = lay_out(one, layout)
+    x = one.new_empty_strided((70_000, 64, 512), one.stride()).copy_(one).requires_grad_()
+    y = pointwise_conv1d(x, weight, weight[:, 0])
+    expected = stock_pointwise(one, weight, weight[:, 0])
+    assert (y == expected).all()
+    (grad_x,) = torch.autograd.grad(y, x, y.detach().sign())
+    assert (grad_x == weight.T @ expected.sign()).all()
+
+
 @pytest.mark.parametrize("op", [linear, pointwise_conv1d])
-def test_autocast(backend, op):
-    x, weight = vector((2, 8, 8)).requires_grad_(), vector((4, 8)).requires_grad_()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autocast(backend, op, dtype):
+    x, weight = vector((2, 8, 8), dtype).requires_grad_(), vector((4, 8), dtype).requires_grad_()
     with torch.autocast(DEVICE, torch.bfloat16):
         y = op(x, weight, weight[:, 0])
-    assert torch.equal(y, op(x.bfloat16(), weight.bfloat16(), weight[:, 0]))
-    assert {each.dtype for each in torch.autograd.grad(y.sum(), (x, weight))} == {torch.float32}
+    bias = weight[:, 0] if dtype == torch.float32 else weight[:, 0].bfloat16()
+    assert torch.equal(y, op(x.bfloat16(), weight.bfloat16(), bias))
+    assert {each.dtype for each in torch.autograd.grad(y.sum(), (x, weight))} == {dtype}
 
 
 @pytest.mark.parametrize(

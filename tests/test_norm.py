@@ -7,7 +7,7 @@ import torch
 
 import hybridops
 from norm_cases import arguments_for, check_case, check_norm
-from parity import ACTIVATIONS, DTYPES, LAYOUTS, assert_ran, force_candidate, sample
+from parity import ACTIVATIONS, DEVICE, DTYPES, LAYOUTS, assert_ran, force_candidate, sample
 
 
 @pytest.mark.options(
@@ -112,6 +112,7 @@ def test_every_candidate(monkeypatch, launches, name, shape, options):
     check_every_candidate(monkeypatch, launches, name, shape, **options)
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, test_every_candidate covers this")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     ("shape", "mode"),
