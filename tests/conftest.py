@@ -48,6 +48,16 @@ def _case_name(case):
     return "-".join(names).replace("torch.", "").replace(" ", "")
 
 
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        config.hook.pytest_deselected(
+            items=[item for item in items if item.get_closest_marker("full")]
+        )
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    # A long test that starts last keeps all other workers waiting.
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU, and there is none")

@@ -82,6 +82,7 @@ def as_git_url(checkout):
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.long
 def test_installed_package_runs_the_demo(checkout, tmp_path, package):
     site = tmp_path / "site"
     pip_install(package(checkout), site)

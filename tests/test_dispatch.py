@@ -105,6 +105,7 @@ with hybridops.use_backend("cuda"):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("missing", "used"), [(["CXX"], "{'triton'}"), (["CXX", "CC"], "set()")])
+@pytest.mark.long
 def test_without_compilers(tmp_path, missing, used):
     compilers = dict.fromkeys(missing, "no-such-compiler")
     output = run_python(FALLBACK, HYBRIDOPS_CACHE_DIR=tmp_path, **compilers).splitlines()
@@ -151,6 +152,7 @@ def test_first_call_inside_a_capture(backend, tuning, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cuda", "triton"])
+@pytest.mark.long
 def test_streams_graphs_and_repeats_give_the_same_bits(monkeypatch, launches, name):
     """Every candidate, on two streams at once, with a graph replay on a third."""
     x = sample((67, 264, 55, 55), torch.bfloat16, "channels_last")

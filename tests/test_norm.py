@@ -89,25 +89,32 @@ MASKED = {"residual": True, "activation": "relu"}
 # Between them these are offered every kind of configuration; test_plans.py holds them to it.
 LARGE_CASES = [
     ((61, 200, 28, 30), MASKED),
-    ((9, 3, 700, 500), FP16 | {"activation": "silu"}),
     ((40, 6, 56, 56), {"activation": "hardswish"}),
-    ((50, 520, 7, 7), BF16 | ROWS | MASKED),
     ((67, 264, 55, 55), BF16 | ROWS | {"activation": "relu"}),
     ((33, 24, 57, 57), ROWS | MASKED | {"activation": "leaky_relu"}),
     ((100, 600, 7, 7), BF16 | MASKED),
     ((21, 72, 45, 45), ROWS | {"mode": "eval", "residual": True, "activation": "gelu"}),
     ((11, 320, 48, 48), BF16 | {"mode": 32, "activation": "silu"}),
     ((11, 960, 20, 20), BF16 | ROWS | {"mode": 32, "activation": "silu"}),
-    ((3, 128, 300, 300), FP16 | ROWS | MASKED | {"mode": 32}),
-    ((1, 128, 400, 400), {"mode": 32, "residual": True, "activation": "tanh"}),
     ((3000, 64, 2, 2), {"mode": 16}),
     ((1500, 64, 6, 6), ROWS | {"mode": 8}),
+]
+MORE_LARGE_CASES = [
+    ((9, 3, 700, 500), FP16 | {"activation": "silu"}),
+    ((50, 520, 7, 7), BF16 | ROWS | MASKED),
+    ((3, 128, 300, 300), FP16 | ROWS | MASKED | {"mode": 32}),
+    ((1, 128, 400, 400), {"mode": 32, "residual": True, "activation": "tanh"}),
 ]
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["cuda", "triton"])
-@pytest.mark.parametrize(("shape", "options"), LARGE_CASES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [*LARGE_CASES, *(pytest.param(*each, marks=pytest.mark.full) for each in MORE_LARGE_CASES)],
+    ids=str,
+)
 def test_every_candidate(monkeypatch, launches, name, shape, options):
     check_every_candidate(monkeypatch, launches, name, shape, **options)
 

@@ -24,6 +24,9 @@ from test_norm import LARGE_CASES
 
 H100 = GPUS[1]
 TRITON_TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
+without_a_gpu = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="for machines without a GPU; here the kernels run"
+)
 
 
 def norm_problems(shape, dtype=torch.float32, layout=None, mode="train", **options):
@@ -176,9 +179,9 @@ def compile_representatives(backend, architecture):
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 @pytest.mark.parametrize("name", ["cuda", "triton"])
+@pytest.mark.long
+@without_a_gpu
 def test_kernels_compile(name, architecture):
-    if torch.cuda.is_available():
-        pytest.skip("cross-compiling is for machines without a GPU; here the kernels run")
     code = f"import test_plans; test_plans.compile_representatives({name!r}, {architecture})"
     compiled = set(run_python(code, TRITON_INTERPRET=None).split())
     assert compiled >= {
@@ -200,6 +203,7 @@ def write_cubins(folder):
             file.write_bytes(_backends.binary(plan.launches[-1].kernel, 90).cubin)
 
 
+@without_a_gpu
 def test_accesses_are_sixteen_bytes_wide(tmp_path):
     run_python(
         f"import test_plans; test_plans.write_cubins({str(tmp_path)!r})", TRITON_INTERPRET=None
@@ -213,6 +217,7 @@ def test_accesses_are_sixteen_bytes_wide(tmp_path):
         assert not re.search(r"(LDG|STG)\S*\.U16", code), file.name
 
 
+@without_a_gpu
 def test_the_runtime_builds_without_a_toolkit(tmp_path):
     runtime.build(tmp_path)
     headers = [Path(word) for word in (tmp_path / "runtime.d").read_text().split() if "/" in word]

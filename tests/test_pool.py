@@ -191,6 +191,7 @@ LARGE_CASES = [
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cuda", "triton"])
 @pytest.mark.parametrize(("shape", "options"), LARGE_CASES, ids=str)
+@pytest.mark.long
 def test_every_candidate(monkeypatch, launches, name, shape, options):
     for rank in itertools.count():
         exhausted = force_candidate(monkeypatch, name, rank)

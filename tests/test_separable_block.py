@@ -87,6 +87,7 @@ def test_a_hook_is_never_passed_over():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.long
 def test_full_graph_and_export(launches, layout):
     torch.compiler.reset()
     (block, plain), name = pair(), "auto" if DEVICE == "cuda" else "triton"
@@ -122,5 +123,6 @@ print("same")
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_a_process_whose_first_product_is_inside_a_capture():
     assert run_python(CAPTURE, HYBRIDOPS_AUTOTUNE=1).split() == ["same"]

@@ -47,6 +47,7 @@ COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"
 
 
 @pytest.mark.parametrize(("layout", "dynamic"), [("contiguous", True), ("channels_last", False)])
+@pytest.mark.long
 def test_full_graph(backend, launches, models, layout, dynamic):
     model, twin = models
     compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend=COMPILER)

@@ -147,6 +147,7 @@ triton.compile = compiler._compile = runtime.build = timing.Timer.__init__ = for
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_eight_cold_processes_then_a_warm_one(folder):
     cold = [start_python("-c", STEP, HYBRIDOPS_AUTOTUNE=1) for _ in range(8)]
     assert all(map(output_of, cold))
