@@ -8,7 +8,7 @@
 #include "sweep.cuh"
 
 // Where backward learns the activation's slope.
-enum class Slope { input, mask, input_and_residual, output };
+enum class Slope { input, mask, input_and_residual, output, one };
 
 template <class Config>
 struct NormArguments : Extents<typename Config::Index> {
@@ -244,7 +244,9 @@ struct Backward {
   // While reducing, the thread's Sums. While applying, what they take away from the gradient.
   float plain[channels], projected[channels];
 
-  __device__ auto source(int stream) const { return stream ? arguments.grad_y : arguments.x; }
+  __device__ auto source(int stream) const {
+    return stream && Config::slope != Slope::one ? arguments.grad_y : arguments.x;
+  }
 
   __device__ void describe(int slot, bool) {
     const Index channel = first_channel + slot, group = arguments.group_of(channel);
@@ -333,7 +335,8 @@ struct Backward {
       }
       put_back(i, Data::pack(gated));
       // With fixed statistics, the input's gradient waits for no sum.
-      if constexpr (Config::frozen) write(scaled, Data::pack(gated), offset(i));
+      if constexpr (Config::frozen && Config::slope != Slope::one)
+        write(scaled, Data::pack(gated), offset(i));
     }
   }
 
@@ -403,6 +406,7 @@ template <class Config>
 struct Untiled : Config {
   static constexpr Stage stage = Stage::finish;
   static constexpr Activation activation = Activation::none;
+  static constexpr Slope slope = Slope::input;
   static constexpr bool planar = true, unfolded = false, has_prologue = false;
   static constexpr int vector = Config::values_per_position, columns = 1;
 };

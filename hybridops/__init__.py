@@ -3,9 +3,11 @@
 from hybridops import nn
 from hybridops._batch_norm import batch_norm
 from hybridops._batch_norm_pool import batch_norm_max_pool2d, batch_norm_pool_group_norm
+from hybridops._bernoulli import bernoulli_nll
 from hybridops._depthwise import depthwise_conv1d
 from hybridops._group_norm import group_norm
 from hybridops._linear import linear, pointwise_conv1d
+from hybridops._reparameterize import reparameterize
 from hybridops._settings import use_backend
 
 __version__ = "0.1.0"
@@ -13,10 +15,12 @@ __all__ = [
     "batch_norm",
     "batch_norm_max_pool2d",
     "batch_norm_pool_group_norm",
+    "bernoulli_nll",
     "depthwise_conv1d",
     "group_norm",
     "linear",
     "nn",
     "pointwise_conv1d",
+    "reparameterize",
     "use_backend",
 ]

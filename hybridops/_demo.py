@@ -19,6 +19,8 @@ _SHOWN = (
     "convt-block",
     "dw-4-causal",
     "separable-bf16",
+    "nll",
+    "vae-small",
 )
 # Relative to the norm of PyTorch's float32 result. One rounding at ReLU's kink flips a whole
 # gradient, which outweighs the arithmetic; the parity suite avoids that, and is much stricter.

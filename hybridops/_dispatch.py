@@ -62,34 +62,38 @@ def _has_backend(setting: str, index: int) -> bool:
 _has_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _uncovered(x: torch.Tensor, setting: str) -> str | None:
+def _uncovered(x: torch.Tensor, name: str, setting: str) -> str | None:
     if x.dtype not in DTYPES:
-        return f"x is {x.dtype}, and the kernels take float32, bfloat16 and float16"
+        return f"{name} is {x.dtype}, and the kernels take float32, bfloat16 and float16"
     if not x.is_cuda and not (x.is_cpu and setting == "triton" and _settings.interpreting()):
         hint = " (with TRITON_INTERPRET=1 it runs CPU tensors)" if setting == "triton" else ""
-        return f"x is on {x.device}, and the kernels need a CUDA device{hint}"
+        return f"{name} is on {x.device}, and the kernels need a CUDA device{hint}"
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "the kernels support neither torch.func transforms nor forward-mode autograd"
     return None
 
 
-def kernel_setting(x: torch.Tensor) -> str | None:
+def kernel_setting(x: torch.Tensor, name: str = "x") -> str | None:
     """The backend setting to run kernels under, or None to run the PyTorch composition."""
     setting = _settings.backend()
     if setting == "torch":
         return None
-    if cause := _uncovered(x, setting):
+    if cause := _uncovered(x, name, setting):
         if setting == "auto":
             return None
         raise BackendError(f"the {setting} backend cannot run this call: {cause}")
     return setting if not x.is_cuda or _has_backend(setting, x.device.index) else None
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    return type(tensor) is not torch.Tensor and isinstance(tensor, FakeTensor)
+
+
 def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[float] = ()) -> None:
     """Runs the problem on the device of the first tensor. Fake tensors need no launch."""
     first = tensors[0]
     assert first is not None
-    if type(first) is not torch.Tensor and isinstance(first, FakeTensor):
+    if is_fake(first):
         return
     key = problem, setting, first.get_device(), torch._C._get_deterministic_algorithms()
     (_chosen.get(key) or _choose(key))(tensors, scalars)

@@ -75,7 +75,7 @@ def _backward(
         assert gated is not None
         grad_y = gated
     elif bias is not None and wanted[2]:
-        grad_bias = grad_y.sum((0, 2)[: x.dim() - 1], dtype=bias.dtype)
+        grad_bias = _norm.bias_gradient(grad_y, bias, setting)
     factors = (grad_y, weight) if x.dim() == 2 else (weight.mT, grad_y)
     return (
         _gemm.matmul(*factors, tf32, setting) if wanted[0] else None,

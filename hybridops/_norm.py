@@ -94,6 +94,15 @@ def finish_product(y: Tensor, bias: Tensor | None, activation: str | None, setti
     forward(*tensors, 0, True, 0.0, 0.0, activation, False, setting, overwrites=True)
 
 
+def bias_gradient(grad_y: Tensor, bias: Tensor, setting: str) -> Tensor:
+    """The sum of a dense tensor over all but its channels, in the dtype of the bias."""
+    grad_bias = bias.new_empty(bias.shape)
+    problem = _problem("backward", grad_y, None, bias, None, 0, True, None, False, "one", None)
+    tensors = {"x": grad_y, "bias": bias.contiguous(), "grad_bias": grad_bias}
+    _dispatch.run(problem, setting, [tensors.get(name) for name in problem.operands()])
+    return grad_bias
+
+
 def backward(
     grad_y: Tensor,
     x: Tensor,

@@ -9,8 +9,9 @@ from hybridops._plan import Operand, Role, divide_up
 
 # How backward learns the activation's slope: by recomputing it from the input, from one saved bit
 # for each element, or by recomputing it from the input and the saved residual. With "output", x is
-# a ReLU's result, and there are no statistics.
-Slope = Literal["input", "mask", "input_and_residual", "output"]
+# a ReLU's result, and there are no statistics. With "one", x is the gradient itself, and
+# backward only sums it for the bias.
+Slope = Literal["input", "mask", "input_and_residual", "output", "one"]
 
 
 class NormProblem(NamedTuple):
@@ -78,7 +79,7 @@ class NormProblem(NamedTuple):
             "residual": full(
                 "input", self.slope == "input_and_residual" or (forward and self.residual)
             ),
-            "statistics": None if self.slope == "output" else statistics,
+            "statistics": None if self.slope in ("output", "one") else statistics,
             "mask": mask if self.slope == "mask" else None,
         }
         prologue: dict[str, Operand | None] = {}
@@ -106,8 +107,8 @@ class NormProblem(NamedTuple):
         return (
             shared
             | {
-                "grad_y": full("input"),
-                "grad_x": full("output"),
+                "grad_y": full("input", self.slope != "one"),
+                "grad_x": full("output", self.slope != "one"),
                 "grad_weight": per_channel(self.weight, "output"),
                 "grad_bias": per_channel(self.bias, "output"),
                 "grad_residual": full("output", self.residual),

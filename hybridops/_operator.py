@@ -5,7 +5,7 @@ Whatever traces gets the registered op, whose fake kernel is the real one withou
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -61,31 +61,34 @@ class Registered:
 
 
 class Operator:
-    """An op whose `forward` returns y, and then what it wants to save.
+    """An op whose `forward` returns so many `outputs`, and then what it wants to save.
 
-    `save(ctx, inputs, results)` and `backward(ctx, grad_y)` are as in any autograd Function, but
-    the gradients may stop after the last tensor's.
+    `save(ctx, inputs, results)` and `backward(ctx, *gradients)` are as in any autograd Function,
+    but the gradients may stop after the last tensor's. An output that was not used gets None.
     """
 
     def __init__(
         self,
         forward: Registered,
         save: Callable[[Any, Sequence[Any], Results], None],
-        backward: Callable[[Any, Tensor], Results],
+        backward: Callable[..., Results],
+        outputs: int = 1,
     ) -> None:
-        def eager_forward(ctx: Any, *inputs: Any) -> Tensor | None:
+        def eager_forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
             results = self._run(*inputs)
+            ctx.set_materialize_grads(outputs == 1)
             save(ctx, inputs, results)
-            return results[0]
+            return tuple(results[:outputs])
 
         def set_up_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             results = (output,) if isinstance(output, Tensor) else output
-            ctx.mark_non_differentiable(*results[1:])
+            ctx.mark_non_differentiable(*results[outputs:])
             ctx.set_materialize_grads(False)
             save(ctx, inputs, _restore_absent(results))
 
-        def padded_backward(ctx: Any, grad_y: Tensor | None, *_: object) -> tuple[Any, ...]:
-            found = () if grad_y is None else backward(ctx, grad_y)
+        def padded_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
+            given = gradients[:outputs]
+            found = () if all(each is None for each in given) else backward(ctx, *given)
             return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
         forward.op.register_autograd(padded_backward, setup_context=set_up_context)
@@ -100,14 +103,17 @@ class Operator:
     def _run(self, *inputs: Any) -> Results:
         return self._forward.function(*inputs)
 
-    def __call__(self, recorded: bool, *inputs: Any) -> Tensor:
-        y: Any
+    def outputs(self, recorded: bool, *inputs: Any) -> Sequence[Tensor]:
+        """What was saved may follow them."""
+        found: Any
         if is_traced(inputs[0]):
-            y = self._forward(*inputs)[0]
+            found = self._forward(*inputs)
         else:
-            y = self._function.apply(*inputs) if recorded else self._run(*inputs)[0]
-        result: Tensor = y
-        return result
+            found = self._function.apply(*inputs) if recorded else self._run(*inputs)
+        return cast("Sequence[Tensor]", found)
+
+    def __call__(self, recorded: bool, *inputs: Any) -> Tensor:
+        return self.outputs(recorded, *inputs)[0]
 
 
 class StatefulOperator(Operator):

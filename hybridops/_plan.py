@@ -15,7 +15,7 @@ class BackendError(RuntimeError):
 
 
 class Operand(NamedTuple):
-    """A dense buffer that a plan is given. A `wide` one starts on a 16-byte boundary."""
+    """A buffer that a plan is given, with any gaps. A `wide` one starts on a 16-byte boundary."""
 
     dtype: torch.dtype
     elements: int

@@ -17,10 +17,16 @@ def check_input(x: Tensor, name: str = "x") -> None:
         raise RuntimeError(f"{name} must have a floating-point dtype, not {x.dtype}")
 
 
-def check_companion(name: str, tensor: Tensor, x: Tensor) -> None:
+def check_samples(name: str, x: Tensor) -> None:
+    check_input(x, name)
+    if x.dim() == 0:
+        raise RuntimeError(f"{name} must have a first dimension that counts the samples")
+
+
+def check_companion(name: str, tensor: Tensor, x: Tensor, x_name: str = "x") -> None:
     check_input(tensor, name)
     if tensor.device != x.device:
-        raise RuntimeError(f"{name} is on {tensor.device}, but x is on {x.device}")
+        raise RuntimeError(f"{name} is on {tensor.device}, but {x_name} is on {x.device}")
 
 
 def check_parameter(name: str, tensor: Tensor, x: Tensor) -> None:
@@ -66,16 +72,38 @@ def conform_residual(
     check_companion("residual", residual, x)
     if residual.dtype != x.dtype:
         residual = residual.to(x.dtype)
-    shape = x.shape if shape is None else shape
-    if residual.shape == shape:
-        return residual
-    pairs = zip(reversed(residual.shape), reversed(shape), strict=False)
-    if residual.dim() > x.dim() or any(size != 1 and size != full for size, full in pairs):
+    return broadcast("residual", residual, x.shape if shape is None else shape)
+
+
+def broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
         raise RuntimeError(
-            f"residual has shape {tuple(residual.shape)}, which does not broadcast to "
+            f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to "
             f"the result's {tuple(shape)}"
         )
-    return residual.expand(shape)
+    return tensor.expand(shape)
+
+
+def widened(x: Tensor) -> Tensor:
+    """x in float32 at least."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The tensor in a dtype that the kernels read."""
+    return tensor if tensor.dtype.itemsize == 2 else tensor.float()
+
+
+def sum_per_sample(x: Tensor) -> Tensor:
+    return x[..., None].flatten(1).sum(1)
+
+
+def per_sample(values: Tensor, x: Tensor) -> Tensor:
+    """One value for each sample, shaped so that it broadcasts over x."""
+    return values.reshape(-1, *[1] * (x.dim() - 1))
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -95,17 +123,31 @@ def in_layout(x: Tensor, channels_last: bool) -> Tensor:
     return x if _is_channels_last(x) else x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+def empty_in_layout(x: Tensor, channels_last: bool) -> Tensor:
+    if not channels_last:
+        return x.new_empty(x.shape)
+    like = x.new_empty((x.shape[0], *x.shape[2:], x.shape[1]), device="meta").movedim(-1, 1)
+    return x.new_empty_strided(x.shape, like.stride())
+
+
+def leans_channels_last(x: Tensor) -> bool:
+    """Whether x is nearer to channels-last than to contiguous."""
+    if x.dim() < 3 or x.is_contiguous():
+        return False
+    if _is_channels_last(x):
+        return True
+    inner = [x.stride(axis) for axis in range(2, x.dim()) if x.shape[axis] > 1]
+    return len(inner) > 0 and x.shape[1] > 1 and 0 < x.stride(1) < min(inner)
+
+
 def dense(x: Tensor) -> Tensor:
     """x if it is contiguous or channels-last; otherwise a copy, in the nearer of the two."""
-    if x.is_contiguous() or _is_channels_last(x):
-        return x
-    inner = [x.stride(axis) for axis in range(2, x.dim()) if x.shape[axis] > 1]
-    return in_layout(x, len(inner) > 0 and x.shape[1] > 1 and 0 < x.stride(1) < min(inner))
+    return x if x.is_contiguous() else in_layout(x, leans_channels_last(x))
 
 
 def laid_out_like(tensor: Tensor, x: Tensor) -> Tensor:
-    """The tensor in the memory order of x, which is dense and has the same shape."""
-    return in_layout(tensor, not x.is_contiguous())
+    """The tensor in the memory order of `dense(x)`, which has the same shape."""
+    return in_layout(tensor, leans_channels_last(x))
 
 
 def new_like(parameter: Tensor | None) -> Tensor | None:

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridops import _activations, _batch_norm, _conv_block, _group_norm, _separable_block
+from hybridops import _activations, _batch_norm, _conv_block, _group_norm, _separable_block, _vae
+from hybridops._reparameterize import draw_like, reparameterize
 
 __all__ = [
+    "VAE",
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
@@ -106,3 +108,43 @@ class DepthwiseSeparableBlock1d(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return _separable_block.forward(x, self.pointwise, self.depthwise, self.project_back)
+
+
+class VAE(torch.nn.Module):
+    """A variational autoencoder with a Gaussian latent, for values between 0 and 1."""
+
+    def __init__(self, input_dim: int, hidden_dim: int, latent_dim: int) -> None:
+        super().__init__()
+        self.input_dim, self.hidden_dim, self.latent_dim = input_dim, hidden_dim, latent_dim
+        self.encoder = torch.nn.Sequential(torch.nn.Linear(input_dim, hidden_dim), torch.nn.ReLU())
+        self.fc_mu = torch.nn.Linear(hidden_dim, latent_dim)
+        self.fc_logvar = torch.nn.Linear(hidden_dim, latent_dim)
+        self.decoder = torch.nn.Sequential(
+            torch.nn.Linear(latent_dim, hidden_dim),
+            torch.nn.ReLU(),
+            torch.nn.Linear(hidden_dim, input_dim),
+            torch.nn.Sigmoid(),
+        )
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The latent's mu and logvar. x is (N, *), with `input_dim` values in each sample."""
+        x = _vae.flattened(x, self.input_dim)
+        return _vae.encode(x, self.encoder, self.fc_mu, self.fc_logvar)
+
+    def decode(self, z: Tensor) -> Tensor:
+        """The probabilities, of shape (*, input_dim), for z of shape (*, latent_dim)."""
+        _vae.check_latent(z, self.latent_dim)
+        return _vae.decode(z, self.decoder)
+
+    def sample(self, num_samples: int, *, generator: torch.Generator | None = None) -> Tensor:
+        """Decodes so many draws from the prior."""
+        like = next(self.decoder.parameters()).new_empty((num_samples, self.latent_dim))
+        return self.decode(draw_like(like, generator))
+
+    def forward(self, x: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Each sample's ELBO, reconstruction loss and KL divergence; `elbo = -(recon + kl)`."""
+        x = _vae.flattened(x, self.input_dim)
+        mu, logvar = self.encode(x)
+        z, kl = reparameterize(mu, logvar, noise)
+        recon = _vae.reconstruction_loss(x, z, self.decoder)
+        return -(recon + kl), recon, kl

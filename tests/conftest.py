@@ -88,7 +88,9 @@ def launches(monkeypatch):
         pairs = [pair for pair in pairs if pair[0]]
         read = {tensor.data_ptr() for operand, tensor in pairs if operand.role == "input"}
         for operand, tensor in pairs:
-            assert (tensor.numel(), tensor.dtype) == (operand.elements, operand.dtype)
+            axes = zip(tensor.shape, tensor.stride(), strict=True)
+            span = 1 + sum((size - 1) * stride for size, stride in axes)
+            assert (span, tensor.dtype) == (operand.elements, operand.dtype)
             if operand.role == "output" and tensor.data_ptr() not in read:
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 0xA5)
         ran.append(self)

@@ -13,11 +13,13 @@ import triton
 
 import test_pool
 from hybridops import _backends
+from hybridops._bernoulli_problem import BernoulliProblem
 from hybridops._depthwise_problem import DepthwiseProblem
 from hybridops._layout_problem import LayoutProblem
 from hybridops._norm_problem import NormProblem, view_of
 from hybridops._norm_schedule import part_of
 from hybridops._pool_problem import PoolProblem, Window
+from hybridops._reparameterize_problem import ReparameterizeProblem
 from hybridops.cuda import runtime
 from parity import ACTIVATIONS, DTYPES, GPUS, run_python
 from test_norm import LARGE_CASES
@@ -144,6 +146,11 @@ def representative_kernels(backend, device):
     ):
         sizes, dtypes = (8, 64, 999, rows, width, 2, 3, 3), [torch.bfloat16] * 4
         problems.append(DepthwiseProblem(direction, *sizes, *dtypes, "silu"))
+    for direction in ("forward", "backward"):
+        backward, dtypes = direction == "backward", (torch.bfloat16, torch.bfloat16, torch.float32)
+        problems.append(BernoulliProblem(direction, 2, 99_999, *dtypes[1:], (backward,) * 2))
+        sizes = 9, 4096, 4096, 8192, 16
+        problems.append(ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3))
     problems += [LayoutProblem(4, 64, 289, torch.bfloat16)]
     problems += pool_problems((2, 6, 40, 40), window=(17, 3, 2), activation="silu")
     for activation, dtype in zip(ACTIVATIONS, itertools.cycle(DTYPES), strict=False):
@@ -192,6 +199,9 @@ def test_kernels_compile(name, architecture):
         "pool_backward",
         "depthwise_forward",
         "depthwise_backward",
+        "bernoulli_backward",
+        "reparameterize_backward",
+        "rows_total",
     }
 
 

@@ -356,7 +356,7 @@ def read_gradient(
     offset, valid = locate(area, start, length, 1, config)
     raw = read(x, offset, valid, last_use)
     centred = through(prologue, raw, config) - mean
-    gradient = read(grad_y, offset, valid, last_use)
+    gradient = raw if config.slope == "one" else read(grad_y, offset, valid, last_use)
     if config.slope == "mask":
         gradient = gate(read_mask(mask, area, start, length, config), gradient, config.activation)
     elif config.slope == "output":
@@ -480,7 +480,7 @@ def norm_backward(
                     plains += gradient
                     projections += gradient * centred
                     # With fixed statistics, the input's gradient waits for no sum.
-                    if config.frozen:
+                    if config.frozen and grad_x is not None:
                         write(grad_x, offset, gradient * affine[1], valid, config)
                         if grad_residual is not None:
                             write(grad_residual, offset, gradient, valid, config)

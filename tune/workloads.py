@@ -12,7 +12,7 @@ from torch import Tensor
 
 import hybridops
 from hybridops._activations import activate
-from hybridops._tensors import memory_format
+from hybridops._tensors import in_layout, memory_format
 
 _FP32, _BF16 = torch.float32, torch.bfloat16
 Model = Callable[..., Tensor]
@@ -59,7 +59,7 @@ class Workload:
 
     def shrunk(self) -> "Workload":
         """Small enough for Triton's interpreter."""
-        sizes = (8, 20) if len(self.shape) == 3 else (min(self.shape[1], 64), 6, 6)
+        sizes = {2: (48,), 3: (8, 20), 4: (min(self.shape[1], 64), 6, 6)}[len(self.shape)]
         return replace(self, shape=(2, *sizes))
 
 
@@ -165,6 +165,46 @@ def _separable(workload: Workload, device: str) -> Instance:
     return Instance(block, stock, (workload.random_input(device),), tuple(block.parameters()))
 
 
+def _fixed(shape: Sequence[int], workload: Workload, device: str, draw: Model) -> Tensor:
+    """Data that needs no gradient, with the same values in every instance and dtype."""
+    generator = torch.Generator(device).manual_seed(0)
+    values = draw(shape, device=device, generator=generator).bfloat16()
+    return in_layout(values.to(workload.dtype), workload.channels_last)
+
+
+def _nll(workload: Workload, device: str) -> Instance:
+    target = _fixed(workload.shape, workload, device, torch.rand)
+
+    def stock(logits: Tensor) -> Tensor:
+        terms = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+        return terms.flatten(1).sum(1, dtype=torch.float32)
+
+    ours = partial(hybridops.bernoulli_nll, target=target)
+    return Instance(ours, stock, (workload.random_input(device),), ())
+
+
+def _vae(workload: Workload, device: str) -> Instance:
+    batch, input_dim = workload.shape
+    model = hybridops.nn.VAE(input_dim, 400, 20).to(device, workload.dtype)
+    noise = _fixed((batch, 20), workload, device, torch.randn)
+
+    def ours(x: Tensor) -> Tensor:
+        elbo: Tensor = model(x, noise)[0]
+        return elbo
+
+    def stock(x: Tensor) -> Tensor:
+        hidden = model.encoder(x)
+        mu, logvar = model.fc_mu(hidden), model.fc_logvar(hidden)
+        z = mu + torch.exp(0.5 * logvar) * noise
+        logits = model.decoder[2](F.relu(model.decoder[0](z)))
+        terms = F.binary_cross_entropy_with_logits(logits, x, reduction="none")
+        kl = -0.5 * torch.sum(1 + logvar - mu.pow(2) - logvar.exp(), 1, dtype=torch.float32)
+        return -(terms.sum(1, dtype=torch.float32) + kl)
+
+    x = workload.random_input(device).uniform_()
+    return Instance(ours, stock, (x,), tuple(model.parameters()))
+
+
 def _resnet(name: str, channels: int, size: int, residual: bool = False) -> Workload:
     shape, crossings = (256, channels, size, size), (3, 7) if residual else (2, 5)
     return Workload(name, shape, _BF16, True, _batch_norm, "relu", residual, crossings=crossings)
@@ -197,6 +237,9 @@ WORKLOADS = (
     ),
     Workload("separable-fp32", (32, 256, 2048), _FP32, False, _separable, crossings=None),
     Workload("separable-bf16", (32, 256, 2048), _BF16, False, _separable, crossings=None),
+    Workload("nll", (4096, 12288), _BF16, False, _nll),
+    Workload("vae-small", (128, 784), _FP32, False, _vae, crossings=None),
+    Workload("vae-large", (16384, 784), _BF16, False, _vae, crossings=None),
 )
 
 

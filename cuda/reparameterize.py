@@ -1,0 +1,17 @@
+"""The CUDA backend's configurations and plans for a Gaussian's sample and divergence."""
+
+from hybridops import _rows_schedule as schedule
+from hybridops._plan import Device, Plan, assemble
+from hybridops._reparameterize_problem import ReparameterizeProblem
+from hybridops._rows_schedule import RowsConfig
+
+
+def configs(problem: ReparameterizeProblem, device: Device) -> list[RowsConfig]:
+    return schedule.configs(problem, device, [(128, 2), (256, 2), (128, 1), (256, 1), (128, 4)])
+
+
+def plan(problem: ReparameterizeProblem, config: RowsConfig, device: Device) -> Plan:
+    types = {"Element": problem.dtype, "Logvar": problem.logvar, "Noise": problem.noise}
+    sizes = {"run": problem.run, "pitch": problem.pitch}
+    steps = schedule.steps(problem, config, types | {"strided": problem.run > 0}, sizes)
+    return assemble("cuda", problem, steps, schedule.workspaces(problem, config))

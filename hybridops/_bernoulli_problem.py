@@ -1,0 +1,50 @@
+"""The Problem of the binary cross-entropy."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+
+from hybridops._plan import Operand
+
+
+class BernoulliProblem(NamedTuple):
+    """`gradients` tells whether backward gives that of the logits, and that of the target."""
+
+    direction: Literal["forward", "backward"]
+    rows: int
+    length: int
+    dtype: torch.dtype
+    target: torch.dtype
+    gradients: tuple[bool, bool] = (False, False)
+
+    @property
+    def family(self) -> str:
+        return "bernoulli"
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def total(self) -> str:
+        return "loss"
+
+    @property
+    def vector(self) -> int:
+        widest = 16 // max(self.dtype.itemsize, self.target.itemsize)
+        return widest if self.length >= 8 * widest else math.gcd(widest, self.length)
+
+    def operands(self) -> dict[str, Operand | None]:
+        logits, target = (
+            Operand(dtype, self.rows * self.length, wide=True)
+            for dtype in (self.dtype, self.target)
+        )
+        shared: dict[str, Operand | None] = {"logits": logits, "target": target}
+        if self.direction == "forward":
+            return shared | {"loss": Operand(torch.float32, self.rows, "output")}
+        return shared | {
+            "grad_loss": Operand(torch.float32, self.rows),
+            "grad_logits": logits._replace(role="output") if self.gradients[0] else None,
+            "grad_target": target._replace(role="output") if self.gradients[1] else None,
+        }

@@ -1,0 +1,18 @@
+"""The binary cross-entropy by PyTorch's ops."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybridops._tensors import per_sample, sum_per_sample, widened
+
+
+def compose(logits: Tensor, target: Tensor) -> Tensor:
+    logits = widened(logits)
+    terms = F.binary_cross_entropy_with_logits(logits, target.to(logits.dtype), reduction="none")
+    return sum_per_sample(terms)
+
+
+def gradients(logits: Tensor, target: Tensor, grad_loss: Tensor) -> tuple[Tensor, Tensor]:
+    wide, incoming = logits.float(), per_sample(grad_loss, logits)
+    grad_logits, grad_target = incoming * (wide.sigmoid() - target), -incoming * wide
+    return grad_logits.to(logits.dtype), grad_target.to(target.dtype)

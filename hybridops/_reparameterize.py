@@ -1,0 +1,160 @@
+"""`reparameterize`: its checks, its call into the dispatcher, and its gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from hybridops import _dispatch, _operator
+from hybridops import _reparameterize_reference as reference
+from hybridops._operator import Results
+from hybridops._reparameterize_problem import ReparameterizeProblem
+from hybridops._tensors import (
+    broadcast,
+    check_companion,
+    check_samples,
+    contiguous,
+    empty_in_layout,
+    in_layout,
+    leans_channels_last,
+    readable,
+)
+
+
+def _runs(tensor: Tensor, channels_last: bool) -> tuple[int, int] | None:
+    """The length of the tensor's unbroken runs and their distance, if those are all alike.
+
+    A dense tensor has (0, 0).
+    """
+    axes = list(zip(tensor.shape, tensor.stride(), strict=True))
+    if channels_last:
+        axes.append(axes.pop(1))
+    axes = [(size, stride) for size, stride in axes if size > 1]
+    run = 1
+    while axes and axes[-1][1] == run:
+        run *= axes.pop()[0]
+    if not axes:
+        return 0, 0
+    pitch = reach = axes[-1][1]
+    for size, stride in reversed(axes):
+        if stride != reach:
+            return None
+        reach *= size
+    return run, pitch
+
+
+def _launch(
+    direction: Literal["forward", "backward"],
+    inputs: tuple[Tensor, Tensor, Tensor],
+    others: Results,
+    gradients: tuple[bool, bool, bool],
+    setting: str,
+) -> None:
+    mu, logvar, noise = inputs
+    if _dispatch.is_fake(mu):
+        return
+    channels_last = leans_channels_last(mu)
+    runs = _runs(mu, channels_last)
+    if runs is None or runs != _runs(logvar, channels_last):
+        mu, logvar, runs = in_layout(mu, channels_last), in_layout(logvar, channels_last), (0, 0)
+    alignment = math.gcd(16, mu.data_ptr(), logvar.data_ptr())
+    sizes = mu.shape[0], mu.numel() // mu.shape[0], *runs, alignment
+    dtypes = mu.dtype, logvar.dtype, noise.dtype
+    problem = ReparameterizeProblem(direction, *sizes, *dtypes, gradients)
+    needed = in_layout(noise, channels_last) if direction == "forward" or gradients[0] else None
+    _dispatch.run(problem, setting, (mu, logvar, needed, *others))
+
+
+def _forward(mu: Tensor, logvar: Tensor, noise: Tensor, setting: str) -> Results:
+    z = empty_in_layout(mu, leans_channels_last(mu))
+    kl = mu.new_empty(mu.shape[0], dtype=torch.float32)
+    _launch("forward", (mu, logvar, noise), (z, kl), (False, False, False), setting)
+    return z, kl
+
+
+def _backward(
+    mu: Tensor,
+    logvar: Tensor,
+    noise: Tensor,
+    grad_z: Tensor | None,
+    grad_kl: Tensor | None,
+    for_noise: bool,
+    setting: str,
+) -> Results:
+    channels_last, for_noise = leans_channels_last(mu), for_noise and grad_z is not None
+    gradients = (
+        empty_in_layout(mu, channels_last),
+        empty_in_layout(logvar, channels_last),
+        empty_in_layout(noise, channels_last) if for_noise else None,
+    )
+    incoming = None if grad_z is None else in_layout(grad_z, channels_last), contiguous(grad_kl)
+    present = grad_z is not None, grad_kl is not None, for_noise
+    _launch("backward", (mu, logvar, noise), (*incoming, *gradients), present, setting)
+    return gradients
+
+
+def _save(ctx: Any, inputs: Sequence[Any], _: Results) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.setting = inputs[3]
+
+
+def _gradients(ctx: Any, grad_z: Tensor | None, grad_kl: Tensor | None) -> Results:
+    mu, logvar, noise = ctx.saved_tensors
+    tensors = mu, logvar, noise, grad_z, grad_kl
+    if torch.is_grad_enabled():
+        return reference.gradients(*tensors)
+    return _registered_backward(*tensors, ctx.needs_input_grad[2], ctx.setting)
+
+
+_registered_backward = _operator.Registered(
+    "reparameterize_backward",
+    _backward,
+    "Tensor mu, Tensor logvar, Tensor noise, Tensor? grad_z, Tensor? grad_kl, bool for_noise, "
+    "str setting",
+    results=3,
+)
+_registered_forward = _operator.Registered(
+    "reparameterize", _forward, "Tensor mu, Tensor logvar, Tensor noise, str setting", results=2
+)
+_reparameterize = _operator.Operator(_registered_forward, _save, _gradients, outputs=2)
+
+
+def draw_like(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    """What `torch.randn_like` would draw from this generator, or else from torch's own."""
+    if generator is None:
+        return torch.randn_like(like)
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
+    if generator.device.type != like.device.type:
+        raise RuntimeError(f"generator is on {generator.device}, but must be on {like.device}")
+    return torch.empty_like(like).normal_(generator=generator)
+
+
+def reparameterize(
+    mu: Tensor,
+    logvar: Tensor,
+    noise: Tensor | None = None,
+    *,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns `mu + exp(logvar / 2) * noise`, and the KL divergence to N(0, I) of each sample.
+
+    mu is (N, *), and the others broadcast to it. Without `noise`, it is drawn as by
+    `torch.randn_like(mu)`, from `generator` if there is one. The divergence is (N,), in float32.
+    """
+    check_samples("mu", mu)
+    check_companion("logvar", logvar, mu, "mu")
+    logvar = broadcast("logvar", logvar, mu.shape)
+    setting = _dispatch.kernel_setting(mu, "mu")
+    if noise is None:
+        noise = draw_like(mu, generator)
+    else:
+        check_companion("noise", noise, mu, "mu")
+        noise = broadcast("noise", noise, mu.shape)
+    if setting is None or mu.numel() == 0:
+        return reference.compose(mu, logvar, noise)
+    tensors = mu, readable(logvar), readable(noise)
+    z, kl = _reparameterize.outputs(_operator.wants_gradient(*tensors), *tensors, setting)
+    return z, kl

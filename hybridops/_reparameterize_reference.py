@@ -1,0 +1,29 @@
+"""A Gaussian's sample and its divergence from the standard normal, by PyTorch's ops."""
+
+import torch
+from torch import Tensor
+
+from hybridops._tensors import laid_out_like, per_sample, sum_per_sample, widened
+
+
+def compose(mu: Tensor, logvar: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    mean = widened(mu)
+    logvar = logvar.to(mean.dtype)
+    z = mean + (0.5 * logvar).exp() * noise
+    kl = 0.5 * sum_per_sample(mean.square() + (logvar.expm1() - logvar))
+    return laid_out_like(z.to(mu.dtype), mu), kl
+
+
+def gradients(
+    mu: Tensor, logvar: Tensor, noise: Tensor, grad_z: Tensor | None, grad_kl: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    wide, grad_noise = logvar.float(), None
+    grad_mu = grad_logvar = torch.zeros_like(wide)
+    if grad_kl is not None:
+        incoming = per_sample(grad_kl, mu)
+        grad_mu, grad_logvar = incoming * mu, 0.5 * incoming * wide.expm1()
+    if grad_z is not None:
+        scaled = grad_z * (0.5 * wide).exp()
+        grad_mu, grad_logvar = grad_mu + grad_z, grad_logvar + 0.5 * scaled * noise
+        grad_noise = scaled.to(noise.dtype)
+    return grad_mu.to(mu.dtype), grad_logvar.to(logvar.dtype), grad_noise

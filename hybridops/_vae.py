@@ -1,0 +1,93 @@
+"""What `nn.VAE` runs: four matrix products with their epilogues, the sample, and the loss."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Linear, Module, ReLU, Sequential, Sigmoid
+
+from hybridops import _dispatch
+from hybridops._bernoulli import bernoulli_nll
+from hybridops._linear import linear
+from hybridops._modules import can_fuse, is_plain
+from hybridops._tensors import check_input, check_samples, widened
+
+# Copying fewer weights than this costs less than one more launch.
+_CHEAP_COPY = 1 << 18
+
+
+def flattened(x: Tensor, input_dim: int) -> Tensor:
+    check_samples("x", x)
+    if x.dim() < 2 or math.prod(x.shape[1:]) != input_dim:
+        raise RuntimeError(
+            f"x has shape {tuple(x.shape)}, but must be a batch of samples of {input_dim} values"
+        )
+    return x.flatten(1)
+
+
+def check_latent(z: Tensor, latent_dim: int) -> None:
+    check_input(z, "z")
+    if z.shape[-1:] != (latent_dim,):
+        raise RuntimeError(f"z has shape {tuple(z.shape)}, but must be (*, {latent_dim})")
+
+
+def _fuses(x: Tensor, name: str, stack: Any, *kinds: type[Module]) -> bool:
+    """Whether the stack is a plain Sequential of just these layers."""
+    setting = _dispatch.kernel_setting(x)
+    if not can_fuse(setting, **{name: (stack, Sequential)}):
+        return False
+    layers = list(stack) if len(stack) == len(kinds) else [stack] * len(kinds)
+    parts = {f"{name}.{i}": (layers[i], kind) for i, kind in enumerate(kinds)}
+    return can_fuse(setting, **parts)
+
+
+def encode(x: Tensor, encoder: Any, fc_mu: Linear, fc_logvar: Linear) -> tuple[Tensor, Tensor]:
+    if _fuses(x, "encoder", encoder, Linear, ReLU):
+        hidden = linear(x, encoder[0].weight, encoder[0].bias, activation="relu")
+    else:
+        hidden = encoder(x)
+    setting = _dispatch.kernel_setting(x)
+    heads = {"fc_mu": (fc_mu, Linear), "fc_logvar": (fc_logvar, Linear)}
+    if not can_fuse(setting, **heads) or setting is None:
+        return fc_mu(hidden), fc_logvar(hidden)
+    # One product reads `hidden` once, and its gradient needs no addition; the price is a copy of
+    # both weights.
+    alike = fc_mu.weight.shape == fc_logvar.weight.shape
+    cheap = fc_mu.weight.numel() <= _CHEAP_COPY or 4 * fc_mu.weight.numel() <= hidden.numel()
+    if not (alike and cheap) or any(head.bias is None for head in (fc_mu, fc_logvar)):
+        return linear(hidden, fc_mu.weight, fc_mu.bias), linear(
+            hidden, fc_logvar.weight, fc_logvar.bias
+        )
+    weight = torch.cat([fc_mu.weight, fc_logvar.weight])
+    mu, logvar = linear(hidden, weight, torch.cat([fc_mu.bias, fc_logvar.bias])).chunk(2, -1)
+    return mu, logvar
+
+
+def _rectified(z: Tensor, decoder: Any) -> Tensor | None:
+    """The decoder's hidden layer, or None if its modules must be called."""
+    if not _fuses(z, "decoder", decoder, Linear, ReLU, Linear, Sigmoid):
+        return None
+    return linear(z, decoder[0].weight, decoder[0].bias, activation="relu")
+
+
+def decode(z: Tensor, decoder: Any) -> Tensor:
+    if (hidden := _rectified(z, decoder)) is None:
+        probabilities: Tensor = decoder(z)
+        return probabilities
+    return linear(hidden, decoder[2].weight, decoder[2].bias, activation="sigmoid")
+
+
+def reconstruction_loss(x: Tensor, z: Tensor, decoder: Any) -> Tensor:
+    if (hidden := _rectified(z, decoder)) is not None:
+        return bernoulli_nll(linear(hidden, decoder[2].weight, decoder[2].bias), x)
+    if is_plain(decoder, Sequential) and is_plain(decoder[-1], Sigmoid):
+        for layer in list(decoder)[:-1]:
+            z = layer(z)
+        return bernoulli_nll(z, x)
+    # Something may change the probabilities, so the logits do not tell the loss.
+    probabilities = widened(decoder(z))
+    with torch.autocast(x.device.type, enabled=False):
+        terms = F.binary_cross_entropy(probabilities, x.to(probabilities.dtype), reduction="none")
+    return terms.sum(1)

@@ -1,0 +1,19 @@
+"""The Triton backend's configurations and plans for a Gaussian's sample and divergence."""
+
+from hybridops import _rows_schedule as schedule
+from hybridops._plan import Device, Plan, assemble
+from hybridops._reparameterize_problem import ReparameterizeProblem
+from hybridops._rows_schedule import RowsConfig
+from hybridops.triton_kernels import compiler
+
+
+def configs(problem: ReparameterizeProblem, device: Device) -> list[RowsConfig]:
+    return schedule.configs(problem, device, [(128, 2), (128, 1)])
+
+
+def plan(problem: ReparameterizeProblem, config: RowsConfig, device: Device) -> Plan:
+    sizes = {"run": problem.run, "pitch": problem.pitch}
+    steps = map(
+        compiler.in_order, schedule.steps(problem, config, {"strided": problem.run > 0}, sizes)
+    )
+    return assemble("triton", problem, steps, schedule.workspaces(problem, config))
