@@ -26,7 +26,8 @@ struct Bernoulli {
   struct Arguments : RowArguments<Index> {
     const Element* logits;
     const Target* target;
-    const float* grad_loss;
+    const float *grad_loss, *grad_elbo;
+    float* grad_kl;
     Element* grad_logits;
     Target* grad_target;
   };
@@ -37,10 +38,12 @@ struct Bernoulli {
   };
 
   const Arguments& arguments;
-  const float incoming;
+  const float grad_elbo, incoming;
 
   __device__ Bernoulli(const Arguments& arguments, Index row)
-      : arguments(arguments), incoming(arguments.grad_loss ? arguments.grad_loss[row] : 0.f) {}
+      : arguments(arguments),
+        grad_elbo(arguments.grad_elbo ? arguments.grad_elbo[row] : 0.f),
+        incoming((arguments.grad_loss ? arguments.grad_loss[row] : 0.f) - grad_elbo) {}
 
   template <int size>
   __device__ void load(Item<size>& item, Index place) const {
@@ -67,6 +70,10 @@ struct Bernoulli {
       Vector<Target, size>::pack(grad_target).template store<false>(arguments.grad_target, place);
     }
     return sum;
+  }
+
+  __device__ void end_row(Index row) const {
+    if (arguments.grad_kl) arguments.grad_kl[row] = -grad_elbo;
   }
 };
 

@@ -137,7 +137,7 @@ class Gemm {
   CUcontext context_;
   void* handle_;
   std::shared_ptr<void> operation_, layouts_[3];
-  std::vector<Proposal> proposals_ = std::vector<Proposal>(8);
+  std::vector<Proposal> proposals_ = std::vector<Proposal>(24);
   std::mutex mutex_;
 };
 

@@ -67,9 +67,9 @@ def _fused(
 
 
 def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
-    view, split = view_of(problem), schedule.split(problem, device)
     if problem.frozen:
-        return list(dict.fromkeys([split, schedule.split(problem, device, batches=2)]))
+        return schedule.frozen_configs(problem, device)
+    view, split = view_of(problem), schedule.split(problem, device)
 
     def share_kept(config: NormConfig) -> float:
         return config.kept / Tile(config.columns, config.lanes).steps(view, config.team)

@@ -82,6 +82,8 @@ struct Gaussian {
     write(arguments.grad_noise, grad_noise, place);
     return 0.5f * sum;
   }
+
+  __device__ void end_row(Index) const {}
 };
 
 namespace kernels {

@@ -17,6 +17,7 @@ struct Addition {
   __device__ Addition(const Arguments& arguments, Index) : partials(arguments.partials) {}
   __device__ void load(Item<1>& item, Index place) const { item.value = partials[place]; }
   __device__ float visit(const Item<1>& item, Index) const { return item.value; }
+  __device__ void end_row(Index) const {}
 };
 
 namespace kernels {

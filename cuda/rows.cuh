@@ -6,7 +6,7 @@
 // then takes the elements before the first whole vector and after the last, one by one.
 //
 // What is computed is up to a Pass. It loads an Item of `size` neighbouring elements, and visits
-// it, which returns the item's share of the sum.
+// it, which returns the item's share of the sum. One thread of each row then calls `end_row`.
 #pragma once
 
 #include "reduce.cuh"
@@ -16,6 +16,9 @@ template <class Index>
 struct RowArguments {
   Index rows, length, team, part;
   float* sums;  // [row][member]
+  // A launch that has whole sums may also write minus each one and its row's `kl`.
+  const float* kl;
+  float* elbo;
 };
 
 struct Total {
@@ -74,19 +77,22 @@ struct Rows {
     const Index block = Config::reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     const Index member = block % arguments.team;
     const Index row = block / arguments.team * (Config::threads / lanes) + threadIdx.x / lanes;
-    float sum = 0.f;
+    float sum = 0.f, kl = 0.f;
     if (row < arguments.rows) {
+      if (arguments.elbo) kl = arguments.kl[row];
       const Pass pass(arguments, row);
       const Index start = row * arguments.length, stop = start + arguments.length;
       const Index first = (start + vector - 1) / vector, last = stop / vector;
       const Index begin = first + member * arguments.part;
       sum = visit_vectors(pass, begin + threadIdx.x % lanes, min(begin + arguments.part, last));
       if (Config::ragged && member == 0) sum += visit_edges(pass, start, stop, first, last);
+      if (member == 0 && threadIdx.x % lanes == 0) pass.end_row(row);
     }
     if (arguments.sums) {
       sum = merge_neighbours<lanes>(Total{sum}).value;
       if (row < arguments.rows && threadIdx.x % lanes == 0) {
         arguments.sums[row * arguments.team + member] = sum;
+        if (arguments.elbo) arguments.elbo[row] = -(sum + kl);
       }
     }
   }

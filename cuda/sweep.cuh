@@ -9,7 +9,9 @@
 // memory, so these cross memory once; it reads the others again, latest first, while L2 may
 // still hold them. As it writes a kept vector out, it fetches one of its next slab into that slot.
 // Stage::reduce and Stage::apply are the two halves as launches of their own, with `finish` between
-// them. They need no block to wait for another, and no slab to hold whole groups.
+// them. They need no block to wait for another, and no slab to hold whole groups. A reduction whose
+// blocks have whole groups of one channel, and that nothing waits for, `records` its results by
+// itself.
 //
 // What is computed is up to a Pass: Forward or Backward, in norm.cu.
 #pragma once
@@ -296,7 +298,9 @@ class Sweep {
         walk.width, [&](int own) { return pass.partial(own); },
         [&](int slot, auto partial) {
           if constexpr (alone) own_partials[slot] = partial.pair();
-          if constexpr (!alone || Pass::partials_outlive_kernel) {
+          if constexpr (Config::records) {
+            pass.record(walk.first_channel + slot, partial);
+          } else if constexpr (!alone || Pass::partials_outlive_kernel) {
             arguments.partials[(walk.first_channel + slot) * team() + member] = partial.pair();
           }
         });

@@ -10,59 +10,75 @@ from hybridops import _bernoulli_reference as reference
 from hybridops import _dispatch, _operator
 from hybridops._bernoulli_problem import BernoulliProblem
 from hybridops._operator import Results
-from hybridops._tensors import check_companion, check_samples, dense, laid_out_like, readable
+from hybridops._tensors import (
+    check_companion,
+    check_samples,
+    contiguous,
+    dense,
+    laid_out_like,
+    new_like,
+    readable,
+)
 
 
-def _forward(logits: Tensor, target: Tensor, setting: str) -> Results:
+def _forward(logits: Tensor, target: Tensor, kl: Tensor | None, setting: str) -> Results:
     logits, rows = dense(logits), logits.shape[0]
-    problem = BernoulliProblem("forward", rows, logits.numel() // rows, logits.dtype, target.dtype)
-    loss = logits.new_empty(rows, dtype=torch.float32)
-    _dispatch.run(problem, setting, (logits, laid_out_like(target, logits), loss))
-    return (loss,)
+    options = logits.dtype, target.dtype, (True, kl is not None)
+    problem = BernoulliProblem("forward", rows, logits.numel() // rows, *options)
+    outputs = logits.new_empty(rows, dtype=torch.float32), new_like(kl)
+    inputs = logits, laid_out_like(target, logits), contiguous(kl)
+    _dispatch.run(problem, setting, (*inputs, *outputs))
+    return outputs
 
 
 def _backward(
-    logits: Tensor, target: Tensor, grad_loss: Tensor, wanted: Sequence[bool], setting: str
+    logits: Tensor,
+    target: Tensor,
+    grad_loss: Tensor | None,
+    grad_elbo: Tensor | None,
+    wanted: Sequence[bool],
+    setting: str,
 ) -> Results:
     logits, rows = dense(logits), logits.shape[0]
     inputs = logits, laid_out_like(target, logits)
-    options = logits.dtype, target.dtype, (wanted[0], wanted[1])
+    given = grad_loss is not None, grad_elbo is not None
+    options = logits.dtype, target.dtype, given, (wanted[0], wanted[1])
     problem = BernoulliProblem("backward", rows, logits.numel() // rows, *options)
-    gradients = [torch.empty_like(inputs[i]) if wanted[i] else None for i in (0, 1)]
-    _dispatch.run(problem, setting, (*inputs, grad_loss.contiguous(), *gradients))
+    full = (torch.empty_like(inputs[i]) if wanted[i] else None for i in (0, 1))
+    gradients = *full, new_like(grad_elbo)
+    incoming = contiguous(grad_loss), contiguous(grad_elbo)
+    _dispatch.run(problem, setting, (*inputs, *incoming, *gradients))
     return gradients
 
 
 def _save(ctx: Any, inputs: Sequence[Any], _: Results) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.setting = inputs[2]
+    ctx.setting = inputs[3]
 
 
-def _gradients(ctx: Any, grad_loss: Tensor) -> Results:
+def _gradients(ctx: Any, grad_loss: Tensor | None, grad_elbo: Tensor | None) -> Results:
     logits, target = ctx.saved_tensors
     if torch.is_grad_enabled():
-        return reference.gradients(logits, target, grad_loss)
+        return reference.gradients(logits, target, grad_loss, grad_elbo)
     wanted = list(ctx.needs_input_grad[:2])
-    return _registered_backward(logits, target, grad_loss, wanted, ctx.setting)
+    return _registered_backward(logits, target, grad_loss, grad_elbo, wanted, ctx.setting)
 
 
 _registered_backward = _operator.Registered(
     "bernoulli_backward",
     _backward,
-    "Tensor logits, Tensor target, Tensor grad_loss, bool[] wanted, str setting",
-    results=2,
+    "Tensor logits, Tensor target, Tensor? grad_loss, Tensor? grad_elbo, bool[] wanted, "
+    "str setting",
+    results=3,
 )
 _registered_forward = _operator.Registered(
-    "bernoulli", _forward, "Tensor logits, Tensor target, str setting", results=1
+    "bernoulli", _forward, "Tensor logits, Tensor target, Tensor? kl, str setting", results=2
 )
-_bernoulli = _operator.Operator(_registered_forward, _save, _gradients)
+_bernoulli = _operator.Operator(_registered_forward, _save, _gradients, outputs=2)
 
 
-def bernoulli_nll(logits: Tensor, target: Tensor) -> Tensor:
-    """The binary cross-entropy of `sigmoid(logits)` against `target`, summed for each sample.
-
-    Both are (N, *). The result is (N,), in float32.
-    """
+def loss_and_elbo(logits: Tensor, target: Tensor, kl: Tensor | None) -> Sequence[Tensor]:
+    """`bernoulli_nll`; then, with a `kl` from `reparameterize`, minus the sum of the two."""
     check_samples("logits", logits)
     check_companion("target", target, logits, "logits")
     if target.shape != logits.shape:
@@ -72,6 +88,15 @@ def bernoulli_nll(logits: Tensor, target: Tensor) -> Tensor:
         )
     setting = _dispatch.kernel_setting(logits, "logits")
     if setting is None or logits.numel() == 0:
-        return reference.compose(logits, target)
-    recorded = _operator.wants_gradient(logits, target)
-    return _bernoulli(recorded, logits, readable(target), setting)
+        loss = reference.compose(logits, target)
+        return (loss,) if kl is None else (loss, -(loss + kl))
+    recorded = _operator.wants_gradient(logits, target, kl)
+    return _bernoulli.outputs(recorded, logits, readable(target), kl, setting)
+
+
+def bernoulli_nll(logits: Tensor, target: Tensor) -> Tensor:
+    """The binary cross-entropy of `sigmoid(logits)` against `target`, summed for each sample.
+
+    Both are (N, *). The result is (N,), in float32.
+    """
+    return loss_and_elbo(logits, target, None)[0]

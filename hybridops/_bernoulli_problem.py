@@ -5,17 +5,22 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from hybridops._plan import Operand
+from hybridops._plan import Operand, Role
 
 
 class BernoulliProblem(NamedTuple):
-    """`gradients` tells whether backward gives that of the logits, and that of the target."""
+    """`outputs` tells whether there is the loss, and whether the ELBO, which is minus the loss and
+    a given `kl`; in backward, whether each has a gradient.
+
+    `gradients` tells whether backward gives that of the logits, and that of the target.
+    """
 
     direction: Literal["forward", "backward"]
     rows: int
     length: int
     dtype: torch.dtype
     target: torch.dtype
+    outputs: tuple[bool, bool] = (True, False)
     gradients: tuple[bool, bool] = (False, False)
 
     @property
@@ -41,10 +46,18 @@ class BernoulliProblem(NamedTuple):
             for dtype in (self.dtype, self.target)
         )
         shared: dict[str, Operand | None] = {"logits": logits, "target": target}
+        loss, elbo = self.outputs
+
+        def per_row(role: Role, present: bool) -> Operand | None:
+            return Operand(torch.float32, self.rows, role) if present else None
+
         if self.direction == "forward":
-            return shared | {"loss": Operand(torch.float32, self.rows, "output")}
+            sums = {"loss": per_row("output", loss), "elbo": per_row("output", elbo)}
+            return shared | {"kl": per_row("input", elbo)} | sums
         return shared | {
-            "grad_loss": Operand(torch.float32, self.rows),
+            "grad_loss": per_row("input", loss),
+            "grad_elbo": per_row("input", elbo),
             "grad_logits": logits._replace(role="output") if self.gradients[0] else None,
             "grad_target": target._replace(role="output") if self.gradients[1] else None,
+            "grad_kl": per_row("output", elbo),
         }

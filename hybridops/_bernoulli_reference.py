@@ -12,7 +12,12 @@ def compose(logits: Tensor, target: Tensor) -> Tensor:
     return sum_per_sample(terms)
 
 
-def gradients(logits: Tensor, target: Tensor, grad_loss: Tensor) -> tuple[Tensor, Tensor]:
-    wide, incoming = logits.float(), per_sample(grad_loss, logits)
+def gradients(
+    logits: Tensor, target: Tensor, grad_loss: Tensor | None, grad_elbo: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Those of the logits, the target and the `kl` in `elbo = -(loss + kl)`."""
+    grad_kl = None if grad_elbo is None else -grad_elbo
+    given = [each for each in (grad_loss, grad_kl) if each is not None]
+    wide, incoming = logits.float(), per_sample(sum(given[1:], given[0]), logits)
     grad_logits, grad_target = incoming * (wide.sigmoid() - target), -incoming * wide
-    return grad_logits.to(logits.dtype), grad_target.to(target.dtype)
+    return grad_logits.to(logits.dtype), grad_target.to(target.dtype), grad_kl

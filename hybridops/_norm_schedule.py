@@ -146,6 +146,18 @@ def split(
     return NormConfig(*tile, unroll, resident, team, apply_steps=steps, streaming=streaming)
 
 
+def frozen_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+    """Where blocks can take whole channels in a few batches, backward needs only one launch."""
+    found = [split(problem, device)]
+    if problem.direction == "forward":
+        return list(dict.fromkeys([*found, split(problem, device, batches=2)]))
+    view, whole = view_of(problem), split(problem, device, row_bytes=64)._replace(team=1)
+    batches = divide_up(Tile(whole.columns, whole.lanes).steps(view), whole.unroll)
+    if view.group == 1 and batches <= 8:
+        found.insert(0 if batches <= 2 else 1, whole)
+    return list(dict.fromkeys([*found, split(problem, device, row_bytes=256)]))
+
+
 def teams_for(view: View, tile: Tile, blocks: int, least_team: int) -> tuple[int, int]:
     """Shares `blocks` out as (team, teams), so that every round of slabs is about as full."""
     slabs = tile.slabs(view)
@@ -168,6 +180,7 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
     tile = Tile(config.columns, config.lanes)
     masks = forward and problem.slope == "mask"
     activation = problem.activation or "none"
+    records = problem.frozen and not forward and config.team == 1 and view.group == 1
     shared = {"group": view.group, "per_sample": problem.groups > 0, "unfolded": False}
 
     def sizes(view: View, tile: Tile, team: int) -> dict[str, str | int]:
@@ -196,6 +209,7 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             "lanes": tile.lanes,
             "unroll": config.unroll,
             "frozen": problem.frozen,
+            "records": records,
             "activation": activation,
             "slope": problem.slope,
             "writes_mask": masks and view.whole_bytes,
@@ -240,7 +254,7 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
     else:
         if not (forward and problem.frozen):
             found.append(sweep("reduce", view, tile, config.team))
-        if has_gradients or not problem.frozen:
+        if (has_gradients and not records) or not problem.frozen:
             found.append(finish())
         if forward or not problem.frozen:
             found.append(sweep("apply", *_applying(view, config)))

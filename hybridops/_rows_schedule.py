@@ -105,7 +105,9 @@ def steps(
     """`constants` and `sizes` are those that the op's own kernel adds."""
     team, backward = _team(problem, config), problem.direction == "backward"
     partial = bool(workspaces(problem, config))
-    arguments = by_name(*(name for name in problem.operands() if name != problem.total)) | sizes
+    names = [name for name in problem.operands() if name != problem.total]
+    last = by_name(*(name for name in names if partial and name in ("kl", "elbo")))
+    arguments = by_name(*(name for name in names if name not in last)) | sizes
     arguments |= {"rows": problem.rows, "length": problem.length, "team": team}
     arguments |= {"part": _part(problem, config), "sums": "partials" if partial else problem.total}
     constants = constants | {
@@ -121,7 +123,7 @@ def steps(
     if partial:
         lanes = 4 if team <= 16 else 32 if team <= 128 else 256
         constants = {"lanes": lanes, "unroll": 4, "vector": 1, "ragged": False, "reversed": False}
-        arguments = {"partials": "partials", "sums": problem.total, "rows": problem.rows}
+        arguments = last | {"partials": "partials", "sums": problem.total, "rows": problem.rows}
         arguments |= {"length": team, "team": 1, "part": team}
         blocks = divide_up(problem.rows, 256 // lanes)
         yield Step("rows", "rows_total", blocks, 256, constants, arguments)

@@ -1,6 +1,7 @@
 """What `nn.VAE` runs: four matrix products with their epilogues, the sample, and the loss."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Linear, Module, ReLU, Sequential, Sigmoid
 
-from hybridops import _dispatch
-from hybridops._bernoulli import bernoulli_nll
+from hybridops import _dispatch, _operator
+from hybridops._bernoulli import loss_and_elbo
 from hybridops._linear import linear
 from hybridops._modules import can_fuse, is_plain
 from hybridops._tensors import check_input, check_samples, widened
@@ -43,6 +44,34 @@ def _fuses(x: Tensor, name: str, stack: Any, *kinds: type[Module]) -> bool:
     return can_fuse(setting, **parts)
 
 
+class HybridopsJoin(torch.autograd.Function):
+    """Stacks two weights, and two biases, with one copy."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, inputs = tensors[0].shape
+        joined = torch.cat([each.flatten() for each in tensors])
+        return joined[: 2 * outputs * inputs].view(-1, inputs), joined[2 * outputs * inputs :]
+
+    @staticmethod
+    def backward(ctx: Any, grad_weight: Tensor, grad_bias: Tensor) -> tuple[Tensor, ...]:
+        return *grad_weight.chunk(2), *grad_bias.chunk(2)
+
+
+def _heads(hidden: Tensor, fc_mu: Linear, fc_logvar: Linear) -> Sequence[Tensor]:
+    """One product reads `hidden` once, and spares an addition of its gradients, for a copy."""
+    tensors = fc_mu.weight, fc_logvar.weight, fc_mu.bias, fc_logvar.bias
+    size = fc_mu.weight.numel()
+    alike = fc_mu.weight.shape == fc_logvar.weight.shape and all(t is not None for t in tensors)
+    if not (alike and size > 0 and (size <= _CHEAP_COPY or 4 * size <= hidden.numel())):
+        return [linear(hidden, head.weight, head.bias) for head in (fc_mu, fc_logvar)]
+    if _operator.is_traced(hidden):
+        weight, bias = torch.cat(tensors[:2]), torch.cat(tensors[2:])
+    else:
+        weight, bias = HybridopsJoin.apply(*tensors)
+    return linear(hidden, weight, bias).chunk(2, -1)
+
+
 def encode(x: Tensor, encoder: Any, fc_mu: Linear, fc_logvar: Linear) -> tuple[Tensor, Tensor]:
     if _fuses(x, "encoder", encoder, Linear, ReLU):
         hidden = linear(x, encoder[0].weight, encoder[0].bias, activation="relu")
@@ -52,16 +81,7 @@ def encode(x: Tensor, encoder: Any, fc_mu: Linear, fc_logvar: Linear) -> tuple[T
     heads = {"fc_mu": (fc_mu, Linear), "fc_logvar": (fc_logvar, Linear)}
     if not can_fuse(setting, **heads) or setting is None:
         return fc_mu(hidden), fc_logvar(hidden)
-    # One product reads `hidden` once, and its gradient needs no addition; the price is a copy of
-    # both weights.
-    alike = fc_mu.weight.shape == fc_logvar.weight.shape
-    cheap = fc_mu.weight.numel() <= _CHEAP_COPY or 4 * fc_mu.weight.numel() <= hidden.numel()
-    if not (alike and cheap) or any(head.bias is None for head in (fc_mu, fc_logvar)):
-        return linear(hidden, fc_mu.weight, fc_mu.bias), linear(
-            hidden, fc_logvar.weight, fc_logvar.bias
-        )
-    weight = torch.cat([fc_mu.weight, fc_logvar.weight])
-    mu, logvar = linear(hidden, weight, torch.cat([fc_mu.bias, fc_logvar.bias])).chunk(2, -1)
+    mu, logvar = _heads(hidden, fc_mu, fc_logvar)
     return mu, logvar
 
 
@@ -79,15 +99,17 @@ def decode(z: Tensor, decoder: Any) -> Tensor:
     return linear(hidden, decoder[2].weight, decoder[2].bias, activation="sigmoid")
 
 
-def reconstruction_loss(x: Tensor, z: Tensor, decoder: Any) -> Tensor:
+def losses(x: Tensor, z: Tensor, kl: Tensor, decoder: Any) -> Sequence[Tensor]:
+    """The reconstruction loss, and the ELBO."""
     if (hidden := _rectified(z, decoder)) is not None:
-        return bernoulli_nll(linear(hidden, decoder[2].weight, decoder[2].bias), x)
+        return loss_and_elbo(linear(hidden, decoder[2].weight, decoder[2].bias), x, kl)
     if is_plain(decoder, Sequential) and is_plain(decoder[-1], Sigmoid):
         for layer in list(decoder)[:-1]:
             z = layer(z)
-        return bernoulli_nll(z, x)
+        return loss_and_elbo(z, x, kl)
     # Something may change the probabilities, so the logits do not tell the loss.
     probabilities = widened(decoder(z))
     with torch.autocast(x.device.type, enabled=False):
         terms = F.binary_cross_entropy(probabilities, x.to(probabilities.dtype), reduction="none")
-    return terms.sum(1)
+    recon = terms.sum(1)
+    return recon, -(recon + kl)

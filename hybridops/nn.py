@@ -146,5 +146,5 @@ class VAE(torch.nn.Module):
         x = _vae.flattened(x, self.input_dim)
         mu, logvar = self.encode(x)
         z, kl = reparameterize(mu, logvar, noise)
-        recon = _vae.reconstruction_loss(x, z, self.decoder)
-        return -(recon + kl), recon, kl
+        recon, elbo = _vae.losses(x, z, kl, self.decoder)
+        return elbo, recon, kl

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import hybridops
 from hybridops import bernoulli_nll
+from hybridops._bernoulli import loss_and_elbo
 from parity import (
     DEVICE,
     DTYPES,
@@ -59,6 +60,20 @@ def test_a_confident_model_keeps_its_digits(backend):
     target = (logits > 0).float()
     exact = stock_nll(logits.double(), target)
     torch.testing.assert_close(bernoulli_nll(logits, target).double(), exact, atol=0, rtol=2e-6)
+
+
+@pytest.mark.parametrize("length", [784, 9001])
+@pytest.mark.parametrize("loss_weight", [None, 3])
+def test_the_elbo_comes_from_the_same_launch(backend, length, loss_weight):
+    def combined(loss, elbo):
+        return elbo if loss_weight is None else loss_weight * loss + elbo
+
+    def stock(logits, target, kl):
+        loss = stock_nll(logits, target)
+        return combined(loss, -(loss + kl))
+
+    arguments = {"logits": vector((3, length)), "target": vector((3, length)), "kl": vector(3)}
+    compare(lambda **given: combined(*loss_and_elbo(**given)), stock, arguments, vector(3))
 
 
 def test_nan_stays_in_its_row(backend):

@@ -148,7 +148,9 @@ def representative_kernels(backend, device):
         problems.append(DepthwiseProblem(direction, *sizes, *dtypes, "silu"))
     for direction in ("forward", "backward"):
         backward, dtypes = direction == "backward", (torch.bfloat16, torch.bfloat16, torch.float32)
-        problems.append(BernoulliProblem(direction, 2, 99_999, *dtypes[1:], (backward,) * 2))
+        problems.append(
+            BernoulliProblem(direction, 2, 99_999, *dtypes[1:], (True, True), (backward,) * 2)
+        )
         sizes = 9, 4096, 4096, 8192, 16
         problems.append(ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3))
     problems += [LayoutProblem(4, 64, 289, torch.bfloat16)]

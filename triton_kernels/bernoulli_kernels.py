@@ -10,10 +10,10 @@ import triton.language as tl
 from hybridops.triton_kernels.activation import sigmoid
 from hybridops.triton_kernels.reduce import Pair, span
 from hybridops.triton_kernels.rows_kernels import (
-    Seat,
     locate,
     locate_edges,
     record,
+    record_elbo,
     take_seat,
     zero_tile,
 )
@@ -47,6 +47,8 @@ def bernoulli_forward(
     logits: tl.tensor,
     target: tl.tensor,
     sums: tl.tensor,
+    kl: tl.tensor,
+    elbo: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
     team: tl.tensor,
@@ -60,19 +62,18 @@ def bernoulli_forward(
     if config.ragged:
         total += tl.sum(losses(logits, target, locate_edges(seat, length, config)), 1)
     record(sums, total, seat, team)
+    record_elbo(kl, elbo, total, seat)
 
 
 @triton.jit
 def write_gradients(
     logits: tl.tensor,
     target: tl.tensor,
-    grad_loss: tl.tensor,
+    incoming: tl.tensor,
     grad_logits: tl.tensor,
     grad_target: tl.tensor,
-    seat: "Seat",
     place: "Pair",
 ) -> None:
-    incoming = tl.load(grad_loss + seat[0][:, None], mask=seat[1][:, None])
     logit, miss = read_miss(logits, target, place)
     if grad_logits is not None:
         doubt = sigmoid(-tl.abs(logit))
@@ -87,8 +88,10 @@ def bernoulli_backward(
     logits: tl.tensor,
     target: tl.tensor,
     grad_loss: tl.tensor,
+    grad_elbo: tl.tensor,
     grad_logits: tl.tensor,
     grad_target: tl.tensor,
+    grad_kl: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
     team: tl.tensor,
@@ -96,9 +99,16 @@ def bernoulli_backward(
     config: tl.constexpr,
 ) -> None:
     seat = take_seat(rows, length, team, part, config)
+    row, exists = seat[0][:, None], seat[1][:, None]
+    incoming = tl.zeros(row.shape, tl.float32)
+    if grad_elbo is not None:
+        incoming -= tl.load(grad_elbo + row, mask=exists)
+        tl.store(grad_kl + row, incoming, mask=exists & (seat[2] == 0))
+    if grad_loss is not None:
+        incoming += tl.load(grad_loss + row, mask=exists)
     for step in span(tl.zeros([], config.Index), part, config.lanes * config.unroll):
         place = locate(seat, step, config)
-        write_gradients(logits, target, grad_loss, grad_logits, grad_target, seat, place)
+        write_gradients(logits, target, incoming, grad_logits, grad_target, place)
     if config.ragged:
         edges = locate_edges(seat, length, config)
-        write_gradients(logits, target, grad_loss, grad_logits, grad_target, seat, edges)
+        write_gradients(logits, target, incoming, grad_logits, grad_target, edges)

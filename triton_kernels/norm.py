@@ -66,7 +66,7 @@ def _read_twice(problem: NormProblem, view: View, device: Device) -> Iterator[No
 def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     view = view_of(problem)
     if problem.frozen:
-        return list(dict.fromkeys(schedule.split(problem, device, batches=n) for n in (1, 2)))
+        return schedule.frozen_configs(problem, device)
     splits = [schedule.split(problem, device)._replace(stages=3)]
     if not view.planar:
         splits.append(schedule.split(problem, device, row_bytes=128, batches=2))

@@ -486,7 +486,10 @@ def norm_backward(
                             write(grad_residual, offset, gradient, valid, config)
             plain = tl.sum(plains, config.position_axis)
             projected = tl.sum(projections, config.position_axis) * rstd
-            store_pairs(partials, channel * team + member, plain, projected, present)
+            if config.records:
+                write_gradients(grad_weight, grad_bias, channel, (plain, projected), present)
+            else:
+                store_pairs(partials, channel * team + member, plain, projected, present)
         if config.stage == "fused":
             wait_for_team(counters, slab, team, config)
             group = first // config.group + tl.arange(0, config.tile_groups)

@@ -62,9 +62,17 @@ def record(sums: tl.tensor, total: tl.tensor, seat: "Seat", team: tl.tensor) -> 
 
 
 @triton.jit
+def record_elbo(kl: tl.tensor, elbo: tl.tensor, total: tl.tensor, seat: "Seat") -> None:
+    if elbo is not None:
+        tl.store(elbo + seat[0], -(total + tl.load(kl + seat[0], mask=seat[1])), mask=seat[1])
+
+
+@triton.jit
 def rows_total(
     partials: tl.tensor,
     sums: tl.tensor,
+    kl: tl.tensor,
+    elbo: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
     team: tl.tensor,
@@ -75,4 +83,6 @@ def rows_total(
     for step in span(tl.zeros([], config.Index), part, config.lanes * config.unroll):
         offset, valid = locate(seat, step, config)
         terms += tl.load(partials + offset, mask=valid, other=0.0)
-    record(sums, tl.sum(terms, 1), seat, team)
+    total = tl.sum(terms, 1)
+    record(sums, total, seat, team)
+    record_elbo(kl, elbo, total, seat)
