@@ -6,6 +6,7 @@ an absent tensor as a null pointer that it can fold away. No header is needed bu
 """
 
 import functools
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,8 @@ def _compile(source: str, headers: dict[bytes, bytes], options: list[bytes]) -> 
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def compile_kernel(kernel: Kernel, architecture: int) -> Binary:
+def compile_kernel(kernel: Kernel, architecture: int, stop: threading.Event | None) -> Binary:
+    """NVRTC cannot be stopped, but is quick, and lets other threads go on."""
     source = _entry_point(kernel)
     options = [f"--gpu-architecture=sm_{architecture}".encode(), b"-std=c++17", b"-default-device"]
     name = f"kernels/{_store.digest(_files_digest(kernel.source), source, options, version())}"

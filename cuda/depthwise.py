@@ -108,7 +108,9 @@ def _shapes(problem: DepthwiseProblem) -> list[tuple[int, int]]:
     return [(strip, widest) for strip in strips]
 
 
-def configs(problem: DepthwiseProblem, device: Device) -> list[DepthwiseConfig]:
+def _configs(
+    problem: DepthwiseProblem, device: Device, parts: tuple[int, ...]
+) -> list[DepthwiseConfig]:
     frame = _frame(problem)
     reach = frame.spacing * (problem.width - 1)
     if problem.width > _MAX_TAPS or max(reach, frame.lead) > _MAX_REACH or frame.step > _MAX_STEP:
@@ -124,9 +126,16 @@ def configs(problem: DepthwiseProblem, device: Device) -> list[DepthwiseConfig]:
         threads = problem.batch * math.prod(_strips(problem, config)) * problem.channels
         # Longer parts pay for loading the weights, as long as they leave enough threads.
         longest = max(threads // (_owned(problem, config) * 512 * device.multiprocessors), 1)
-        parts = (4, 2, 8) if problem.direction == "forward" else (16, 4, 64)
         found += [config._replace(part=min(part, longest)) for part in parts]
     return list(dict.fromkeys(found))
+
+
+def configs(problem: DepthwiseProblem, device: Device) -> list[DepthwiseConfig]:
+    return _configs(problem, device, (4, 2, 8) if problem.direction == "forward" else (16, 4, 64))
+
+
+def extra_configs(problem: DepthwiseProblem, device: Device) -> list[DepthwiseConfig]:
+    return _configs(problem, device, (1, 3, 16) if problem.direction == "forward" else (2, 8, 32))
 
 
 def _sizes(problem: DepthwiseProblem) -> dict[str, str | int]:

@@ -105,6 +105,22 @@ class Gemm {
     return sizes;
   }
 
+  // For each algorithm, the values of these attributes, which have at most 64 bits.
+  std::vector<std::vector<uint64_t>> identities(const std::vector<int>& attributes) const {
+    constexpr auto get = "cublasLtMatmulAlgoConfigGetAttribute";
+    std::vector<std::vector<uint64_t>> found;
+    for (const Proposal& each : proposals_) {
+      auto& values = found.emplace_back();
+      for (const int attribute : attributes) {
+        size_t size;
+        cublas_.call(get, each.algorithm, attribute, static_cast<void*>(nullptr), size_t(0), &size);
+        if (size > sizeof(uint64_t)) throw std::runtime_error("an attribute is too large");
+        cublas_.call(get, each.algorithm, attribute, &values.emplace_back(), size, &size);
+      }
+    }
+    return found;
+  }
+
   // The operands are A, B, C or 0, the bias or 0, and D.
   void run(size_t rank, const std::array<uint64_t, 5>& operands, uint64_t workspace,
            uint64_t stream) {

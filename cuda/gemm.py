@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hybridops._backends import Candidate
-from hybridops._executable import Tensors, aligned
+from hybridops._executable import Runnable, Tensors, aligned
 from hybridops._gemm_problem import GemmProblem
 from hybridops.cuda import runtime
 
@@ -39,6 +39,15 @@ ENUMERATIONS = {
     "CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES": 7,
     "CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES": 8,
     "CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE": 2,
+    "CUBLASLT_ALGO_CONFIG_ID": 0,
+    "CUBLASLT_ALGO_CONFIG_TILE_ID": 1,
+    "CUBLASLT_ALGO_CONFIG_SPLITK_NUM": 2,
+    "CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME": 3,
+    "CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING": 4,
+    "CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION": 5,
+    "CUBLASLT_ALGO_CONFIG_STAGES_ID": 6,
+    "CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID": 7,
+    "CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID": 8,
 }
 _TYPES = {torch.float32: "CUDA_R_32F", torch.float16: "CUDA_R_16F", torch.bfloat16: "CUDA_R_16BF"}
 _EPILOGUES = {"relu": "CUBLASLT_EPILOGUE_RELU", "gelu_tanh": "CUBLASLT_EPILOGUE_GELU"}
@@ -47,13 +56,17 @@ _ALIGNMENT = 16
 
 
 class Algorithm(NamedTuple):
-    """Its place among the library's proposals, which holds for one version of the library."""
+    """The library's numbers for a `kernel`, which hold for one version of the library.
 
-    rank: int
+    So many `splits` of the depth are multiplied apart.
+    """
+
+    kernel: str
+    splits: int
     version: int
 
     def __str__(self) -> str:
-        return f"algorithm {self.rank}"
+        return f"algorithm {self.kernel}" + (f", in {self.splits} parts" if self.splits > 1 else "")
 
 
 def _library() -> str:
@@ -111,22 +124,29 @@ def _describe(problem: GemmProblem, index: int) -> Any:
     return runtime.load().Gemm(_library(), index, compute, operation, preferences, layouts)
 
 
-class Product:
-    """One algorithm on one device. Call it with the problem's operands, in their order."""
+class Product(Runnable):
+    """The algorithm of this rank among the library's proposals."""
 
-    def __init__(self, problem: GemmProblem, gemm: Any, rank: int, index: int) -> None:
-        self.problem, self.candidate = problem, Candidate("cublas", Algorithm(rank, version()))
-        self.device = torch.device("cuda", index)
+    def __init__(self, gemm: Any, rank: int, algorithm: Algorithm, index: int) -> None:
+        self.candidate, self.device = Candidate("cublas", algorithm), torch.device("cuda", index)
         self._gemm, self._rank, self._bytes = gemm, rank, gemm.workspace_bytes()[rank]
 
     def __call__(self, tensors: Tensors, scalars: Sequence[float] = ()) -> None:
         tensors = [None if each is None else aligned(each) for each in tensors]
         left, right, *others = (0 if each is None else each.data_ptr() for each in tensors)
-        workspace = torch.empty(self._bytes, dtype=torch.uint8, device=self.device)
+        workspace = self.allocate_workspace()
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         self._gemm.run(self._rank, (right, left, *others), workspace.data_ptr(), stream)
 
 
 def products(problem: GemmProblem, index: int) -> list[Product]:
-    gemm = _describe(problem, index)
-    return [Product(problem, gemm, rank, index) for rank in range(len(gemm.workspace_bytes()))]
+    gemm, found = _describe(problem, index), {}
+    attributes = [number for name, number in ENUMERATIONS.items() if "ALGO_CONFIG" in name]
+    for rank, numbers in enumerate(gemm.identities(attributes)):
+        splits = numbers.pop(attributes.index(ENUMERATIONS["CUBLASLT_ALGO_CONFIG_SPLITK_NUM"]))
+        # This attribute is signed.
+        (splits,) = struct.unpack("i", struct.pack("I", splits))
+        algorithm = Algorithm(".".join(map(str, numbers)), splits, version())
+        if algorithm not in found:
+            found[algorithm] = Product(gemm, rank, algorithm, index)
+    return list(found.values())

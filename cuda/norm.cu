@@ -37,7 +37,7 @@ struct NormArguments : Extents<typename Config::Index> {
   float2* prologue_partials;
 
   __device__ Index group_of(Index channel) const {
-    return Config::unfolded ? channel % parameters : channel / Config::group;
+    return Config::unfolded ? channel % parameters : channel / size_of_group<Config>(*this);
   }
   __device__ Index parameter_of(Index channel) const {
     return Config::per_sample ? channel % parameters : group_of(channel);
@@ -98,7 +98,8 @@ struct Forward {
                     ? float2{0.f, 1.f}
                     : float2{widen(arguments.running_mean[group]),
                              rsqrtf(widen(arguments.running_var[group]) + arguments.eps)};
-        if (leader && channel == group * Config::group) arguments.statistics[group] = known;
+        if (leader && channel == group * size_of_group<Config>(arguments))
+          arguments.statistics[group] = known;
       } else {
         known = arguments.statistics[group];
       }

@@ -66,22 +66,35 @@ def _fused(
         yield config(team, teams, "counter")
 
 
-def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
-    if problem.frozen:
-        return schedule.frozen_configs(problem, device)
-    view, split = view_of(problem), schedule.split(problem, device)
+def _share_kept(view: View, config: NormConfig) -> float:
+    return config.kept / Tile(config.columns, config.lanes).steps(view, config.team)
 
-    def share_kept(config: NormConfig) -> float:
-        return config.kept / Tile(config.columns, config.lanes).steps(view, config.team)
+
+def _all_fused(problem: NormProblem, device: Device) -> list[NormConfig]:
+    view = view_of(problem)
 
     def rank(config: NormConfig) -> tuple[bool, float, bool]:
         starved = config.team * config.teams < device.multiprocessors * 3 // 4
-        return starved, -round(share_kept(config), 1), config.team > 1
+        return starved, -round(_share_kept(view, config), 1), config.team > 1
 
     shapes = _PLANAR_SHAPES if view.planar else _INTERLEAVED_SHAPES
     found = (each for shape in shapes for each in _fused(problem, view, device, *shape))
-    fused = sorted(dict.fromkeys(found), key=rank)[:_MAX_FUSED]
-    return [*fused, split] if fused and share_kept(fused[0]) > 0.2 else [split, *fused]
+    return sorted(dict.fromkeys(found), key=rank)
+
+
+def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+    if problem.frozen:
+        return schedule.frozen_configs(problem, device)
+    fused, split = _all_fused(problem, device)[:_MAX_FUSED], schedule.split(problem, device)
+    promising = fused and _share_kept(view_of(problem), fused[0]) > 0.2
+    return [*fused, split] if promising else [split, *fused]
+
+
+def extra_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+    others = [schedule.split(problem, device, *each) for each in ((512, 2), (512, 4), (256, 1))]
+    others += [] if problem.frozen else _all_fused(problem, device)[_MAX_FUSED:]
+    flipped = [each._replace(streaming=not each.streaming) for each in configs(problem, device)]
+    return others + flipped
 
 
 def typed(step: Step, problem: NormProblem) -> Step:

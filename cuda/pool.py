@@ -15,7 +15,9 @@ def _cell(problem: PoolProblem) -> Cell:
     return down if down <= 2 else 1, across if across <= 2 else 1
 
 
-def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
+def configs(
+    problem: PoolProblem, device: Device, waves: tuple[int, ...] = (32, 16, 4, 1)
+) -> list[PoolConfig]:
     view = schedule.view_of_cells(problem, _cell(problem))
     overlapping = problem.window.height * problem.window.width > 4
     if view.planar:
@@ -30,7 +32,11 @@ def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
             if overlapping
             else [Shape(256, 2, 2), Shape(256, 3, 1)]
         )
-    return schedule.configs(view, device, shapes, waves=(32, 16, 4, 1))
+    return schedule.configs(view, device, shapes, waves)
+
+
+def extra_configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
+    return configs(problem, device, waves=(64, 8, 2))
 
 
 def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:

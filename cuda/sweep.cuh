@@ -30,11 +30,18 @@ struct Extents {
   Index slabs;      // of all domains
   Index part;       // positions for each member of a team
   Index team;
+  Index group_size;  // in channels
   Index kept;
   float2* partials;     // [channel][member]
   unsigned* counters;   // [slab]
   const float* counts;  // [member]: how many values a partial has, where positions do not tell
 };
+
+// A `Config::group` of 0 serves groups of any size, in the split form.
+template <class Config, class Index>
+__device__ Index size_of_group(const Extents<Index>& extents) {
+  return Config::group ? Config::group : extents.group_size;
+}
 
 // The positions that member `member` reduces.
 template <class Index>
@@ -153,7 +160,7 @@ __device__ void merge_groups(const Pass& pass, int groups, typename Config::Inde
                              Emit emit) {
   using Index = typename Config::Index;
   const Extents<Index>& extents = pass.arguments;
-  const Index count = Config::group * team;
+  const Index size = size_of_group<Config>(extents), count = size * team;
   merge_items<Config::threads, helpers, in_flight>(
       groups, count,
       [&](int group, Index i) {
@@ -162,7 +169,7 @@ __device__ void merge_groups(const Pass& pass, int groups, typename Config::Inde
         const float values = extents.counts
                                  ? extents.counts[member]
                                  : share_of(extents, member) * Tile<Config>::values_per_position;
-        return pass.contribution(group * Config::group + channel,
+        return pass.contribution(group * size + channel,
                                  Pass::Partial::from(values, fetch(group * count + i)));
       },
       emit);
@@ -177,7 +184,7 @@ struct Finish {
   __device__ static void run(const Arguments& arguments) {
     constexpr int groups_per_block = Config::threads / Config::helpers;
     const Index first = Index(blockIdx.x) * groups_per_block;
-    Pass pass{arguments, nullptr, first * Config::group};
+    Pass pass{arguments, nullptr, first * size_of_group<Config>(arguments)};
     const float2* partials = arguments.partials + pass.first_channel * arguments.team;
     merge_groups<Config, Config::helpers, 8>(
         pass, min(Index(groups_per_block), arguments.groups - first), arguments.team,

@@ -4,17 +4,28 @@ import functools
 import importlib
 import os
 import shutil
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+import warnings
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
-from hybridops import _settings
-from hybridops._plan import BackendError, Binary, Config, Device, Kernel, Plan, Problem
+from hybridops import _log, _settings
+from hybridops._plan import (
+    BackendError,
+    Binary,
+    Config,
+    Device,
+    Kernel,
+    Plan,
+    Problem,
+    describe_device,
+)
 
 PACKAGES = {"cuda": "hybridops.cuda", "triton": "hybridops.triton_kernels"}
+
+_binaries: dict[tuple[Kernel, int], Binary] = {}
 
 
 class Candidate(NamedTuple):
@@ -35,32 +46,36 @@ def candidates(problem: Problem, backend: str, device: Device) -> list[Candidate
     return [Candidate(backend, config) for config in configs]
 
 
+def extra_candidates(problem: Problem, backend: str, device: Device) -> list[Candidate]:
+    """What the thorough level tries besides."""
+    ask = getattr(_module(backend, problem.family), "extra_configs", None)
+    return [Candidate(backend, config) for config in ask(problem, device)] if ask else []
+
+
 def plan(problem: Problem, candidate: Candidate, device: Device) -> Plan:
     made: Plan = _module(candidate.backend, problem.family).plan(problem, candidate.config, device)
     return made
 
 
-@functools.cache
-def binary(kernel: Kernel, architecture: int) -> Binary:
-    compiled: Binary = _module(kernel.backend, "compiler").compile_kernel(kernel, architecture)
-    return compiled
+def binary(kernel: Kernel, architecture: int, stop: threading.Event | None = None) -> Binary:
+    """With `stop`, a slow compiler runs apart, and gives up when that is set."""
+    if (kernel, architecture) not in _binaries:
+        compiler = _module(kernel.backend, "compiler")
+        _binaries[kernel, architecture] = compiler.compile_kernel(kernel, architecture, stop)
+    return _binaries[kernel, architecture]
 
 
-def compile_ahead(plans: Iterable[Plan], architecture: int) -> None:
-    """Compiles in parallel. A failure shows again when its plan is loaded."""
-    kernels = dict.fromkeys(launch.kernel for each in plans for launch in each.launches)
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
-        for kernel in kernels:
-            pool.submit(binary, kernel, architecture)
+def compiler_version(backend: str) -> str:
+    return str(_module(backend, "compiler").version())
 
 
 def runtime() -> ModuleType | None:
     """The host runtime, or None if it cannot be built."""
-    return None if _runtime_obstacle() else _module("cuda", "runtime").load()
+    return None if runtime_obstacle() else _module("cuda", "runtime").load()
 
 
 @functools.cache
-def _runtime_obstacle() -> str | None:
+def runtime_obstacle() -> str | None:
     try:
         _module("cuda", "runtime").load()
     except (BackendError, ImportError, OSError) as error:
@@ -74,12 +89,34 @@ def obstacle(backend: str, device: Device) -> str | None:
     if torch.version.hip or device.architecture < 80:
         return f"{device.name} is not an NVIDIA GPU of sm_80 or later"
     try:
-        _module(backend, "compiler").version()
+        compiler_version(backend)
     except Exception as error:  # each loader has exceptions of its own
         return f"its compiler could not be loaded: {error}"
     if backend == "cuda":
-        return _runtime_obstacle()
+        return runtime_obstacle()
     compilers = (os.environ.get("CC"),) if "CC" in os.environ else ("gcc", "clang")
     if _settings.interpreting() or runtime() or any(shutil.which(c or "") for c in compilers):
         return None
     return "no C compiler was found, and Triton needs one for its launcher"
+
+
+@functools.cache
+def usable(setting: str, index: int) -> tuple[str, ...]:
+    """The backends that a setting may choose from on a device."""
+    if index < 0:
+        return ("triton",)
+    names = tuple(PACKAGES) if setting == "auto" else (setting,)
+    obstacles = {name: obstacle(name, describe_device(index)) for name in names}
+    # A compiled kernel would always beat the interpreter, and timing that takes for ever.
+    if setting == "auto" and _settings.interpreting() and not obstacles["cuda"]:
+        return ("cuda",)
+    found = tuple(name for name in names if not obstacles[name])
+    causes = [f"the {name} backend cannot run: {why}" for name, why in obstacles.items() if why]
+    if causes and setting != "auto":
+        raise BackendError(causes[0])
+    if causes:
+        instead = found[0] if found else "PyTorch's own ops"
+        message = f"hybridops goes on with {instead}; {'; '.join(causes)}"
+        _log.once(message)
+        warnings.warn(message, stacklevel=2)
+    return found

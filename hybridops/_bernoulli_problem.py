@@ -1,11 +1,11 @@
 """The Problem of the binary cross-entropy."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hybridops._plan import Operand, Role
+from hybridops._plan import Operand, Role, coarsely
 
 
 class BernoulliProblem(NamedTuple):
@@ -39,6 +39,9 @@ class BernoulliProblem(NamedTuple):
     def vector(self) -> int:
         widest = 16 // max(self.dtype.itemsize, self.target.itemsize)
         return widest if self.length >= 8 * widest else math.gcd(widest, self.length)
+
+    def bucket(self) -> dict[str, Any]:
+        return coarsely(rows=self.rows, length=self.length) | {"vector": self.vector}
 
     def operands(self) -> dict[str, Operand | None]:
         logits, target = (

@@ -1,8 +1,11 @@
 """The binary cross-entropy by PyTorch's ops."""
 
+from collections.abc import Mapping
+
 import torch.nn.functional as F
 from torch import Tensor
 
+from hybridops._bernoulli_problem import BernoulliProblem
 from hybridops._tensors import per_sample, sum_per_sample, widened
 
 
@@ -21,3 +24,13 @@ def gradients(
     wide, incoming = logits.float(), per_sample(sum(given[1:], given[0]), logits)
     grad_logits, grad_target = incoming * (wide.sigmoid() - target), -incoming * wide
     return grad_logits.to(logits.dtype), grad_target.to(target.dtype), grad_kl
+
+
+def expected(problem: BernoulliProblem, given: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
+    logits, target = (given[name].view(problem.rows, -1) for name in ("logits", "target"))
+    target.sigmoid_()
+    if problem.direction == "forward":
+        loss = compose(logits, target)
+        return {"loss": loss, "elbo": -(loss + given.get("kl", 0))}
+    found = gradients(logits, target, given.get("grad_loss"), given.get("grad_elbo"))
+    return dict(zip(("grad_logits", "grad_target", "grad_kl"), found, strict=True))

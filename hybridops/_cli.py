@@ -9,12 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 import hybridops
-from hybridops import _demo, _settings
+from hybridops import _cli_cache, _cli_tune, _console, _demo, _doctor, _settings
 from hybridops._plan import BackendError
 from hybridops.tune import bench, workloads
 
@@ -22,22 +19,8 @@ from hybridops.tune import bench, workloads
 _WALL_MARGIN = 1.1
 
 
-def _console() -> Console:
-    """A log or a pipe has no width to fit a table into."""
-    return Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
-
-
-def _table(labels: Sequence[str], figures: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for name in (*labels, *figures):
-        table.add_column(name, justify="left" if name in labels else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    return table
-
-
 def _run_demo(_: argparse.Namespace) -> int:
-    console, setting = _console(), _settings.backend()
+    console, setting = _console.console(), _settings.backend()
     _settings.autotune()
     if torch.cuda.is_available():
         console.print(f"{torch.cuda.get_device_name()}, backend {setting}. A first run tunes.")
@@ -49,7 +32,7 @@ def _run_demo(_: argparse.Namespace) -> int:
     with hybridops.use_backend(setting), console.status("Running"):
         results = _demo.run()
     rows = [result.cells() for result in results]
-    console.print(_table(_demo.LABELS, _demo.FIGURES, rows))
+    console.print(_console.table(_demo.LABELS + _demo.FIGURES, _demo.FIGURES, rows))
     if wrong := [result.workload.name for result in results if not result.matches]:
         console.print(f"These do not match PyTorch: {', '.join(wrong)}")
         return 1
@@ -84,13 +67,13 @@ def _run_bench(options: argparse.Namespace) -> int:
     peers = ["eager", *["compile"] * options.compile, *["max-autotune"] * options.max_autotune]
 
     report: dict[str, Any] = bench.environment() | {"rows": []}
-    console, status = _console(), 0
+    console, status = _console.console(), 0
     for workload in chosen:
         try:
             with console.status(workload.name):
                 report["rows"] += bench.measure(workload, backends + peers)
         except torch.OutOfMemoryError:
-            print(f"hybridops: {workload.name} does not fit the GPU's free memory", file=sys.stderr)
+            _console.complain(f"{workload.name} does not fit the GPU's free memory")
             status = 1
         if options.json:
             options.json.write_text(json.dumps(report, indent=1) + "\n")
@@ -98,7 +81,7 @@ def _run_bench(options: argparse.Namespace) -> int:
     rows = [_bench_cells(row, backends[0]) for row in report["rows"]]
     console.print(f"{report['gpu']}, torch {report['torch']}, Triton {report['triton']}")
     console.print("Device time in microseconds; wall time in brackets where it is longer.")
-    console.print(_table(["workload", "pass"], figures, rows))
+    console.print(_console.table(["workload", "pass", *figures], figures, rows))
     return status
 
 
@@ -109,6 +92,8 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="run the ops, and check them against PyTorch")
     demo.set_defaults(run=_run_demo)
+
+    _cli_tune.add_arguments(commands.add_parser("tune", help="find and store the fastest kernels"))
 
     measure = commands.add_parser("bench", help="time workloads beside the copy floor and PyTorch")
     measure.set_defaults(run=_run_bench)
@@ -124,15 +109,25 @@ def _parser() -> argparse.ArgumentParser:
     measure.add_argument("--compile", action="store_true", help="also time torch.compile")
     measure.add_argument("--max-autotune", action="store_true", help="and its max-autotune mode")
     measure.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+
+    _cli_cache.add_arguments(
+        commands.add_parser("cache", help="list, move or clear what is stored")
+    )
+    doctor = commands.add_parser("doctor", help="report what works here, and how to mend the rest")
+    doctor.set_defaults(run=_doctor.run)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    words, program = list(sys.argv[1:] if arguments is None else arguments), None
+    if words[:1] == ["tune"] and "--" in words:
+        words, program = words[: words.index("--")], words[words.index("--") + 1 :]
+    options = _parser().parse_args(words)
+    options.program = program
     try:
         status: int = options.run(options)
     except (BackendError, ValueError, OSError) as error:
-        print(f"hybridops: {error}", file=sys.stderr)
+        _console.complain(error)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,22 +1,22 @@
 """The routes by which cuDNN can run a transposed convolution, and the choice among them."""
 
+import contextlib
 import functools
-import logging
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybridops import _dispatch, _layout, _operator
 from hybridops._backends import Candidate
-from hybridops._plan import describe_device
+from hybridops._gemm_reference import TOLERANCE
+from hybridops._plan import power_of_two_above
 from hybridops._settings import allows_tf32
 from hybridops._tensors import autocast, memory_format
-from hybridops.tune import cache
-from hybridops.tune.timing import Timer
+from hybridops.tune import search, trial
+from hybridops.tune.entry import Findings
 
-_log = logging.getLogger("hybridops")
 Sizes = tuple[int, ...]
 
 
@@ -43,7 +43,7 @@ class Geometry(NamedTuple):
 
 
 class ConvolutionProblem(NamedTuple):
-    """`gradients` tells whether x and the weight want one. `cudnn` has its version and switches."""
+    """`gradients` tells whether x and the weight want one. `cudnn` is its version."""
 
     shape: Sizes
     weight: Sizes
@@ -51,11 +51,34 @@ class ConvolutionProblem(NamedTuple):
     dtype: torch.dtype
     channels_last: bool
     gradients: tuple[bool, bool]
-    cudnn: str
+    cudnn: int | None
+    switches: tuple[bool, bool, bool]
 
     @property
     def family(self) -> str:
         return "convolution"
+
+    def bucket(self) -> dict[str, Any]:
+        return {"shape": [*map(power_of_two_above, self.shape)]}
+
+
+def _switches() -> tuple[bool, bool, bool]:
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.enabled, cudnn.benchmark, cudnn.deterministic
+
+
+@contextlib.contextmanager
+def _switched(*wanted: bool) -> Iterator[None]:
+    """The autotune script tries a program's problem under that program's switches."""
+    cudnn: Any = torch.backends.cudnn
+    if (before := _switches()) == wanted:
+        yield
+        return
+    cudnn.enabled, cudnn.benchmark, cudnn.deterministic = wanted
+    try:
+        yield
+    finally:
+        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = before
 
 
 def _plain_padding(weight: Sequence[int], geometry: Geometry) -> Sizes:
@@ -94,46 +117,40 @@ class _Choice(NamedTuple):
     candidate: Candidate
 
 
-class _RouteSearch:
+class _RouteSearch(search.Search[ConvolutionProblem]):
     """Times each route with the changes of layout that it brings, on scratch tensors."""
 
     def __init__(self, problem: ConvolutionProblem, setting: str, index: int) -> None:
-        self.problem, self.setting, self.index = problem, setting, index
-        self.offered = {Candidate("cudnn", route): route for route in routes(*problem[:3])}
+        super().__init__(problem, setting, index)
+        self._routes = {Candidate("cudnn", route): route for route in routes(*problem[:3])}
+        self.backends, self.offered = [setting], list(self._routes)
 
-    def recall(self) -> _Choice | None:
-        device = describe_device(self.index)
-        winner = cache.load(self.problem, [self.setting], device, list(self.offered))
-        return winner and _Choice(winner)
+    def load(self, candidate: Candidate) -> _Choice:
+        return _Choice(candidate)
 
-    def guess(self) -> _Choice:
-        return _Choice(next(iter(self.offered)))
-
-    def tune(self) -> _Choice | None:
-        try:
-            with torch.cuda.device(self.index), torch.no_grad():
-                times = self._time_all()
-        except RuntimeError as error:
-            # Either memory is short, or the call itself is about to raise this for a better reason.
-            _log.info("%s could not be tuned: %s", self.problem, error)
-            return None
-        cache.save(self.problem, [self.setting], describe_device(self.index), times)
-        return _Choice(min(times, key=times.__getitem__))
-
-    def _time_all(self) -> dict[Candidate, float]:
-        generator, timer = torch.Generator("cuda").manual_seed(0), Timer()
-        layout = memory_format(self.problem.channels_last)
+    def measure(self, level: str, hurried: bool) -> Findings:
+        problem, generator = self.problem, torch.Generator("cuda").manual_seed(0)
+        layout = memory_format(problem.channels_last)
         x, weight = (
-            torch.empty(shape, dtype=self.problem.dtype, device="cuda", memory_format=layout)
-            for shape in (self.problem.shape, self.problem.weight)
+            torch.empty(shape, dtype=problem.dtype, device="cuda", memory_format=layout)
+            for shape in (problem.shape, problem.weight)
         )
         tensors = x.normal_(generator=generator), weight.normal_(generator=generator)
-        return {
-            candidate: timer.device_microseconds(functools.partial(self._run, route, *tensors), 5)
-            for candidate, route in self.offered.items()
+        calls = {
+            c: functools.partial(self._run, each, *tensors) for c, each in self._routes.items()
         }
+        with _switched(*problem.switches):
+            # An error here is one that the call itself is about to raise.
+            stock = torch.convolution(x, weight, None, *problem.geometry)
+            expected = trial.Expectation(stock, max(trial.tolerance_for(x.dtype), TOLERANCE))
+            del stock
 
-    def _run(self, route: Route, x: Tensor, weight: Tensor) -> None:
+            def fault(candidate: Candidate) -> str | None:
+                return None if expected.is_met_by(calls[candidate]()) else trial.WRONG
+
+            return trial.race(calls, fault, level, self.deadline(search.TRIAL_SECONDS, hurried))
+
+    def _run(self, route: Route, x: Tensor, weight: Tensor) -> Tensor:
         """Without autograd, whose saved scratch tensors would confuse an enclosing checkpoint."""
         problem = self.problem
         x, weight, geometry = _arrange(x, weight, problem.geometry, route, self.setting)
@@ -149,6 +166,7 @@ class _RouteSearch:
             leaving += [leaving[0], grad_x] if wanted[0] else leaving
         for each in leaving:
             _layout.convert(each, problem.channels_last, self.setting)
+        return y
 
 
 def _choose(x: Tensor, weight: Tensor, geometry: Geometry, setting: str) -> Route:
@@ -158,8 +176,6 @@ def _choose(x: Tensor, weight: Tensor, geometry: Geometry, setting: str) -> Rout
         return Route(channels_last=not x.is_contiguous(), flipped=False)
     if _operator.is_traced(x) or x.numel() == 0:
         return routes(x.shape, weight.shape, geometry)[0]
-    cudnn = torch.backends.cudnn
-    switches = cudnn.enabled, cudnn.benchmark, cudnn.deterministic
     problem = ConvolutionProblem(
         tuple(x.shape),
         tuple(weight.shape),
@@ -167,7 +183,8 @@ def _choose(x: Tensor, weight: Tensor, geometry: Geometry, setting: str) -> Rout
         x.dtype,
         not x.is_contiguous(),
         (_operator.wants_gradient(x), _operator.wants_gradient(weight)),
-        f"{_cudnn_version()} {switches}",
+        _cudnn_version(),
+        _switches(),
     )
     route: Route = _dispatch.decide(problem, setting, x.get_device(), _RouteSearch).candidate.config
     return route

@@ -1,10 +1,10 @@
 """The Problem of a depthwise convolution along one axis."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hybridops._plan import Operand, Role, Step, Workspace, by_name, divide_up
+from hybridops._plan import Operand, Role, Step, Workspace, by_name, coarsely, divide_up
 
 
 class DepthwiseProblem(NamedTuple):
@@ -41,6 +41,10 @@ class DepthwiseProblem(NamedTuple):
     @property
     def output_length(self) -> int:
         return self.length + self.left + self.right - self.reach
+
+    def bucket(self) -> dict[str, Any]:
+        ragged = not self.channels_last and self.length * self.dtype.itemsize % 16 > 0
+        return coarsely(batch=self.batch, length=self.length) | {"ragged": ragged}
 
     def operands(self) -> dict[str, Operand | None]:
         def parameters(prefix: str, role: Role) -> dict[str, Operand | None]:

@@ -1,24 +1,22 @@
 """Decides what runs a call: the PyTorch composition, or which plan of which backend."""
 
-import functools
-import logging
 import threading
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
 
-from hybridops import _backends, _settings
+from hybridops import _backends, _log, _settings
 from hybridops._backends import Candidate
 from hybridops._executable import Executable, Tensors
-from hybridops._plan import BackendError, Problem, Question, describe_device
-from hybridops.tune import search
+from hybridops._plan import BackendError, Problem, Question
+from hybridops.tune import hints, recording
+from hybridops.tune.entry import describe
+from hybridops.tune.search import PlanSearch, Search
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-_log = logging.getLogger("hybridops")
 _lock = threading.RLock()
 _Key = tuple[Question, str, int, bool]
 _chosen: dict[_Key, Any] = {}
@@ -26,36 +24,8 @@ _chosen: dict[_Key, Any] = {}
 _provisional: dict[_Key, Any] = {}
 
 
-class Search(Protocol):
-    """The three ways to an answer, which has the winner as its `candidate`."""
-
-    def recall(self) -> Any | None: ...
-    def tune(self) -> Any | None: ...
-    def guess(self) -> Any: ...
-
-
-@functools.cache
-def _usable(setting: str, index: int) -> tuple[str, ...]:
-    """The backends that a setting may choose from on a device."""
-    if index < 0:
-        return ("triton",)
-    names = tuple(_backends.PACKAGES) if setting == "auto" else (setting,)
-    obstacles = {name: _backends.obstacle(name, describe_device(index)) for name in names}
-    # A compiled kernel would always beat the interpreter, and timing that takes for ever.
-    if setting == "auto" and _settings.interpreting() and not obstacles["cuda"]:
-        return ("cuda",)
-    usable = tuple(name for name in names if not obstacles[name])
-    causes = [f"the {name} backend cannot run: {why}" for name, why in obstacles.items() if why]
-    if causes and setting != "auto":
-        raise BackendError(causes[0])
-    if causes:
-        instead = usable[0] if usable else "PyTorch's own ops"
-        warnings.warn(f"hybridops goes on with {instead}; {'; '.join(causes)}", stacklevel=2)
-    return usable
-
-
 def _has_backend(setting: str, index: int) -> bool:
-    return bool(_usable(setting, index))
+    return bool(_backends.usable(setting, index))
 
 
 # What torch.compiler.assume_constant_result sets; calling that would import all of Dynamo.
@@ -80,6 +50,7 @@ def kernel_setting(x: torch.Tensor, name: str = "x") -> str | None:
         return None
     if cause := _uncovered(x, name, setting):
         if setting == "auto":
+            _log.once(f"PyTorch's own ops run where {cause}")
             return None
         raise BackendError(f"the {setting} backend cannot run this call: {cause}")
     return setting if not x.is_cuda or _has_backend(setting, x.device.index) else None
@@ -99,12 +70,10 @@ def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[floa
     (_chosen.get(key) or _choose(key))(tensors, scalars)
 
 
-def decide(
-    question: Question, setting: str, index: int, start_search: Callable[[Any, str, int], Search]
-) -> Any:
+def decide(question: Question, setting: str, index: int, kind: type[Search[Any]]) -> Any:
     """The answer of another search than that for plans, under the same rules."""
     key = question, setting, index, torch._C._get_deterministic_algorithms()
-    return _chosen.get(key) or _settle(key, start_search)
+    return _chosen.get(key) or _settle(key, kind)
 
 
 def winners() -> dict[Question, Candidate]:
@@ -124,30 +93,44 @@ def _capturing(index: int) -> bool:
 
 
 def _choose(key: _Key) -> Executable:
-    executable: Executable = _settle(key, _search_plans)
+    executable: Executable = _settle(key, PlanSearch)
     return executable
 
 
-def _search_plans(problem: Problem, setting: str, index: int) -> Search:
-    return search.PlanSearch(problem, _usable(setting, index), index)
+def _answer(search: Search[Any], untimed: bool, ban: str | None) -> tuple[Any, str, bool]:
+    """The winner, how it was found, and whether it is final. A `ban` on timing may end."""
+    if untimed:
+        return search.guess(), "by the heuristic, as timing may not choose", True
+    if recalled := search.recall(may_tune=not ban):
+        return *recalled, not ban or recalled[1] != hints.SIMILAR
+    if ban:
+        return search.guess(), f"by the heuristic, as {ban}", False
+    if not (found := search.tune("quick", hurried=True)):
+        return search.guess(), "by the heuristic", True
+    winner, *others = found.ranked()
+    how = f"tuned, at {found.times[winner]:.1f} µs"
+    how += f" against {found.times[others[0]]:.1f} for {others[0]}" if others else ""
+    return search.load(winner), how, True
 
 
-def _settle(key: _Key, start_search: Callable[[Any, str, int], Search]) -> Any:
+def _ban(index: int) -> str | None:
+    if not _settings.autotune() or recording.is_on():
+        return "tuning is off"
+    return "a graph is being captured" if index >= 0 and _capturing(index) else None
+
+
+def _settle(key: _Key, kind: type[Search[Any]]) -> Any:
     question, setting, index, deterministic = key
     untimed = deterministic or index < 0 or (setting == "triton" and _settings.interpreting())
-    may_time = _settings.autotune() and not untimed and not _capturing(index)
-    if not may_time and key in _provisional:
+    if (ban := _ban(index)) and key in _provisional:
         return _provisional[key]
     with _lock:
         if key in _chosen:
             return _chosen[key]
-        searching = start_search(question, setting, index)
-        found, how = None if untimed else searching.recall(), "from the cache"
-        if found is None and may_time:
-            found, how = searching.tune(), "tuned"
-        table = _chosen if found or untimed or may_time else _provisional
-        if found is None:
-            found, how = searching.guess(), "by the heuristic"
-        _log.info("%s runs on %s, %s", question, found.candidate, how)
-        table[key] = found
+        search = kind(question, setting, index)
+        if not untimed:
+            recording.note(search)
+        found, how, final = _answer(search, untimed, ban)
+        _log.once(f"{describe(question)} runs on {found.candidate}, {how}")
+        (_chosen if final else _provisional)[key] = found
         return found

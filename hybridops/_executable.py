@@ -1,8 +1,9 @@
 """Turns a Plan into something to call."""
 
+import abc
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +11,15 @@ import torch
 
 from hybridops import _backends, _settings
 from hybridops._backends import Candidate
-from hybridops._plan import BackendError, Kernel, Launch, Problem, describe_device, round_up
+from hybridops._plan import (
+    BackendError,
+    Kernel,
+    Launch,
+    Problem,
+    describe_device,
+    round_up,
+    torch_device,
+)
 
 Tensors = Sequence[torch.Tensor | None]
 
@@ -22,13 +31,38 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
-class Executable:
-    """A plan on one device. Call it with the problem's operands and scalars, in their order."""
+class Runnable(abc.ABC):
+    """A candidate on one device. Call it with the problem's operands and scalars, in order."""
+
+    candidate: Candidate
+    device: torch.device
+    _bytes = 0
+    _poisons = False
+
+    @abc.abstractmethod
+    def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None: ...
+
+    def allocate_workspace(self) -> torch.Tensor:
+        workspace = torch.empty(self._bytes, dtype=torch.uint8, device=self.device)
+        return workspace.fill_(0xFF) if self._poisons else workspace
+
+    @contextlib.contextmanager
+    def poisoning(self) -> Iterator[None]:
+        """Meanwhile, each workspace starts as NaN."""
+        self._poisons = True
+        try:
+            yield
+        finally:
+            self._poisons = False
+
+
+class Executable(Runnable):
+    """A plan, with its kernels loaded."""
 
     def __init__(self, problem: Problem, candidate: Candidate, index: int) -> None:
         self.problem, self.candidate, self.index = problem, candidate, index
         self.plan = _backends.plan(problem, candidate, describe_device(index))
-        self.device = torch.device("cuda", index) if index >= 0 else torch.device("cpu")
+        self.device = torch_device(index)
 
         self._wide_inputs = [
             place
@@ -74,9 +108,6 @@ class Executable:
                 arguments.append((source.scalar, self.problem.scalars.index(value)))
         shape = launch.blocks, kernel.threads, shared_bytes, launch.cluster, launch.cooperative
         return runtime.Launch(function, *shape, binary.starts_early, arguments)
-
-    def allocate_workspace(self) -> torch.Tensor:
-        return torch.empty(self._bytes, dtype=torch.uint8, device=self.device)
 
     def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None:
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

@@ -1,7 +1,6 @@
 """Matrix products on cuBLASLt, under every backend, with the algorithm that the tuner picks."""
 
 import functools
-import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,29 +8,30 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from hybridops import _backends, _dispatch, _norm
+from hybridops import _backends, _dispatch, _log, _norm
 from hybridops._activations import activate
 from hybridops._backends import Candidate
-from hybridops._executable import Tensors
+from hybridops._executable import Runnable, Tensors
 from hybridops._gemm_problem import GemmProblem
-from hybridops._plan import Operand, describe_device
-from hybridops.tune import cache, search
-
-_log = logging.getLogger("hybridops")
+from hybridops._plan import Operand, torch_device
+from hybridops.tune import search, trial
+from hybridops.tune.entry import Findings, Json, describe, nearest
 
 
 @functools.cache
-def _products(problem: GemmProblem, index: int) -> Sequence[search.Runnable]:
+def _products(problem: GemmProblem, index: int) -> Sequence[Runnable]:
     """There are none without a GPU or the host runtime, or if cuBLASLt proposes no algorithm."""
     if index < 0 or _backends.runtime() is None:
         return ()
     from hybridops.cuda import gemm
 
     try:
-        return gemm.products(problem, index)
+        found, cause = gemm.products(problem, index), "it proposes no algorithm"
     except RuntimeError as error:
-        _log.info("cuBLASLt cannot run %s: %s", problem, error)
-        return ()
+        found, cause = [], str(error)
+    if not found:
+        _log.once(f"{describe(problem)} cannot run on cuBLASLt: {cause}")
+    return found
 
 
 class _Apart(NamedTuple):
@@ -39,7 +39,7 @@ class _Apart(NamedTuple):
         return "product, then ReLU"
 
 
-class _ProductThenRelu:
+class _ProductThenRelu(Runnable):
     def __init__(self, problem: GemmProblem, setting: str, index: int) -> None:
         self.candidate, self.device = Candidate("cublas", _Apart()), torch.device("cuda", index)
         self._plain, self._setting = problem._replace(activation=None), setting
@@ -50,44 +50,56 @@ class _ProductThenRelu:
         _norm.finish_product(tensors[-1].view(-1, self._plain.columns), None, "relu", self._setting)
 
 
-class _AlgorithmSearch:
+def _kernel_of(config: Json) -> tuple[object, ...]:
+    """A product in parts ends in another kernel, with an epilogue of its own."""
+    return config.get("kernel"), config.get("version"), config.get("splits") in (0, 1)
+
+
+class _AlgorithmSearch(search.Search[GemmProblem]):
     """The ReLU of some algorithms turns NaN into 0, so one may only win after it has been tried."""
 
     def __init__(self, problem: GemmProblem, setting: str, index: int) -> None:
-        self.problem, self.index = problem, index
+        from hybridops.cuda import gemm
+
+        super().__init__(problem, setting, index)
         ways = list(_products(problem, index))
         if problem.activation == "relu":
             ways.insert(0, _ProductThenRelu(problem, setting, index))
-        self.offered = {each.candidate: each for each in ways}
+        self._ways = {each.candidate: each for each in ways}
+        self.backends, self.offered = [f"cublas {gemm.version()}"], list(self._ways)
 
-    def recall(self) -> search.Runnable | None:
-        device = describe_device(self.index)
-        winner = cache.load(self.problem, ["cublas"], device, list(self.offered))
-        return None if winner is None else self.offered[winner]
+    def load(self, candidate: Candidate) -> Runnable:
+        return self._ways[candidate]
 
-    def guess(self) -> search.Runnable:
-        return next(iter(self.offered.values()))
+    def adapt(self, timed: Sequence[Json]) -> Candidate:
+        """Only a kernel that has passed its trial; the proposals for another size may lack all."""
+        for each in timed:
+            wanted = _kernel_of(each["config"])
+            if same := [c for c in self.offered if _kernel_of(c.config._asdict()) == wanted]:
+                return nearest(each, same) or same[0]
+        return self.offered[0]
 
-    def keeps_nan(self, way: search.Runnable) -> bool:
+    def _drops_nan(self, way: Runnable) -> bool:
         def filled(operand: Operand) -> Tensor:
             value = torch.nan if operand.role == "input" else 0
             return torch.full((operand.elements,), value, dtype=operand.dtype, device=way.device)
 
-        try:
-            *inputs, result = (each and filled(each) for each in self.problem.operands().values())
-            way((*inputs, result), ())
-            return result is not None and bool(result.isnan().all())
-        except torch.OutOfMemoryError:
-            return False
+        *inputs, result = (each and filled(each) for each in self.problem.operands().values())
+        way((*inputs, result), ())
+        return result is None or not result.isnan().all()
 
-    def tune(self) -> search.Runnable | None:
-        ways = list(self.offered.values())
-        if self.problem.activation == "relu":
-            ways[1:] = filter(self.keeps_nan, ways[1:])
-        if not (times := search.time_all(self.problem, ways)):
-            return None
-        cache.save(self.problem, ["cublas"], describe_device(self.index), times)
-        return self.offered[min(times, key=times.__getitem__)]
+    def measure(self, level: str, hurried: bool) -> Findings:
+        def fault(candidate: Candidate) -> str | None:
+            way = self._ways[candidate]
+            if self.problem.activation == "relu" and self._drops_nan(way):
+                return "its ReLU turns NaN into 0"
+            return bench.fault(way)
+
+        bench = trial.Bench(self.problem, torch_device(self.index))
+        # The one that needs other problems tuned first comes last, in case time runs out.
+        order = sorted(self.offered, key=lambda each: isinstance(each.config, _Apart))
+        calls = {each: bench.call(self._ways[each]) for each in order}
+        return trial.race(calls, fault, level, self.deadline(search.TRIAL_SECONDS, hurried))
 
 
 def _dense(matrix: Tensor) -> tuple[Tensor, bool]:
@@ -121,7 +133,7 @@ def matmul(
     index = left.get_device()
     least = problem._replace(activation=None) if activation == "relu" else problem
     if not _products(least, index):
-        # Torch's own cuBLAS calls stand in.
+        _log.once("torch's own matrix product stands in for cuBLASLt")
         with torch.autocast(left.device.type, enabled=False):
             result = left.to(dtype) @ right.to(dtype)
             for term in (addend, bias):

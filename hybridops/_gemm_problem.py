@@ -1,10 +1,11 @@
 """The Problem of a matrix product."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 
-from hybridops._plan import Operand
+from hybridops._plan import Operand, coarsely
 
 
 class GemmProblem(NamedTuple):
@@ -34,6 +35,14 @@ class GemmProblem(NamedTuple):
     @property
     def scalars(self) -> tuple[str, ...]:
         return ()
+
+    def bucket(self) -> dict[str, Any]:
+        """cuBLASLt has other kernels for each alignment of the rows in memory."""
+        left = self.rows if self.left_transposed else self.depth
+        right = self.depth if self.right_transposed else self.columns
+        alignments = [math.gcd(16, n * self.dtype.itemsize) for n in (left, right, self.columns)]
+        sizes = coarsely(batch=self.batch, rows=self.rows, columns=self.columns, depth=self.depth)
+        return sizes | {"alignments": alignments}
 
     def operands(self) -> dict[str, Operand | None]:
         lefts = 1 if self.left_shared else self.batch

@@ -1,11 +1,11 @@
 """The Problem of a change of layout, and how both backends cut it into tiles."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from hybridops._plan import Operand, Step, by_name, divide_up, power_of_two_above
+from hybridops._plan import Operand, Step, by_name, coarsely, divide_up, power_of_two_above
 
 _THREADS = 256
 _TILE_ELEMENTS = 4096
@@ -26,6 +26,9 @@ class LayoutProblem(NamedTuple):
     @property
     def scalars(self) -> tuple[str, ...]:
         return ()
+
+    def bucket(self) -> dict[str, Any]:
+        return coarsely(batch=self.batch, rows=self.rows, columns=self.columns)
 
     def operands(self) -> dict[str, Operand | None]:
         x = Operand(self.dtype, self.batch * self.rows * self.columns, wide=True)

@@ -2,6 +2,7 @@
 
 from torch.nn import Module
 
+from hybridops import _log
 from hybridops._plan import BackendError
 
 
@@ -15,10 +16,10 @@ def can_fuse(setting: str | None, **parts: tuple[Module, type[Module]]) -> bool:
     """Whether all are plain. If not, a forced backend raises."""
     for name, part in parts.items():
         if not is_plain(*part):
-            if setting in (None, "auto"):
-                return False
-            raise BackendError(
-                f"the {setting} backend cannot run this call: {name} has hooks, or was replaced by "
-                "a module of another class"
-            )
+            cause = f"{name} has hooks, or was replaced by a module of another class"
+            if setting == "auto":
+                _log.once(f"a block calls its submodules in turn, as {cause}")
+            elif setting is not None:
+                raise BackendError(f"the {setting} backend cannot run this call: {cause}")
+            return False
     return True

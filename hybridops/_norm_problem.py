@@ -1,11 +1,11 @@
 """The Problem of BatchNorm and GroupNorm, and how kernels see its tensors."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hybridops._plan import Operand, Role, divide_up
+from hybridops._plan import Operand, Role, coarsely, divide_up
 
 # How backward learns the activation's slope: by recomputing it from the input, from one saved bit
 # for each element, or by recomputing it from the input and the saved residual. With "output", x is
@@ -60,6 +60,13 @@ class NormProblem(NamedTuple):
     def reduced_bytes(self) -> int:
         """What must be read before anything can be written."""
         return self.elements * self.dtype.itemsize * (1 if self.direction == "forward" else 2)
+
+    def bucket(self) -> dict[str, Any]:
+        view = view_of(self)
+        kind = {"planar": view.planar, "folded": view.folded, "wide": view.vector_bytes == 16}
+        if self.channels_last and not self.groups:
+            return kind | coarsely(batch=1, spatial=self.batch * self.spatial)
+        return kind | coarsely(batch=self.batch, spatial=self.spatial)
 
     def operands(self) -> dict[str, Operand | None]:
         def full(role: Role, present: bool = True) -> Operand | None:
@@ -141,6 +148,9 @@ class View(NamedTuple):
     vector_bytes: int
     # Whether a tile's share of the mask is whole bytes.
     whole_bytes: bool
+    # Whether a plane's values are channels of their own. Small square planes recur, and get kernels
+    # for their size; for others, such as lengths, one kernel reads the size of a group.
+    folded: Literal["no", "square", "any"] = "no"
 
     @property
     def channels_per_column(self) -> int:
@@ -189,5 +199,6 @@ def view_of(problem: NormProblem) -> View:
         and channels * spatial % widest == 0
         and batch >= 16
     ):
-        return rows(1, channels * spatial, batch, spatial)
+        view = rows(1, channels * spatial, batch, spatial)
+        return view._replace(folded="square" if math.isqrt(spatial) ** 2 == spatial else "any")
     return planes(channels, batch)

@@ -101,6 +101,8 @@ def team_of(view: View, wanted: int) -> int:
 def tile_of(view: View, threads: int, row_bytes: int, whole_groups: bool) -> Tile | None:
     """A tile of up to `threads` threads that reads at least `row_bytes` in one piece, if any."""
     group = view.group if whole_groups else 1
+    if whole_groups and view.folded == "any":
+        return None
     if view.planar:
         fewest = min(max(row_bytes // view.vector_bytes, 2), 32)
         lanes = max(power_of_two_below(view.positions // 4), fewest)
@@ -118,7 +120,9 @@ def tile_of(view: View, threads: int, row_bytes: int, whole_groups: bool) -> Til
     if unit > min(limit, max(wanted, 256)):
         unit = math.lcm(group, 8 if view.whole_bytes else view.vector)
     widths = range(round_up(wanted, unit), min(2 * wanted, limit + 1), unit)
-    width = next((w for w in widths if view.channels % w == 0), round_up(wanted, unit))
+    # A width that follows a length would need a kernel for each.
+    even = (w for w in widths if view.channels % w == 0 and view.folded != "any")
+    width = next(even, round_up(wanted, unit))
     if view.channels <= min(width * 3 // 2, limit):
         width = view.channels
     if width > limit:
@@ -181,7 +185,8 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
     masks = forward and problem.slope == "mask"
     activation = problem.activation or "none"
     records = problem.frozen and not forward and config.team == 1 and view.group == 1
-    shared = {"group": view.group, "per_sample": problem.groups > 0, "unfolded": False}
+    group = 0 if view.folded == "any" else view.group
+    shared = {"group": group, "per_sample": problem.groups > 0, "unfolded": False}
 
     def sizes(view: View, tile: Tile, team: int) -> dict[str, str | int]:
         return {
@@ -192,6 +197,7 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             "part": part_of(view, team),
             "team": team,
             "groups": problem.statistics,
+            "group_size": view.group,
             "parameters": problem.channels,
             "values": problem.elements // problem.statistics,
         }

@@ -30,6 +30,9 @@ class Question(Protocol):
     def family(self) -> str:
         """For a Problem, the module in each backend that has its `configs` and its `plan`."""
 
+    def bucket(self) -> dict[str, Any]:
+        """Fields to replace or to add. Questions that are then equal share a winner."""
+
     def _asdict(self) -> dict[str, Any]: ...
 
 
@@ -83,6 +86,10 @@ def describe_device(index: int) -> Device:
         found.shared_memory_per_multiprocessor,
         found.L2_cache_size,
     )
+
+
+def torch_device(index: int) -> torch.device:
+    return torch.device("cuda", index) if index >= 0 else torch.device("cpu")
 
 
 class Parameter(NamedTuple):
@@ -200,6 +207,11 @@ def round_up(number: int, multiple: int) -> int:
 def power_of_two_above(number: int) -> int:
     """The least power of two that is at least `number`."""
     return 1 << max(number - 1, 0).bit_length()
+
+
+def coarsely(**sizes: int) -> dict[str, Any]:
+    """The sizes of a bucket."""
+    return {name: power_of_two_above(size) for name, size in sizes.items()}
 
 
 def power_of_two_below(number: int) -> int:

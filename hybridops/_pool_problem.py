@@ -1,10 +1,10 @@
 """The Problem of BatchNorm with max pooling."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hybridops._plan import Operand, Role
+from hybridops._plan import Operand, Role, coarsely
 
 
 class Window(NamedTuple):
@@ -74,6 +74,10 @@ class PoolProblem(NamedTuple):
             pooled_length(self.height, *self.window[0::2]),
             pooled_length(self.width, *self.window[1::2]),
         )
+
+    def bucket(self) -> dict[str, Any]:
+        sizes = coarsely(batch=self.batch, height=self.height, width=self.width)
+        return sizes | {"odd": not self.channels_last and self.width % 2 == 1}
 
     def operands(self) -> dict[str, Operand | None]:
         def pooled(dtype: torch.dtype, role: Role, present: bool = True) -> Operand | None:

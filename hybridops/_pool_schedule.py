@@ -128,6 +128,7 @@ def steps(
             "part": part,
             "team": config.team,
             "groups": problem.channels,
+            "group_size": 1,
             "values": problem.elements // problem.channels,
         }
         merged = {"group": 1, "per_sample": False, "values_per_position": 1}

@@ -1,11 +1,11 @@
 """The Problem of a Gaussian's sample and its divergence from the standard normal."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hybridops._plan import Operand, Role
+from hybridops._plan import Operand, Role, coarsely
 
 
 class ReparameterizeProblem(NamedTuple):
@@ -43,6 +43,10 @@ class ReparameterizeProblem(NamedTuple):
         size = max(self.dtype.itemsize, self.logvar.itemsize, self.noise.itemsize)
         widest = math.gcd(max(self.alignment // size, 1), self.run, self.pitch)
         return widest if self.length >= 8 * widest else math.gcd(widest, self.length)
+
+    def bucket(self) -> dict[str, Any]:
+        sizes = coarsely(rows=self.rows, length=self.length, run=self.run, pitch=self.pitch)
+        return sizes | {"vector": self.vector}
 
     def operands(self) -> dict[str, Operand | None]:
         elements = self.rows * self.length

@@ -1,8 +1,11 @@
 """A Gaussian's sample and its divergence from the standard normal, by PyTorch's ops."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
+from hybridops._reparameterize_problem import ReparameterizeProblem
 from hybridops._tensors import laid_out_like, per_sample, sum_per_sample, widened
 
 
@@ -27,3 +30,21 @@ def gradients(
         grad_mu, grad_logvar = grad_mu + grad_z, grad_logvar + 0.5 * scaled * noise
         grad_noise = scaled.to(noise.dtype)
     return grad_mu.to(mu.dtype), grad_logvar.to(logvar.dtype), grad_noise
+
+
+def expected(
+    problem: ReparameterizeProblem, given: Mapping[str, Tensor]
+) -> dict[str, Tensor | None]:
+    def gathered(flat: Tensor) -> Tensor:
+        if problem.run:
+            runs = problem.rows * problem.length // problem.run
+            flat = flat.as_strided((runs, problem.run), (problem.pitch, 1))
+        return flat.reshape(problem.rows, -1)
+
+    mu, logvar = gathered(given["mu"]), gathered(given["logvar"])
+    noise = given["noise"].view(mu.shape) if "noise" in given else mu
+    if problem.direction == "forward":
+        return dict(zip(("z", "kl"), compose(mu, logvar, noise), strict=True))
+    grad_z = given["grad_z"].view(mu.shape) if "grad_z" in given else None
+    found = gradients(mu, logvar, noise, grad_z, given.get("grad_kl"))
+    return dict(zip(("grad_mu", "grad_logvar", "grad_noise"), found, strict=True))

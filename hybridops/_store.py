@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,10 @@ import filelock
 from hybridops import _settings
 
 _DIGEST_BYTES = 32
+_REMEDY = "Set HYBRIDOPS_CACHE_DIR to a writable folder."
 _unwritable: set[Path] = set()
+# What could not be written lasts for this process.
+_unwritten: dict[Path, bytes] = {}
 
 
 def digest(*parts: object) -> str:
@@ -25,29 +29,53 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 
 def read(name: str) -> bytes | None:
+    path = _settings.cache_dir() / name
     try:
-        return (_settings.cache_dir() / name).read_bytes()
+        return _unwritten.get(path) or path.read_bytes()
     except OSError:
         return None
 
 
-def write(name: str, content: bytes) -> None:
-    """Readers see the old file or the new one, whenever the writer is killed."""
-    folder = _settings.cache_dir()
-    path = folder / name
+def replace(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, whenever the writer is killed. This does raise."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(content)
         os.replace(draft, path)
-    except OSError as error:
+    finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def check_writable() -> None:
+    """For commands whose whole point is what they leave in the folder."""
+    folder = _settings.cache_dir()
+    try:
+        (folder / "tuning").mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder / "tuning", buffering=0) as probe:
+            probe.write(b"probe")
+    except OSError as error:
+        raise OSError(f"cannot write to {folder} ({error.strerror}). {_REMEDY}") from error
+
+
+def has_unwritten() -> bool:
+    return any(path.is_relative_to(_settings.cache_dir()) for path in _unwritten)
+
+
+def write(name: str, content: bytes) -> None:
+    folder = _settings.cache_dir()
+    path = folder / name
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace(path, content)
+        _unwritten.pop(path, None)
+    except OSError as error:
+        _unwritten[path] = content
         if folder not in _unwritable:
             _unwritable.add(folder)
             warnings.warn(
                 f"hybridops cannot write to {folder} ({error.strerror}), so what it compiles and "
-                "tunes lasts for this process only. Set HYBRIDOPS_CACHE_DIR to a writable folder.",
+                f"tunes lasts for this process only. {_REMEDY}",
                 stacklevel=2,
             )
 

@@ -122,8 +122,11 @@ def full_precision(monkeypatch):
 @pytest.fixture
 def tuning(monkeypatch):
     """Switches the tuner on, with no winners stored. Compiled kernels stay shared."""
-    from hybridops.tune import cache
+    from hybridops.tune import cache, search
 
     monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "1")
     unique = os.urandom(8).hex()
     monkeypatch.setattr(cache, "_kernel_digest", lambda: unique)
+    # The other workers slow every compiler down.
+    monkeypatch.setattr(search, "COMPILE_SECONDS", 600)
+    monkeypatch.setattr(search, "TRIAL_SECONDS", 600)

@@ -11,6 +11,7 @@ import torch
 
 from hybridops import _backends, _dispatch
 from hybridops._activations import ACTIVATIONS as _ACTIVATIONS
+from hybridops._activations import KINKS
 from hybridops._executable import Executable
 from hybridops._plan import Device, describe_device
 
@@ -25,8 +26,6 @@ GPUS = [
     Device("H100", 90, 132, 2048, 228 << 10, 50 << 20),
     Device("B200", 100, 148, 2048, 228 << 10, 126 << 20),
 ]
-
-_KINKS = {"relu": [0], "leaky_relu": [0], "relu6": [0, 6], "hardswish": [-3, 3]}
 
 
 def product(options):
@@ -104,7 +103,7 @@ def vector(length, dtype=torch.float32, positive=False):
 
 def clear_of_kinks(gradient, before_activation, activation, margin=0.1):
     """Where one rounding could flip the slope, nothing flows back."""
-    for kink in _KINKS.get(activation, ()):
+    for kink in KINKS.get(activation, ()):
         gradient = gradient.masked_fill((before_activation - kink).abs() < margin, 0)
     return gradient
 

@@ -105,7 +105,7 @@ def test_views_and_the_empty_batch(backend):
 
 def force_algorithm(monkeypatch, rank):
     def guess(self):
-        return [*self.offered.values()][rank % len(self.offered)]
+        return self.load(self.offered[rank % len(self.offered)])
 
     monkeypatch.setattr(_gemm._AlgorithmSearch, "guess", guess)
     _dispatch.forget()
@@ -119,12 +119,11 @@ def test_no_algorithm_that_may_win_loses_nan(tuning, monkeypatch, sizes, dtype):
     (rows, inputs, outputs), timed = sizes, []
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", rows > 100)
 
-    def record(problem, ways):
-        timed.extend(ways if problem.activation else [])
-        return {ways[-1].candidate: 1.0}
+    def record(self, found, level):
+        timed.extend(map(self.load, found.times) if self.problem.activation else [])
 
-    monkeypatch.setattr(search, "time_all", record)
-    monkeypatch.setattr(search.PlanSearch, "tune", lambda self: None)
+    monkeypatch.setattr(_gemm._AlgorithmSearch, "save", record)
+    monkeypatch.setattr(search.PlanSearch, "tune", lambda *_, **__: None)
     x, (weight, bias) = (
         vector((rows, inputs), dtype),
         parameters_for(inputs, outputs, dtype).values(),

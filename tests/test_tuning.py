@@ -1,158 +1,186 @@
-"""The tuner, and the cache under damage and concurrency."""
+"""The tuner: right before fast, buckets, shipped tables, and what it tells."""
 
+import collections
+import contextlib
+import dataclasses
 import json
-import signal
+import logging
+import random
 import threading
-import time
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import hybridops
-from hybridops import _backends, _dispatch, _store
-from hybridops._norm_problem import NormProblem
-from hybridops._pool_problem import PoolProblem, Window
-from hybridops.tune import cache, search, timing
+from hybridops import _backends, _dispatch, _log
+from hybridops._backends import Candidate
+from hybridops._depthwise_problem import DepthwiseProblem
+from hybridops._plan import BackendError, describe_device
+from hybridops.tune import bench, cache, entry, hints, make_table, search, spec, timing, trial
 from norm_cases import check_case
-from parity import GPUS, output_of, run_python, sample, start_python
+from parity import DEVICE, GPUS, assert_values, run_python, sample, tensor
+from test_plans import norm_problems, offered
 
-A100, H100, _ = GPUS
-PROBLEM = NormProblem(
-    "forward", 64, 256, 3136, 0, False, False, torch.float32, None, None, None, None, False, "input"
-)
-OFFERED = _backends.candidates(PROBLEM, "cuda", H100)
+H100 = GPUS[1]
+INDEX = 0 if DEVICE == "cuda" else -1
+(PROBLEM, _) = norm_problems((4, 16, 24, 24), activation="relu")
+
+CHECKED = [
+    "batch_norm shape=4x8x4x4 activation=relu6 residual=yes layout=nhwc dtype=bf16",
+    "batch_norm shape=5x3x7 activation=leaky_relu residual=yes mode=eval backward=yes",
+    "batch_norm shape=16x8x7 activation=hardswish dtype=fp16",
+    "group_norm shape=2x12x5x5 groups=3 activation=gelu residual=yes layout=nhwc",
+    "batch_norm_max_pool2d shape=2x4x9x9 activation=silu kernel_size=3 stride=2 padding=1",
+    "batch_norm_pool_group_norm shape=2x8x6x6 groups=2 activation=relu layout=nhwc dtype=bf16",
+    "depthwise_conv1d shape=2x4x37 kernel_size=3 dilation=2 input_bias=yes activation=relu",
+    "depthwise_conv1d shape=2x8x20 kernel_size=2 padding=causal layout=nhwc dtype=fp16",
+    "linear shape=6x16 outputs=8 activation=relu",
+    "pointwise_conv1d shape=2x8x16 outputs=8 residual=yes",
+    "reparameterize shape=9x40 halves=yes dtype=bf16",
+    "bernoulli_nll shape=3x784",
+]
+
+
+@pytest.mark.parametrize("line", CHECKED)
+@pytest.mark.parametrize("name", [pytest.param("cuda", marks=pytest.mark.gpu), "triton"])
+def test_right_kernels_pass_and_one_wrong_value_fails(name, line):
+    (source,) = spec.parse_line(line)
+    instance = source.build(DEVICE)
+    with hybridops.use_backend(name):
+        bench.as_call(instance.ours, instance, backward=True)()
+    ran = _dispatch._chosen | _dispatch._provisional
+    assert ran
+    for (problem, *_), runnable in ran.items():
+        scratch = trial.Bench(problem, runnable.device)
+        assert scratch.fault(runnable) is None, problem
+        for output, values in scratch._outputs.items():
+            values[-1] += 1 + values.abs().max() / 2 if values.is_floating_point() else 1
+            assert not scratch._expected[output].is_met_by(values), (problem, output)
+
+
+class Broken(NamedTuple):
+    fault: str
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path))
-    return tmp_path
+def broken(monkeypatch, tuning):
+    """Offers a sound candidate, and then the faults that are added to the list. These are fast."""
+    faults, plan = [], _backends.plan
+    device = describe_device(INDEX)
+    sound = next(c for c in _backends.candidates(PROBLEM, "triton", device) if not c.config.teams)
+
+    def faulty_plan(problem, candidate, device):
+        made, fault = plan(problem, sound, device), getattr(candidate.config, "fault", None)
+        *first, last = made.launches
+        kernel = last.kernel._replace(constants=())
+        names = (each.name for each in kernel.parameters)
+        arguments = dict(zip(names, last.arguments, strict=True))
+        arguments["positions"] -= 1
+        launches = {
+            None: made.launches,
+            "stops short": (*first, dataclasses.replace(last, arguments=tuple(arguments.values()))),
+            "trusts the workspace": made.launches[1:],
+            "does not compile": (dataclasses.replace(last, kernel=kernel),),
+            "does not launch": (dataclasses.replace(last, blocks=0),),
+        }
+        return dataclasses.replace(made, launches=launches[fault])
+
+    class Clock:
+        def device_microseconds(self, call, repeats):
+            return 1.0 if isinstance(call.func.candidate.config, Broken) else 100.0
+
+    def candidates(*_):
+        return [sound, *(Candidate("triton", Broken(each)) for each in faults)]
+
+    monkeypatch.setattr(_backends, "candidates", candidates)
+    monkeypatch.setattr(_backends, "plan", faulty_plan)
+    monkeypatch.setattr(trial, "Timer", Clock)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(_backends, "runtime", lambda: None)
+    return faults
 
 
-def save(device=H100):
-    cache.save(PROBLEM, ["cuda"], device, {OFFERED[0]: 2.0, OFFERED[1]: 1.0})
+@pytest.fixture
+def told(caplog, monkeypatch):
+    monkeypatch.setattr(_log, "_told", set())
+    caplog.set_level(logging.INFO, "hybridops")
+    return caplog
 
 
-def load(problem=PROBLEM, device=H100):
-    return cache.load(problem, ["cuda"], device, OFFERED)
+def test_a_wrong_and_very_fast_candidate_never_wins(broken, told):
+    broken += ["stops short", "trusts the workspace"]
+    broken += ["does not compile", "does not launch"] * (DEVICE == "cuda")
+    searching = search.PlanSearch(PROBLEM, "triton", INDEX)
+    assert searching.tune("quick", hurried=True).ranked() == searching.offered[:1]
+    reasons = {each["config"]["fault"]: each["reason"] for each in searching.stored()["rejected"]}
+    assert sorted(reasons) == sorted(broken)
+    for fault, reason in reasons.items():
+        assert (fault if fault.startswith("does") else "does not match the reference") in reason
+    assert [each.levelname for each in told.records].count("WARNING") == 2
+    assert searching.recall(may_tune=True)[0].candidate == searching.offered[0]
 
 
-def test_the_winner_is_stored_with_a_version(folder):
-    save()
-    entry = json.loads(next(folder.glob("tuning/*.json")).read_text())
-    assert entry["format"] == 1
-    assert entry["winner"] == {"backend": "cuda", "config": OFFERED[1].config._asdict()}
-    assert load() == OFFERED[1]
-    assert load(PROBLEM._replace(activation="relu")) is None
+def test_with_none_but_wrong_candidates_nothing_runs(broken):
+    broken.append("stops short")
+    searching = search.PlanSearch(PROBLEM, "triton", INDEX)
+    searching._likely = searching.offered[1:]
+    with pytest.raises(
+        BackendError, match=r"no candidate passed.*does not match the reference in y"
+    ):
+        searching.tune("quick", hurried=True)
+    assert searching.stored() is None
 
 
-def test_a_problem_with_nested_fields_is_found_again(folder):
-    problem = PoolProblem("forward", 8, 8, 8, 8, False, torch.float32, Window(*[1] * 6), False)
-    cache.save(problem, ["cuda"], H100, {OFFERED[0]: 1.0})
-    assert load(problem) == OFFERED[0]
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda good: b"",
-        lambda good: good[: len(good) // 2],
-        lambda good: b"\x89PNG\xff\x00",
-        lambda good: b"[1, 2]",
-        lambda good: b"[" * 100_000,
-        lambda good: good.replace(b'"lanes": ', b'"lanes": 9'),
-    ],
-)
-def test_a_damaged_entry_is_a_miss(folder, damage):
-    save()
-    (file,) = folder.glob("tuning/*.json")
-    file.write_bytes(damage(file.read_bytes()))
-    assert load() is None
-    save()
-    assert load() == OFFERED[1]
-
-
-def test_a_newer_release_keeps_its_entry(folder):
-    save()
-    (file,) = folder.glob("tuning/*.json")
-    newer = file.read_text().replace('"format": 1', '"format": 2')
-    file.write_text(newer)
-    assert load() is None
-    save()
-    assert file.read_text() == newer
-
-
-def test_other_gpus_and_sources_neither_use_nor_destroy_an_entry(folder, monkeypatch):
-    save()
-    assert load(device=A100) is None
-    save(A100)
-    with monkeypatch.context() as patch:
-        patch.setattr(cache, "_kernel_digest", lambda: "edited")
-        assert load() is None
-        save()
-    assert load() == OFFERED[1]
-    assert len(list(folder.glob("tuning/*.json"))) == 3
-
-
-def test_a_damaged_binary_is_built_again(folder):
-    assert _store.build_once("kernel", lambda: b"first") == b"first"
-    assert _store.build_once("kernel", lambda: b"unused") == b"first"
-    (folder / "kernel").write_bytes((folder / "kernel").read_bytes()[:-1])
-    assert _store.build_once("kernel", lambda: b"second") == b"second"
-
-
-def test_an_unwritable_folder_warns_once(folder, monkeypatch):
-    (folder / "file").touch()
-    monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(folder / "file" / "cache"))
-
-    def use_the_cache():
-        save()
-        with _store.taking_turns("runtime", 1):
-            return _store.build_once("kernel", lambda: b"built")
-
-    with pytest.warns(UserWarning, match="cannot write") as caught:
-        assert use_the_cache() == b"built"
-    assert len(caught) == 1
-
-
-def test_a_killed_build_leaves_no_lock(folder):
-    holder = start_python(
-        "-c",
-        "import time; from hybridops import _store\n"
-        "with _store.taking_turns('build', 1): print(flush=True); time.sleep(600)",
-    )
-    holder.stdout.readline()
-    holder.send_signal(signal.SIGKILL)
-    holder.communicate()
-    began = time.monotonic()
-    with _store.taking_turns("build", 300):
-        assert time.monotonic() - began < 300
-
-
-STEP = """
-import torch, hybridops
-from hybridops import _dispatch
-from norm_cases import check_case
-check_case((4, 16, 8, 8), activation="relu")
-print(*_dispatch.winners().values())
+IMPATIENT = """
+import time, test_tuning as t
+from hybridops import _backends
+from hybridops.tune.compiling import Compilation
+plans = {each: _backends.plan(t.PROBLEM, each, t.H100) for each in t.offered(t.PROBLEM)}
+with Compilation(plans, 90) as compilation:
+    late = compilation.wait(time.monotonic())
+print(0 < len(late) < len(plans), {*late.values()} == {t.entry.LATE})
+last = [*plans][-1]
+with Compilation({last: plans[last]}, 90) as compilation:
+    __import__("triton").compile = None  # only another process can compile now
+    print(last.backend, compilation.wait(None))
 """
-FORBID_WORK = """
-import subprocess, triton
-from hybridops.cuda import compiler, runtime
-from hybridops.tune import timing
-def forbidden(*arguments):
-    raise SystemExit("the cache was not warm")
-triton.compile = compiler._compile = runtime.build = timing.Timer.__init__ = forbidden
-"""
+
+
+@pytest.mark.long
+def test_a_waiting_call_leaves_slow_kernels_out_but_never_all(tmp_path):
+    output = run_python(IMPATIENT, TRITON_INTERPRET=None, HYBRIDOPS_CACHE_DIR=tmp_path)
+    assert output.splitlines() == ["True True", "triton {}"]
 
 
 @pytest.mark.gpu
-@pytest.mark.long
-def test_eight_cold_processes_then_a_warm_one(folder):
-    cold = [start_python("-c", STEP, HYBRIDOPS_AUTOTUNE=1) for _ in range(8)]
-    assert all(map(output_of, cold))
-    assert len(list(folder.glob("tuning/*.json"))) == 6
-    assert run_python(FORBID_WORK + STEP, HYBRIDOPS_AUTOTUNE=1, TRITON_CACHE_DIR=folder / "none")
+def test_the_fastest_of_both_backends_wins(tuning, launches, monkeypatch):
+    x = sample((32, 64, 28, 28))
+    hybridops.group_norm(x, 8)
+    ran = launches[-1]
+    stored = search.PlanSearch(ran.problem, "auto", 0).stored()
+    assert {each["backend"] for each in stored["timed"]} == {"cuda", "triton"}
+    assert stored["winner"] == entry.record(ran.candidate)
+    assert not stored["rejected"]
+
+    # With tuning off, the stored winner still comes before the heuristic.
+    monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "0")
+    monkeypatch.setattr(search.PlanSearch, "guess", None)
+    _dispatch.forget()
+    hybridops.group_norm(x, 8)
+    assert launches[-1].candidate == ran.candidate
+
+
+@pytest.mark.gpu
+def test_tuning_repeats_no_side_effect(tuning):
+    norm, x = hybridops.nn.BatchNorm1d(1, device="cuda"), tensor([[0], [2]], grad=True)
+    states = torch.get_rng_state(), torch.cuda.get_rng_state()
+    with hybridops.use_backend("cuda"), torch.autocast("cuda"):
+        torch.utils.checkpoint.checkpoint(torch.sin, norm(x), use_reentrant=False).sum().backward()
+    assert all(search.PlanSearch(each, "cuda", 0).stored() for each in _dispatch.winners())
+    assert_values(torch.cat([x.flatten(), norm.running_mean, norm.running_var]), [0, 2, 0.1, 1.1])
+    assert norm.num_batches_tracked == 1
+    assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state())))
 
 
 @pytest.mark.gpu
@@ -170,32 +198,155 @@ def test_two_cold_threads(tuning):
 
 
 @pytest.mark.gpu
-def test_the_fastest_of_both_backends_wins(tuning, launches, monkeypatch):
-    timed = {}
+@pytest.mark.parametrize("short", [timing.Timer, trial.Bench])
+def test_no_scratch_memory_leaves_the_heuristic(tuning, monkeypatch, told, short):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
 
-    def record(*arguments, original=search.time_all):
-        timed.update(original(*arguments))
-        return timed
+    monkeypatch.setattr(short, "__init__", exhausted)
+    with hybridops.use_backend("cuda"):
+        check_case((4, 16, 8, 8), activation="relu")
+    assert told.text.count("too little free memory") == told.text.count("by the heuristic") == 2
 
-    monkeypatch.setattr(search, "time_all", record)
-    x, state = sample((32, 64, 28, 28)), torch.cuda.get_rng_state()
-    hybridops.group_norm(x, 8)
-    assert {each.backend for each in timed} == {"cuda", "triton"}
-    assert launches[-1].candidate == min(timed, key=timed.get)
-    assert torch.equal(torch.cuda.get_rng_state(), state)
 
-    # With tuning off, the stored winner still comes before the heuristic.
-    monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "0")
-    monkeypatch.setattr(search.PlanSearch, "guess", None)
-    _dispatch.forget()
-    hybridops.group_norm(x, 8)
-    assert launches[-1].candidate == min(timed, key=timed.get)
+def lengths():
+    draw = random.Random(0)
+    return [draw.randint(200, 4000) for _ in range(1000)]
 
 
 @pytest.mark.gpu
-def test_no_scratch_memory_leaves_the_heuristic(tuning, monkeypatch):
-    def exhausted(self):
-        raise torch.OutOfMemoryError
+@pytest.mark.long
+def test_a_thousand_lengths_need_few_tunings(tuning, monkeypatch):
+    tunings, tune = collections.Counter(), search.Search.tune
 
-    monkeypatch.setattr(timing.Timer, "__init__", exhausted)
-    check_case((4, 16, 8, 8), activation="relu")
+    def counted(self, *arguments, **options):
+        tunings[self.problem.direction] += 1
+        return tune(self, *arguments, **options)
+
+    monkeypatch.setattr(search.Search, "tune", counted)
+    weight, worst = torch.randn(16, 1, 3, device="cuda"), torch.zeros((), device="cuda")
+    for length in lengths():
+        x, results = torch.randn(4, 16, length, device="cuda", requires_grad=True), []
+        for name in ("cuda", "torch"):
+            with hybridops.use_backend(name):
+                y = hybridops.depthwise_conv1d(x, weight)
+            results.append(torch.stack([y.detach(), *torch.autograd.grad(y, x, x.detach())]))
+        worst = worst.maximum((results[0] - results[1]).abs().max())
+    assert worst < 1e-4
+    assert tunings == {"forward": 10, "backward": 10}
+
+
+def depthwise_problems(batch, length):
+    for direction in ("forward", "backward"):
+        sizes, dtypes = (batch, 64, length, False, 9, 1, 4, 4), [torch.bfloat16] * 3
+        yield DepthwiseProblem(direction, *sizes, *dtypes, None, "silu")
+
+
+@pytest.mark.parametrize(
+    ("problems", "sizes", "most"),
+    [
+        (lambda n: depthwise_problems(8, n), lengths()[:300], 32),
+        (lambda n: depthwise_problems(n, 1000), range(1, 300), 32),
+        (lambda n: norm_problems((32, 64, n), torch.bfloat16), range(171, 224, 2), 30),
+        (lambda n: norm_problems((n, 64, 28, 28), layout="channels_last"), range(65, 257), 60),
+    ],
+)
+def test_sizes_share_kernels(problems, sizes, most):
+    """The count is of all candidates of both backends, in both directions."""
+    plans = (_backends.plan(p, c, H100) for n in sizes for p in problems(n) for c in offered(p))
+    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= most
+
+
+def store(problem, candidate, level="quick"):
+    searching = search.PlanSearch(problem, "triton", INDEX)
+    searching.save(entry.Findings({candidate: 1.0}), level)
+
+
+def recalled(problem, may_tune=False):
+    return search.PlanSearch(problem, "triton", INDEX).recall(may_tune)
+
+
+@pytest.fixture
+def unloaded(monkeypatch, tuning):
+    """Searches give candidates, and compile nothing."""
+    monkeypatch.setattr(search.PlanSearch, "load", lambda _, candidate: candidate)
+    return lambda problem: _backends.candidates(problem, "triton", describe_device(INDEX))
+
+
+def test_an_exact_entry_comes_before_its_bucket(unloaded):
+    first, second, third = (PROBLEM._replace(spatial=n) for n in (576, 640, 1000))
+    store(first, unloaded(first)[0])
+    split = next(each for each in unloaded(second) if not each.config.teams)
+    store(second, split)
+    assert recalled(first) == (unloaded(first)[0], "from the cache")
+    candidate, how = recalled(third)
+    assert (candidate.config.teams, how) == (0, "as tuned for a similar size")
+    assert candidate in unloaded(third)
+    for change in ({"spatial": 1028}, {"spatial": 999}, {"channels": 15}, {"dtype": torch.half}):
+        assert recalled(first._replace(**change)) is None
+
+
+def test_a_table_outlives_the_kernels_that_it_was_made_with(unloaded, monkeypatch, tmp_path):
+    device, winner = describe_device(INDEX), unloaded(PROBLEM)[-1]
+    monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(hints, "FOLDER", tmp_path)
+    monkeypatch.setattr(hints, "_table", hints._table.__wrapped__)
+    store(PROBLEM, winner, "thorough")
+    hints.file_of(device.name).write_text(make_table.table(device))
+    monkeypatch.setattr(cache, "_kernel_digest", lambda: "a later release")
+    assert recalled(PROBLEM, may_tune=True) == (winner, "from the shipped table")
+    similar = PROBLEM._replace(spatial=640)
+    assert recalled(similar, may_tune=True) is None
+    assert recalled(similar)[1] == hints.SIMILAR
+    assert not hints.load(PROBLEM, device._replace(name="another card"))
+    monkeypatch.setattr(_backends, "candidates", lambda *_: [Candidate("triton", Broken("new"))])
+    assert recalled(PROBLEM, may_tune=True) is None
+
+
+def restored(kind, fields):
+    def value(each):
+        if isinstance(each, str) and "float" in each:
+            return getattr(torch, each)
+        return tuple(each) if isinstance(each, list) else each
+
+    return kind(**{name: value(each) for name, each in fields.items()})
+
+
+@pytest.mark.parametrize("file", sorted(hints.FOLDER.glob("*.json")), ids=lambda file: file.stem)
+def test_shipped_hints_are_among_todays_candidates(file):
+    table = json.loads(file.read_text())
+    device = H100._replace(name=table["gpu"], l2_bytes=table["l2_bytes"])
+    assert hints.file_of(device.name) == file
+    kinds = {"norm": type(PROBLEM), "depthwise": DepthwiseProblem}
+    problems = [
+        restored(kinds[h["family"]], h["problem"]) for h in table["hints"] if h["family"] in kinds
+    ]
+    assert len(problems) > 50
+    for problem in problems:
+        today = offered(problem, device) + _backends.extra_candidates(problem, "cuda", device)
+        assert entry.find(hints.load(problem, device)[0], today), problem
+        assert hints.load_bucket(problem, device)
+
+
+def test_each_choice_and_each_fallback_is_told_once(told):
+    for _ in range(2):
+        _dispatch.forget()
+        hybridops.group_norm(sample((2, 4, 4)).double(), 2)
+        with hybridops.use_backend("triton"):
+            hybridops.group_norm(sample((2, 4, 4)), 2)
+    fallback, choice = told.messages
+    assert fallback.startswith("PyTorch's own ops run where x is torch.float64")
+    assert choice.startswith("norm forward batch=2 channels=4 spatial=4 groups=2 dtype=float32")
+    assert "runs on triton" in choice
+    assert "by the heuristic, as" in choice
+
+
+@pytest.mark.gpu
+def test_a_guess_inside_a_capture_gives_way_to_tuning(tuning, told):
+    x = sample((4, 16, 8, 8))
+    for context in (torch.cuda.graph(torch.cuda.CUDAGraph()), contextlib.nullcontext()):
+        with hybridops.use_backend("cuda"), context:
+            hybridops.group_norm(x, 4)
+    guessed, tuned = told.messages
+    assert guessed.endswith("as a graph is being captured")
+    assert ", tuned, at " in tuned

@@ -1,25 +1,24 @@
-"""Compiles one specialisation of a Triton kernel to a cubin, through the disk cache.
-
-A kernel takes its compile-time choices as the attributes of one constexpr argument, `config`, and
-None for each tensor that is absent.
-"""
+"""Compiles one specialisation of a Triton kernel to a cubin, through the disk cache."""
 
 import contextlib
 import functools
-import importlib
-import struct
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from hybridops import _settings, _store
 from hybridops._plan import BackendError, Binary, Kernel, Launch, Step
+from hybridops.triton_kernels import build
 
 _TYPES = {
     torch.float32: "fp32",
@@ -30,27 +29,15 @@ _TYPES = {
     torch.int64: "i64",
 }
 _REGISTERS_PER_MULTIPROCESSOR = 65536
-_HEADER = struct.Struct("<II")
-
-
-class Constants:
-    """Triton names and caches a specialisation by the repr of its constants."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self._constants = (*kernel.constants, ("threads", kernel.threads))
-        for name, value in self._constants:
-            if isinstance(value, torch.dtype):
-                value = getattr(triton.language, str(value).removeprefix("torch."))
-            setattr(self, name, triton.language.constexpr(value))
-
-    def __repr__(self) -> str:
-        return f"config_{_store.digest(self._constants)}"
-
-    def __hash__(self) -> int:
-        return hash(self._constants)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constants) and self._constants == other._constants
+# An empty module stands in for the package, whose own would import torch.
+_WORKER = """
+import sys, types
+_, file, package, *sys.path = sys.argv
+sys.modules["hybridops"] = types.ModuleType("hybridops")
+sys.modules["hybridops"].__path__ = [package]
+from hybridops.triton_kernels import build
+build.serve(file)
+"""
 
 
 def version() -> str:
@@ -59,61 +46,72 @@ def version() -> str:
 
 @functools.cache
 def _own_digest() -> str:
-    return _store.digest_files([Path(__file__)])
+    return _store.digest_files([Path(__file__), Path(build.__file__)])
 
 
-def _function(kernel: Kernel | Step) -> Any:
-    return getattr(importlib.import_module(f"{__package__}.{kernel.source}_kernels"), kernel.name)
-
-
-def _fixed_arguments(kernel: Kernel) -> dict[str, object]:
-    passed = {parameter.name for parameter in kernel.parameters}
-    absent = (name for name in _function(kernel).arg_names if name not in passed)
-    return dict.fromkeys(absent) | {"config": Constants(kernel)}
-
-
-def _options(kernel: Kernel) -> dict[str, int]:
+def _order(kernel: Kernel) -> build.Order:
     options = {"num_warps": kernel.threads // 32, "num_stages": 1}
     resident_threads = kernel.threads * kernel.blocks_per_multiprocessor
     if kernel.blocks_per_multiprocessor > 1 and resident_threads > 256:
         options["maxnreg"] = _REGISTERS_PER_MULTIPROCESSOR // resident_threads // 8 * 8
-    return options
+    types = {each.name: "*" * each.pointer + _TYPES[each.dtype] for each in kernel.parameters}
+    wide = [each.name for each in kernel.parameters if each.wide]
+    constants = [
+        (name, build.Type(str(v).removeprefix("torch.")) if isinstance(v, torch.dtype) else v)
+        for name, v in (*kernel.constants, ("threads", kernel.threads))
+    ]
+    return build.Order(kernel.source, kernel.name, types, wide, constants, options)
 
 
 def in_order(step: Step) -> Step:
     """Keeps the arguments that the kernel takes, in the order in which it takes them."""
-    names = (name for name in _function(step).arg_names if name in step.arguments)
-    return step._replace(arguments={name: step.arguments[name] for name in names})
+    taken = build.function(step.source, step.name).arg_names
+    return step._replace(arguments={n: step.arguments[n] for n in taken if n in step.arguments})
 
 
-def _compile(kernel: Kernel, architecture: int) -> bytes:
-    function = _function(kernel)
-    signature = dict.fromkeys(function.arg_names, "constexpr")
-    attributes = {}
-    for parameter in kernel.parameters:
-        signature[parameter.name] = "*" * parameter.pointer + _TYPES[parameter.dtype]
-        if parameter.wide:
-            attributes[(function.arg_names.index(parameter.name),)] = [["tt.divisibility", 16]]
-    source = ASTSource(function, signature, _fixed_arguments(kernel), attributes)
-    try:
-        compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), _options(kernel))
-    except Exception as error:  # Triton's passes and tools each raise their own kind
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise BackendError(f"Triton could not compile {kernel.name}: {cause}") from error
-    # Triton appends pointers to scratch memory, which these kernels do not use.
-    declared = compiled.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0].count(".param")
-    header = _HEADER.pack(compiled.metadata.shared, declared - len(kernel.parameters))
-    return header + bytes(compiled.asm["cubin"])
+def _build_apart(order: build.Order, architecture: int, stop: threading.Event) -> bytes | str:
+    """In a process of its own, the compiler holds no lock of ours, and can be stopped or crash."""
+    with tempfile.TemporaryDirectory(prefix="hybridops-", ignore_cleanup_errors=True) as folder:
+        file, result = Path(folder, "order"), Path(folder, "order.result")
+        file.write_bytes(pickle.dumps((order, architecture)))
+        package = Path(_store.__file__).parent
+        worker = subprocess.Popen(
+            [sys.executable, "-c", _WORKER, file, package, *map(str, sys.path)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"TRITON_CACHE_DIR": folder, "TMPDIR": folder},
+            start_new_session=True,
+        )
+        while worker.poll() is None:
+            if stop.wait(0.02):
+                os.killpg(worker.pid, signal.SIGKILL)
+                worker.wait()
+                return "it was stopped"
+        if not (answer := result.read_bytes()):
+            return f"its process ended with status {worker.returncode}"
+        built: bytes | str = pickle.loads(answer)
+        return built
 
 
-def compile_kernel(kernel: Kernel, architecture: int) -> Binary:
+def _compile(kernel: Kernel, architecture: int, stop: threading.Event | None) -> bytes:
+    built = None
+    # Where no process can be started, this one does the work.
+    with contextlib.suppress(OSError):
+        if stop is not None and sys.executable:
+            built = _build_apart(_order(kernel), architecture, stop)
+    built = built or build.build(_order(kernel), architecture)
+    if isinstance(built, str):
+        raise BackendError(f"Triton could not compile {kernel.name}: {built}")
+    return built
+
+
+def compile_kernel(kernel: Kernel, architecture: int, stop: threading.Event | None) -> Binary:
     # Triton's key covers the kernel's source, and that of everything which it calls.
-    sources = _function(kernel).cache_key, _own_digest()
+    sources = build.function(kernel.source, kernel.name).cache_key, _own_digest()
     name = f"kernels/{_store.digest(sources, kernel, architecture, version())}"
-    stored = _store.build_once(name, lambda: _compile(kernel, architecture))
-    return Binary(stored[_HEADER.size :], *_HEADER.unpack_from(stored))
+    stored = _store.build_once(name, lambda: _compile(kernel, architecture, stop))
+    return Binary(stored[build.HEADER.size :], *build.HEADER.unpack_from(stored))
 
 
 @contextlib.contextmanager
@@ -126,11 +124,12 @@ def _quiet_interpreter() -> Iterator[None]:
 
 def launch(launch: Launch, values: Sequence[object]) -> None:
     """Launches through Triton itself, not through the host runtime."""
-    kernel = launch.kernel
+    order = _order(launch.kernel)
     passed = {
-        parameter.name: value.detach() if isinstance(value, torch.Tensor) else value
-        for parameter, value in zip(kernel.parameters, values, strict=True)
+        name: value.detach() if isinstance(value, torch.Tensor) else value
+        for name, value in zip(order.types, values, strict=True)
     }
-    options = _options(kernel) | {"launch_cooperative_grid": launch.cooperative}
+    options = order.options | {"launch_cooperative_grid": launch.cooperative}
+    function = build.function(order.source, order.name)
     with _quiet_interpreter() if _settings.interpreting() else contextlib.nullcontext():
-        _function(kernel)[(launch.blocks,)](**passed, **_fixed_arguments(kernel), **options)
+        function[(launch.blocks,)](**passed, **order.fixed_arguments(), **options)

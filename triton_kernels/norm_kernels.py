@@ -36,8 +36,15 @@ from hybridops.triton_kernels.sweep import (
 
 
 @triton.jit
-def group_of(channel: tl.tensor, parameters: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    return channel % parameters if config.unfolded else channel // config.group
+def size_of(group_size: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """A `config.group` of 0 serves groups of any size, in the split form."""
+    return config.group if config.group > 0 else group_size
+
+
+@triton.jit
+def group_of(channel: tl.tensor, counts: "Pair", config: tl.constexpr) -> tl.tensor:
+    """`counts` are the length of the weight, and the size of a group."""
+    return channel % counts[0] if config.unfolded else channel // size_of(counts[1], config)
 
 
 @triton.jit
@@ -46,13 +53,13 @@ def parameter_or(
     tensor: tl.tensor,
     channel: tl.tensor,
     valid: tl.tensor,
-    parameters: tl.tensor,
+    counts: "Pair",
     config: tl.constexpr,
 ) -> tl.tensor:
     if tensor is None:
         result = tl.full(channel.shape, default, tl.float32)
     else:
-        index = channel % parameters if config.per_sample else group_of(channel, parameters, config)
+        index = channel % counts[0] if config.per_sample else group_of(channel, counts, config)
         result = tl.load(tensor + index, mask=valid, other=0.0).to(tl.float32)
     return result
 
@@ -232,16 +239,18 @@ def norm_forward(
     part: tl.tensor,
     team: tl.tensor,
     parameters: tl.tensor,
+    group_size: tl.tensor,
     values: tl.tensor,
     config: tl.constexpr,
 ) -> None:
+    counts = parameters, group_size
     first_slab, member, teams = take_seat(channels, team, config)
     for slab in span(first_slab, slabs, teams):
         area, first, width = area_of(slab, member, channels, positions, run, part, config)
         channel = first + tl.arange(0, config.tile_channels)
         present = channel < first + width
-        scale = parameter_or(1.0, weight, channel, present, parameters, config)
-        shift = parameter_or(0.0, bias, channel, present, parameters, config)
+        scale = parameter_or(1.0, weight, channel, present, counts, config)
+        shift = parameter_or(0.0, bias, channel, present, counts, config)
         prologue = load_prologue(
             prologue_statistics,
             prologue_weight,
@@ -266,7 +275,7 @@ def norm_forward(
         if config.stage == "fused":
             wait_for_team(counters, slab, team, config)
             center, spread_ = merge_partial_moments(
-                partials, None, group, whole, positions, part, team, values, config
+                partials, None, group, whole, positions, part, team, config.group, values, config
             )
             rstd = record_moments(
                 group, whole & (member == 0), center, spread_, values,
@@ -274,17 +283,17 @@ def norm_forward(
             )  # fmt: skip
             mean, rstd = to_channels(center, config), to_channels(rstd, config)
         elif config.frozen:
-            group = group_of(channel, parameters, config)
+            group = group_of(channel, counts, config)
             if running_mean is None:
                 mean, rstd = tl.zeros_like(scale), tl.zeros_like(scale) + 1.0
             else:
                 mean = tl.load(running_mean + group, mask=present).to(tl.float32)
                 rstd = tl.rsqrt(tl.load(running_var + group, mask=present).to(tl.float32) + eps)
-            leads = present & (member == 0) & (channel == group * config.group)
+            leads = present & (member == 0) & (channel == group * size_of(group_size, config))
             store_pairs(statistics, group, mean, rstd, leads)
         elif config.stage == "apply":
-            mean = tl.load(statistics + group_of(channel, parameters, config) * 2, mask=present)
-            rstd = tl.load(statistics + group_of(channel, parameters, config) * 2 + 1, mask=present)
+            mean = tl.load(statistics + group_of(channel, counts, config) * 2, mask=present)
+            rstd = tl.load(statistics + group_of(channel, counts, config) * 2 + 1, mask=present)
 
         if config.stage != "reduce":
             mean, scale, shift = (
@@ -319,13 +328,23 @@ def norm_finish_forward(
     part: tl.tensor,
     team: tl.tensor,
     groups: tl.tensor,
+    group_size: tl.tensor,
     values: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     group = own_items(config)
     old = load_running(running_mean, running_var, group, group < groups)
     mean, squares = merge_partial_moments(
-        partials, counts, group, group < groups, positions, part, team, values, config
+        partials,
+        counts,
+        group,
+        group < groups,
+        positions,
+        part,
+        team,
+        size_of(group_size, config),
+        values,
+        config,
     )
     record_moments(
         group, group < groups, mean, squares, values,
@@ -377,11 +396,11 @@ def merge_partial_sums(
     group: tl.tensor,
     valid: tl.tensor,
     team: tl.tensor,
-    parameters: tl.tensor,
+    counts: "Pair",
     config: tl.constexpr,
 ) -> "Pair":
     """GroupNorm's weight varies within a group, so it enters before the sum; BatchNorm's after."""
-    partials_per_group = team * config.group
+    partials_per_group = team * size_of(counts[1], config)
     plain = tl.zeros([group.shape[0], config.chunk], tl.float32)
     projected = tl.zeros_like(plain)
     for start in span(tl.zeros([], config.Index), partials_per_group, config.chunk):
@@ -390,7 +409,7 @@ def merge_partial_sums(
         first, second = load_pairs(partials, group[:, None] * partials_per_group + i, present)
         if config.per_sample:
             channel = group[:, None] * config.group + i // team
-            factor = parameter_or(1.0, weight, channel, present, parameters, config)
+            factor = parameter_or(1.0, weight, channel, present, counts, config)
             first, second = first * factor, second * factor
         plain += first
         projected += second
@@ -434,9 +453,11 @@ def norm_backward(
     part: tl.tensor,
     team: tl.tensor,
     parameters: tl.tensor,
+    group_size: tl.tensor,
     values: tl.tensor,
     config: tl.constexpr,
 ) -> None:
+    counts = parameters, group_size
     first_slab, member, teams = take_seat(channels, team, config)
     for slab in span(first_slab, slabs, teams):
         area, first, width = area_of(slab, member, channels, positions, run, part, config)
@@ -446,11 +467,11 @@ def norm_backward(
             mean = tl.zeros([config.tile_channels], tl.float32)
             rstd = mean + 1.0
         else:
-            known = statistics + group_of(channel, parameters, config) * 2
+            known = statistics + group_of(channel, counts, config) * 2
             mean = tl.load(known, mask=present, other=0.0)
             rstd = tl.load(known + 1, mask=present, other=0.0)
-        scale = parameter_or(1.0, weight, channel, present, parameters, config) * rstd
-        shift = parameter_or(0.0, bias, channel, present, parameters, config)
+        scale = parameter_or(1.0, weight, channel, present, counts, config) * rstd
+        shift = parameter_or(0.0, bias, channel, present, counts, config)
         prologue = load_prologue(
             prologue_statistics,
             prologue_weight,
@@ -494,15 +515,13 @@ def norm_backward(
             wait_for_team(counters, slab, team, config)
             group = first // config.group + tl.arange(0, config.tile_groups)
             whole = group < (first + width) // config.group
-            sums = merge_partial_sums(partials, weight, group, whole, team, parameters, config)
+            sums = merge_partial_sums(partials, weight, group, whole, team, counts, config)
             if not config.per_sample:
                 write_gradients(grad_weight, grad_bias, group, sums, whole & (member == 0))
             plain, projected = to_channels(sums[0], config), to_channels(sums[1], config)
         elif config.stage == "apply":
-            plain = tl.load(totals + group_of(channel, parameters, config) * 2, mask=present)
-            projected = tl.load(
-                totals + group_of(channel, parameters, config) * 2 + 1, mask=present
-            )
+            plain = tl.load(totals + group_of(channel, counts, config) * 2, mask=present)
+            projected = tl.load(totals + group_of(channel, counts, config) * 2 + 1, mask=present)
 
         if config.stage != "reduce":
             factor = (rstd if config.per_sample else scale) / values
@@ -555,10 +574,11 @@ def norm_finish_backward(
     team: tl.tensor,
     groups: tl.tensor,
     parameters: tl.tensor,
+    group_size: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    group = own_items(config)
-    sums = merge_partial_sums(partials, weight, group, group < groups, team, parameters, config)
+    group, counts = own_items(config), (parameters, group_size)
+    sums = merge_partial_sums(partials, weight, group, group < groups, team, counts, config)
     if totals is not None:
         store_pairs(totals, group, sums[0], sums[1], group < groups)
     if not config.per_sample:

@@ -64,14 +64,16 @@ def merge_partial_moments(
     positions: tl.tensor,
     part: tl.tensor,
     team: tl.tensor,
+    size: tl.tensor,
     values: tl.tensor,
     config: tl.constexpr,
 ) -> "Pair":
     """The mean and the squares of each group, from what each member left for each channel.
 
-    `counts` has each member's number of values, where its positions do not tell.
+    `counts` has each member's number of values, where its positions do not tell. A group has `size`
+    channels.
     """
-    partials_per_group = team * config.group
+    partials_per_group = team * size
     count = tl.zeros([group.shape[0], config.chunk], tl.float32)
     mean, squares = tl.zeros_like(count), tl.zeros_like(count)
     for start in span(tl.zeros([], config.Index), partials_per_group, config.chunk):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import hybridops
 from hybridops import _dispatch
-from hybridops.tune.timing import Timer, wall_microseconds
+from hybridops.tune.timing import Timer, copy_microseconds, wall_microseconds
 from hybridops.tune.workloads import Instance, Model, Workload
 
 FORMAT = 1
@@ -58,11 +58,6 @@ def as_call(model: Model, instance: Instance, backward: bool) -> Callable[[], Se
     return both
 
 
-def _copy_floor(timer: Timer, bytes_moved: float) -> float:
-    source = torch.randn(int(bytes_moved) // 8, device="cuda")
-    return timer.device_microseconds(functools.partial(torch.empty_like(source).copy_, source))
-
-
 @contextlib.contextmanager
 def _contender(name: str, instance: Instance) -> Iterator[Model]:
     searching, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
@@ -89,7 +84,7 @@ def measure(workload: Workload, contenders: Sequence[str]) -> list[dict[str, Any
         row: dict[str, Any] = {
             "workload": workload.name,
             "pass": name,
-            "floor_us": moved and round(_copy_floor(timer, moved), 1),
+            "floor_us": moved and round(copy_microseconds(timer, moved), 1),
             "device_us": {},
             "wall_us": {},
             "winners": {},

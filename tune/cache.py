@@ -1,20 +1,41 @@
-"""The tuning cache: one JSON file for each GPU model, problem and set of backends."""
+"""The tuning cache: one JSON file for each GPU model, problem and set of backends.
+
+A copy of each entry also stands for its bucket, until another problem of that bucket is tuned.
+"""
 
 import functools
 import importlib.metadata
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import hybridops
 from hybridops import _store
-from hybridops._backends import Candidate
 from hybridops._plan import Device, Question
+from hybridops.tune.entry import (
+    LATE,
+    LEVELS,
+    Findings,
+    Json,
+    bucket_of,
+    fields_of,
+    is_ranking,
+    is_record,
+    record,
+)
 
 FORMAT = 1
+_KEY_TYPES = {
+    "gpu": str,
+    "multiprocessors": int,
+    "kernels": str,
+    "compilers": str,
+    "backends": list,
+    "family": str,
+    "problem": dict,
+}
 
 
 @functools.cache
@@ -34,9 +55,12 @@ def _compilers() -> str:
     return f"CUDA {torch.version.cuda}, Triton {triton}"
 
 
-def _key(problem: Question, backends: Sequence[str], device: Device) -> dict[str, Any]:
-    # As they will be read back: tuples as lists, and dtypes by name.
-    fields = json.dumps(problem._asdict(), default=lambda dtype: str(dtype).removeprefix("torch."))
+def is_current(entry: Json) -> bool:
+    """Whether it was made with today's kernels and compilers."""
+    return (entry["key"]["kernels"], entry["key"]["compilers"]) == (_kernel_digest(), _compilers())
+
+
+def _key(problem: Question, backends: Sequence[str], device: Device) -> Json:
     return {
         "gpu": device.name,
         "multiprocessors": device.multiprocessors,
@@ -44,45 +68,93 @@ def _key(problem: Question, backends: Sequence[str], device: Device) -> dict[str
         "compilers": _compilers(),
         "backends": list(backends),
         "family": problem.family,
-        "problem": json.loads(fields),
+        "problem": fields_of(problem),
     }
 
 
-def _file(key: dict[str, Any]) -> str:
-    return f"tuning/{_store.digest(key)}.json"
+def _file(key: Json) -> str:
+    return f"tuning/{_store.digest({name: key[name] for name in _KEY_TYPES})}.json"
 
 
-def _read(key: dict[str, Any]) -> dict[str, Any]:
+def _bucket_file(key: Json, bucket: Json) -> str:
+    shared = {name: key[name] for name in _KEY_TYPES} | {"problem": sorted(bucket.items())}
+    return f"tuning/buckets/{_store.digest(shared)}.json"
+
+
+def is_entry(value: object) -> bool:
+    """Whether it is a whole entry in a format that this release reads."""
+    if not isinstance(value, dict) or value.get("format") != FORMAT:
+        return False
+    key, rejected = value.get("key"), value.get("rejected", [])
+    return (
+        isinstance(key, dict)
+        and all(isinstance(key.get(name), kind) for name, kind in _KEY_TYPES.items())
+        and is_record(value.get("winner"))
+        and is_ranking(value.get("timed"))
+        and value.get("level", LEVELS[0]) in LEVELS
+        and isinstance(value.get("bucket", {}), dict)
+        and isinstance(rejected, list)
+        and all(isinstance(each, dict) for each in rejected)
+    )
+
+
+def effort(entry: Json) -> int:
+    """The place of its level; -1 if there was no time for every candidate."""
+    late = any(each.get("reason") == LATE for each in entry.get("rejected", ()))
+    return -1 if late else LEVELS.index(entry.get("level", LEVELS[0]))
+
+
+def read(name: str) -> Json:
+    """A file's object, which need not be an entry."""
     try:
-        entry = json.loads(_store.read(_file(key)) or b"")
+        found = json.loads(_store.read(name) or b"")
     except (ValueError, RecursionError):
         return {}
-    return entry if isinstance(entry, dict) else {}
+    return found if isinstance(found, dict) else {}
 
 
-def _record(candidate: Candidate) -> dict[str, Any]:
-    return {"backend": candidate.backend, "config": candidate.config._asdict()}
-
-
-def load(
-    problem: Question, backends: Sequence[str], device: Device, offered: Sequence[Candidate]
-) -> Candidate | None:
-    """The stored winner, provided that it is among the candidates which are offered today."""
+def load(problem: Question, backends: Sequence[str], device: Device) -> Json | None:
     key = _key(problem, backends, device)
-    entry = _read(key)
-    if entry.get("format") != FORMAT or entry.get("key") != key:
-        return None
-    return next((each for each in offered if _record(each) == entry.get("winner")), None)
+    entry = read(_file(key))
+    return entry if is_entry(entry) and entry["key"] == key else None
 
 
-def save(
-    problem: Question, backends: Sequence[str], device: Device, times: Mapping[Candidate, float]
-) -> None:
-    key = _key(problem, backends, device)
-    found = _read(key).get("format")
-    if isinstance(found, int) and found > FORMAT:
-        return  # a newer release shares this folder
-    ranked = sorted(times, key=times.__getitem__)
-    timed = [_record(each) | {"microseconds": round(times[each], 2)} for each in ranked]
-    entry = {"format": FORMAT, "key": key, "winner": _record(ranked[0]), "timed": timed}
-    _store.write(_file(key), json.dumps(entry).encode())
+def load_bucket(problem: Question, backends: Sequence[str], device: Device) -> Json | None:
+    """The entry of some problem in the same bucket."""
+    key, bucket = _key(problem, backends, device), bucket_of(problem)
+    entry = read(_bucket_file(key, bucket))
+    alike = is_entry(entry) and entry["key"] | {"problem": key["problem"]} == key
+    return entry if alike and entry.get("bucket") == bucket else None
+
+
+def _put(name: str, entry: Json, replaces_up_to: int) -> bool:
+    found = read(name)
+    if isinstance(found.get("format"), int) and found["format"] > FORMAT:
+        return False  # a newer release shares this folder
+    if is_entry(found) and effort(found) > replaces_up_to:
+        return False
+    _store.write(name, json.dumps(entry).encode())
+    return True
+
+
+def put(entry: Json, replaces_up_to: int) -> bool:
+    """Stores it, unless an entry with more effort than this is in its place. Tells which."""
+    if "bucket" in entry:
+        shared = _bucket_file(entry["key"], entry["bucket"])
+        _put(shared, entry, min(replaces_up_to, effort(entry)))
+    return _put(_file(entry["key"]), entry, replaces_up_to)
+
+
+def make_entry(
+    problem: Question, backends: Sequence[str], device: Device, findings: Findings, level: str
+) -> Json:
+    ranked, times = findings.ranked(), findings.times
+    return {
+        "format": FORMAT,
+        "key": _key(problem, backends, device),
+        "winner": record(ranked[0]),
+        "timed": [record(each) | {"microseconds": round(times[each], 2)} for each in ranked],
+        "rejected": [record(each) | {"reason": why} for each, why in findings.rejected.items()],
+        "level": level,
+        "bucket": bucket_of(problem),
+    }

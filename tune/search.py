@@ -1,127 +1,175 @@
-"""The three ways to a plan: recall the winner, find it by timing, or guess."""
+"""The three ways to a winner: recall it, find it by trial, or guess."""
 
-import functools
+import abc
 import logging
-from collections.abc import Sequence
-from typing import Protocol
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from hybridops import _backends
+from hybridops import _backends, _log
 from hybridops._backends import Candidate
-from hybridops._executable import Executable, Tensors
-from hybridops._plan import BackendError, Operand, Problem, describe_device
-from hybridops.tune import cache
-from hybridops.tune.timing import Timer
+from hybridops._executable import Executable
+from hybridops._plan import BackendError, Problem, Question, describe_device, torch_device
+from hybridops.tune import cache, hints, trial
+from hybridops.tune.compiling import Compilation
+from hybridops.tune.entry import LATE, LEVELS, Findings, Json, describe, find, nearest
 
-_log = logging.getLogger("hybridops")
+# While a call waits: the seconds after which no candidate is waited for, and none is tried.
+COMPILE_SECONDS = 2.5
+TRIAL_SECONDS = 4.0
 
-# Every candidate is timed briefly; those within this factor of their backend's best, at length.
-_SHORTLIST = 1.08
-_SCRATCH_SCALAR = 0.1
-
-
-def _scratch(operand: Operand, generator: torch.Generator) -> torch.Tensor:
-    """Inputs are random, because zeros run faster than real data."""
-    tensor = torch.empty(operand.elements, dtype=operand.dtype, device=generator.device)
-    if operand.role == "output":
-        return tensor
-    if not tensor.is_floating_point():
-        return tensor.zero_()
-    return (
-        tensor.normal_(generator=generator)
-        if operand.wide
-        else tensor.uniform_(0.5, 1.5, generator=generator)
-    )
+_Question = TypeVar("_Question", bound=Question)
 
 
-class Runnable(Protocol):
-    candidate: Candidate
-    device: torch.device
+class Search(abc.ABC, Generic[_Question]):
+    """Chooses among the `offered` candidates, best guess first, on the device with this index.
 
-    def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None: ...
+    Its entries in the cache are those for these `backends`.
+    """
 
+    backends: Sequence[str]
+    offered: Sequence[Candidate]
+    # Why the last `tune` gave nothing.
+    obstacle = "a newer release has an entry in its place"
 
-def time_all(problem: Problem, loaded: Sequence[Runnable]) -> dict[Candidate, float]:
-    """Times each on scratch tensors; none, if those do not fit."""
-    try:
-        with torch.cuda.device(loaded[0].device):
-            return _time_all(problem, loaded)
-    except torch.OutOfMemoryError:
-        _log.info("there is too little free memory to tune %s", problem)
-        return {}
-
-
-def _time_all(problem: Problem, loaded: Sequence[Runnable]) -> dict[Candidate, float]:
-    generator = torch.Generator(loaded[0].device).manual_seed(0)
-    tensors = [each and _scratch(each, generator) for each in problem.operands().values()]
-    scalars = [_SCRATCH_SCALAR] * len(problem.scalars)
-    timer = Timer()
-    calls = {each.candidate: functools.partial(each, tensors, scalars) for each in loaded}
-    times = {}
-    for candidate, call in calls.items():
-        try:
-            times[candidate] = timer.device_microseconds(call, repeats=3)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            _log.info("%s is passed over for %s: %s", candidate, problem, error)
-    for candidate, rough in list(times.items()):
-        best = min(time for rival, time in times.items() if rival.backend == candidate.backend)
-        if rough <= _SHORTLIST * best:
-            times[candidate] = timer.device_microseconds(calls[candidate], repeats=9)
-    return times
-
-
-class PlanSearch:
-    """Chooses among the candidates of these backends, on the device with this index."""
-
-    def __init__(self, problem: Problem, backends: Sequence[str], index: int) -> None:
-        self.problem, self.backends, self.index = problem, backends, index
+    def __init__(self, problem: _Question, setting: str, index: int) -> None:
+        self.problem, self.setting, self.index = problem, setting, index
         self.device = describe_device(index)
-        self.offered = [
-            each for name in backends for each in _backends.candidates(problem, name, self.device)
-        ]
+        self._began = time.monotonic()
 
-    def _load(self, candidate: Candidate) -> Executable | None:
-        try:
-            return Executable(self.problem, candidate, self.index)
-        except RuntimeError as error:
-            _log.info("%s is passed over for %s: %s", candidate, self.problem, error)
-            return None
+    @abc.abstractmethod
+    def load(self, candidate: Candidate) -> Any:
+        """What the op will use, with the `candidate` as an attribute. May raise a RuntimeError."""
 
-    def recall(self) -> Executable | None:
-        winner = cache.load(self.problem, self.backends, self.device, self.offered)
-        return winner and self._load(winner)
+    @abc.abstractmethod
+    def measure(self, level: str, hurried: bool) -> Findings: ...
 
-    def guess(self) -> Executable:
+    def adapt(self, timed: Sequence[Json]) -> Candidate | None:
+        """The candidate for this size, from the ranking for another."""
+        return next(filter(None, (nearest(each, self.offered) for each in timed)), None)
+
+    def deadline(self, seconds: float, hurried: bool) -> float | None:
+        return self._began + seconds if hurried else None
+
+    def _tell(self, candidate: Candidate, why: str) -> None:
+        level = logging.WARNING if why.startswith(trial.WRONG) else logging.INFO
+        _log.once(f"{describe(self.problem)} passes over {candidate}: {why}", level)
+
+    def stored(self) -> Json | None:
+        """The cache's entry for this very problem, provided that its winner is still offered."""
+        entry = cache.load(self.problem, self.backends, self.device)
+        return entry if entry and find(entry["winner"], self.offered) else None
+
+    def _recollections(self, may_tune: bool) -> Iterator[tuple[Candidate | None, str]]:
+        if entry := self.stored():
+            yield find(entry["winner"], self.offered), "from the cache"
+        for hint in hints.load(self.problem, self.device):
+            yield find(hint, self.offered), "from the shipped table"
+        if entry := cache.load_bucket(self.problem, self.backends, self.device):
+            yield self.adapt(entry["timed"]), "as tuned for a similar size"
+        if not may_tune and (timed := hints.load_bucket(self.problem, self.device)):
+            yield self.adapt(timed), hints.SIMILAR
+
+    def recall(self, may_tune: bool) -> tuple[Any, str] | None:
+        """A winner that is known without timing, and from where."""
+        for candidate, how in self._recollections(may_tune):
+            try:
+                if candidate:
+                    return self.load(candidate), how
+            except RuntimeError as error:
+                assert candidate
+                self._tell(candidate, f"it does not load: {error}")
+        return None
+
+    def guess(self) -> Any:
         """The first candidate that loads."""
         failure = None
         for candidate in self.offered:
             try:
-                return Executable(self.problem, candidate, self.index)
+                return self.load(candidate)
             except RuntimeError as error:
+                self._tell(candidate, f"it does not load: {error}")
                 failure = failure or error
         names = " or ".join(self.backends) or "any backend"
         raise BackendError(
-            f"no kernel of {names} could be loaded for {self.problem}: {failure}"
+            f"no kernel of {names} could be loaded for {describe(self.problem)}: {failure}"
         ) from failure
 
-    def tune(self) -> Executable | None:
-        """Times the candidates on scratch tensors, and stores the winner. None if it cannot."""
-        problem, device = self.problem, self.device
-        if _backends.runtime():
-            plans = (_backends.plan(problem, each, device) for each in self.offered)
-            _backends.compile_ahead(plans, device.architecture)
-        loaded = {each: found for each in self.offered if (found := self._load(each))}
-        if not loaded:
+    def tune(self, level: str, hurried: bool) -> Findings | None:
+        """Stores what it finds. None if there can be no trial, as when memory is short."""
+        try:
+            with (
+                torch.cuda.device(self.index),
+                torch.no_grad(),
+                torch.autocast("cuda", enabled=False),
+            ):
+                found = self.measure(level, hurried)
+        except RuntimeError as error:
+            short = isinstance(error, torch.OutOfMemoryError)
+            self.obstacle = "there is too little free memory" if short else str(error)
+            _log.once(f"{describe(self.problem)} cannot be tuned: {self.obstacle}")
             return None
-        times = time_all(problem, list(loaded.values()))
-        if not times:
-            return None
-        cache.save(problem, self.backends, device, times)
-        # The same timings settle what each backend would choose by itself.
+        if not found.times and LATE in found.rejected.values():
+            return self.tune(level, hurried=False)
+        for candidate, why in found.rejected.items():
+            self._tell(candidate, why)
+        if not found.times:
+            reasons = "; ".join(dict.fromkeys(found.rejected.values()))
+            raise BackendError(
+                f"no candidate passed its trial for {describe(self.problem)}: {reasons}. "
+                "HYBRIDOPS_BACKEND=torch runs PyTorch's own ops instead."
+            )
+        self.save(found, level)
+        return found
+
+    def save(self, found: Findings, level: str) -> None:
+        entry = cache.make_entry(self.problem, self.backends, self.device, found, level)
+        cache.put(entry, replaces_up_to=len(LEVELS))
+
+
+class PlanSearch(Search[Problem]):
+    """Among the configurations of the backends that the setting allows."""
+
+    def __init__(self, problem: Problem, setting: str, index: int) -> None:
+        super().__init__(problem, setting, index)
+        self.backends = _backends.usable(setting, index)
+        self._likely, extra = (
+            [c for name in self.backends for c in ask(problem, name, self.device)]
+            for ask in (_backends.candidates, _backends.extra_candidates)
+        )
+        self.offered = list(dict.fromkeys(self._likely + extra))
+
+    def load(self, candidate: Candidate) -> Executable:
+        return Executable(self.problem, candidate, self.index)
+
+    def measure(self, level: str, hurried: bool) -> Findings:
+        tried = self._likely if level == "quick" else self.offered
+        # Without the host runtime, Triton's launcher compiles each kernel as it first runs.
+        ahead = tried if _backends.runtime() else []
+        plans = {each: _backends.plan(self.problem, each, self.device) for each in ahead}
+        with Compilation(plans, self.device.architecture) as compilation:
+            bench = trial.Bench(self.problem, torch_device(self.index))
+            rejected = compilation.wait(self.deadline(COMPILE_SECONDS, hurried))
+        loaded = {}
+        for candidate in tried:
+            try:
+                if candidate not in rejected:
+                    loaded[candidate] = self.load(candidate)
+            except RuntimeError as error:
+                rejected[candidate] = f"it does not load: {error}"
+        calls = {candidate: bench.call(each) for candidate, each in loaded.items()}
+        deadline = self.deadline(TRIAL_SECONDS, hurried)
+        found = trial.race(calls, lambda each: bench.fault(loaded[each]), level, deadline)
+        found.rejected |= rejected
+        return found
+
+    def save(self, found: Findings, level: str) -> None:
+        super().save(found, level)
+        # The same trial settles what each backend would choose by itself.
         for name in self.backends if len(self.backends) > 1 else ():
-            if own := {each: time for each, time in times.items() if each.backend == name}:
-                cache.save(problem, (name,), device, own)
-        return loaded[min(times, key=times.__getitem__)]
+            own = found.of_backend(name)
+            if own.times and LATE not in own.rejected.values():
+                entry = cache.make_entry(self.problem, [name], self.device, own, level)
+                cache.put(entry, replaces_up_to=cache.effort(entry))

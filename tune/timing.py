@@ -1,5 +1,6 @@
 """Times work on the GPU. The tuner and the benchmark both measure this way."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -40,6 +41,12 @@ class Timer:
             end.record()
         events[-1][1].synchronize()
         return 1e3 * statistics.median(float(start.elapsed_time(end)) for start, end in events)
+
+
+def copy_microseconds(timer: Timer, bytes_moved: float) -> float:
+    """The copy floor: the time to read half of these bytes, and to write them."""
+    source = torch.randn(max(int(bytes_moved) // 8, 1), device="cuda")
+    return timer.device_microseconds(functools.partial(torch.empty_like(source).copy_, source))
 
 
 def wall_microseconds(call: Callable[[], object], calls: int = 20, repeats: int = 3) -> float:

@@ -1,0 +1,14 @@
+"""The `hybridops` logger, which tells each choice and each fallback once."""
+
+import logging
+
+import torch
+
+logger = logging.getLogger("hybridops")
+_told: set[str] = set()
+
+
+def once(message: str, level: int = logging.INFO) -> None:
+    if not torch.compiler.is_compiling() and logger.isEnabledFor(level) and message not in _told:
+        _told.add(message)
+        logger.log(level, message)

@@ -1,0 +1,108 @@
+"""What one tuning found, in the JSON that the cache, exported files and shipped tables hold."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hybridops._backends import Candidate
+from hybridops._plan import Question
+
+LEVELS = ("quick", "thorough")
+# The reason for passing over a candidate that a waiting call had no time for.
+LATE = "not ready in time"
+
+Json = dict[str, Any]
+
+
+@dataclass
+class Findings:
+    """The microseconds of the candidates that are right, and why the others were passed over."""
+
+    times: dict[Candidate, float] = field(default_factory=dict)
+    rejected: dict[Candidate, str] = field(default_factory=dict)
+
+    def ranked(self) -> list[Candidate]:
+        return sorted(self.times, key=self.times.__getitem__)
+
+    def of_backend(self, name: str) -> "Findings":
+        return Findings(
+            {each: time for each, time in self.times.items() if each.backend == name},
+            {each: why for each, why in self.rejected.items() if each.backend == name},
+        )
+
+
+def _plain(fields: Mapping[str, Any]) -> Json:
+    """As they will be read back: tuples as lists, and dtypes by name."""
+    text = json.dumps(fields, default=lambda dtype: str(dtype).removeprefix("torch."))
+    return dict(json.loads(text))
+
+
+def fields_of(question: Question) -> Json:
+    return _plain(question._asdict())
+
+
+def bucket_of(question: Question) -> Json:
+    return _plain(question._asdict() | question.bucket())
+
+
+def record(candidate: Candidate) -> Json:
+    return {"backend": candidate.backend, "config": candidate.config._asdict()}
+
+
+def is_record(value: object) -> bool:
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("backend"), str)
+        and isinstance(value.get("config"), dict)
+    )
+
+
+def _is_timing(value: Any) -> bool:
+    return (
+        is_record(value)
+        and isinstance(value.get("microseconds"), int | float)
+        and 0 < value["microseconds"] < 1e12
+    )
+
+
+def is_ranking(value: object) -> bool:
+    return isinstance(value, list) and len(value) > 0 and all(map(_is_timing, value))
+
+
+def find(timing: Json, offered: Sequence[Candidate]) -> Candidate | None:
+    wanted = {name: timing[name] for name in ("backend", "config")}
+    return next((each for each in offered if record(each) == wanted), None)
+
+
+def _gap(ours: object, theirs: object) -> float:
+    if type(ours) is int and type(theirs) is int and min(ours, theirs) >= 0:
+        return abs(math.log(ours + 1) - math.log(theirs + 1))
+    return 0.0 if ours == theirs else 0.5 if isinstance(ours, bool) else 2.0
+
+
+def nearest(timing: Json, offered: Sequence[Candidate]) -> Candidate | None:
+    """The most similar one of the same backend. Some values of a configuration follow the size."""
+
+    def distance(candidate: Candidate) -> float:
+        ours = candidate.config._asdict()
+        return sum(_gap(value, timing["config"].get(name)) for name, value in ours.items())
+
+    return min((c for c in offered if c.backend == timing["backend"]), key=distance, default=None)
+
+
+def describe_fields(fields: Mapping[str, Any]) -> str:
+    """Leaves out what is absent, off or zero."""
+
+    def word(name: str, value: object) -> str:
+        if isinstance(value, list):
+            return f"{name}={json.dumps(value, separators=(',', ':'))}"
+        return name if value is True else str(value) if name == "direction" else f"{name}={value}"
+
+    shown = {name: v for name, v in fields.items() if (any(v) if isinstance(v, list) else v)}
+    return " ".join(word(name, value) for name, value in shown.items())
+
+
+def describe(question: Question) -> str:
+    return f"{question.family} {describe_fields(fields_of(question))}"

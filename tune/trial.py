@@ -1,0 +1,139 @@
+"""Checks candidates against the reference, and times those that are right, on scratch tensors."""
+
+import functools
+import importlib
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hybridops._backends import Candidate
+from hybridops._executable import Runnable
+from hybridops._plan import Operand, Problem
+from hybridops.tune.entry import LATE, Findings
+from hybridops.tune.timing import Timer
+
+WRONG = "it does not match the reference"
+
+# For each level: the repeats for every candidate, and then the rounds and the repeats for those
+# within _SHORTLIST of their backend's best.
+_REPEATS = {"quick": (3, 1, 9), "thorough": (7, 3, 15)}
+_SHORTLIST = 1.08
+_SCALAR = 0.1
+_FLOAT32_TOLERANCE = 5e-4
+# Comparing in pieces needs little memory.
+_PIECE = 1 << 25
+
+
+def _scratch(operand: Operand, generator: torch.Generator) -> Tensor:
+    """Inputs are random, because zeros hide faults and run faster than real data."""
+    tensor = torch.empty(operand.elements, dtype=operand.dtype, device=generator.device)
+    if not tensor.is_floating_point():
+        return tensor.random_(generator=generator)
+    if operand.wide:
+        return tensor.normal_(generator=generator)
+    return tensor.uniform_(0.5, 1.5, generator=generator)
+
+
+def tolerance_for(*dtypes: torch.dtype) -> float:
+    """A few roundings in the coarsest of them."""
+    steps = (3 * torch.finfo(each).eps for each in dtypes if each.is_floating_point)
+    return max(_FLOAT32_TOLERANCE, *steps)
+
+
+class Expectation:
+    """Every element must be close, for its own size or the tensor's. Inputs are about 1."""
+
+    def __init__(self, values: Tensor, tolerance: float) -> None:
+        self._values, self._relative, self._absolute = values.reshape(-1), 0.0, 0.0
+        if values.is_floating_point():
+            sample = self._values[:_PIECE].float().nan_to_num(0, 0, 0)
+            typical = float(sample.norm()) / max(len(sample), 1) ** 0.5
+            self._relative, self._absolute = tolerance, tolerance * max(typical, 1.0)
+
+    def is_met_by(self, found: Tensor) -> bool:
+        pairs = zip(found.reshape(-1).split(_PIECE), self._values.split(_PIECE), strict=True)
+        close = [a.isclose(b, self._relative, self._absolute).all() for a, b in pairs]
+        return bool(torch.stack(close).all())
+
+
+class Bench:
+    """Scratch operands for a problem, and what a right candidate makes of them.
+
+    The family's reference module has `expected(problem, inputs, **scalars)`, which returns the
+    outputs in the order of memory. It may first change the inputs, so that no rounding can flip a
+    result.
+    """
+
+    def __init__(self, problem: Problem, device: torch.device) -> None:
+        reference = importlib.import_module(f"hybridops._{problem.family}_reference")
+        operands = {name: each for name, each in problem.operands().items() if each}
+        generator = torch.Generator(device).manual_seed(0)
+        inputs = {
+            n: _scratch(each, generator) for n, each in operands.items() if each.role == "input"
+        }
+        results = reference.expected(problem, inputs, **dict.fromkeys(problem.scalars, _SCALAR))
+        tolerance = tolerance_for(*(each.dtype for each in operands.values()))
+        tolerance = max(tolerance, getattr(reference, "TOLERANCE", 0))
+        self._expected = {
+            name: Expectation(results.pop(name).to(each.dtype), tolerance)
+            for name, each in operands.items()
+            if name not in inputs
+        }
+        del results
+        self._outputs = {
+            name: torch.empty(operands[name].elements, dtype=operands[name].dtype, device=device)
+            for name in self._expected
+        }
+        self._tensors = [(inputs | self._outputs).get(name) for name in problem.operands()]
+        self._scalars = [_SCALAR] * len(problem.scalars)
+
+    def call(self, runnable: Runnable) -> Callable[[], object]:
+        return functools.partial(runnable, self._tensors, self._scalars)
+
+    def fault(self, runnable: Runnable) -> str | None:
+        """Poison leaves nothing of an earlier candidate's work for this one to pass with."""
+        for output in self._outputs.values():
+            output.fill_(torch.nan if output.is_floating_point() else 0xFF)
+        with runnable.poisoning():
+            self.call(runnable)()
+        wrong = [n for n, each in self._outputs.items() if not self._expected[n].is_met_by(each)]
+        return f"{WRONG} in {', '.join(wrong)}" if wrong else None
+
+
+def race(
+    calls: Mapping[Candidate, Callable[[], object]],
+    fault: Callable[[Candidate], str | None],
+    level: str,
+    deadline: float | None,
+) -> Findings:
+    """Times those without a fault. Past the deadline, one that is right will do."""
+
+    def overdue() -> bool:
+        return deadline is not None and bool(found.times) and time.monotonic() > deadline
+
+    found, timer, (brief, rounds, long) = Findings(), Timer(), _REPEATS[level]
+    for candidate, call in calls.items():
+        try:
+            if why := LATE if overdue() else fault(candidate):
+                found.rejected[candidate] = why
+            else:
+                found.times[candidate] = timer.device_microseconds(call, brief)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            found.rejected[candidate] = f"it does not launch: {error}"
+
+    def best_of(backend: str) -> float:
+        return min(found.of_backend(backend).times.values())
+
+    close: Sequence[Candidate] = [
+        each for each, rough in found.times.items() if rough <= _SHORTLIST * best_of(each.backend)
+    ]
+    if not overdue():
+        # Taking turns spreads a drift of the clock over all of them.
+        turns = [[timer.device_microseconds(calls[c], long) for c in close] for _ in range(rounds)]
+        found.times |= zip(close, map(statistics.median, zip(*turns, strict=True)), strict=True)
+    return found
