@@ -54,8 +54,9 @@ def pytest_collection_modifyitems(config, items):
             items=[item for item in items if item.get_closest_marker("full")]
         )
         items[:] = [item for item in items if not item.get_closest_marker("full")]
-    # A long test that starts last keeps all other workers waiting.
-    items.sort(key=lambda item: not item.get_closest_marker("long"))
+    # A long test that starts last keeps all other workers waiting. One that starts beside its twin
+    # for the cuda backend compiles the same kernels again.
+    items.sort(key=lambda item: (not item.get_closest_marker("long"), "[auto" in item.name))
 
 
 def pytest_runtest_setup(item):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import hybridops
-from hybridops import _backends, _dispatch, _settings
+from hybridops import _backends, _settings
+from hybridops._plan import describe_device
 from hybridops.tune import search, timing
 from norm_cases import arguments_for, check_case, our_norm, stock_norm
 from parity import DEVICE, assert_ran, force_candidate, run_python, sample
@@ -123,7 +124,7 @@ def test_deterministic_mode_never_times(backend, launches, tuning, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     (ran,) = launches
-    device = _dispatch.describe_device(0)
+    device = describe_device(0)
     assert ran.candidate == _backends.candidates(ran.problem, ran.candidate.backend, device)[0]
 
 

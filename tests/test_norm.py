@@ -24,7 +24,15 @@ def test_options(backend, launches, case):
 
 
 @pytest.mark.options(
-    shape=[(37, 5), (2, 3, 1031), (17, 8, 7, 7), (3, 20, 14, 14), (1, 130, 3, 2, 2), (5, 1, 9, 4)],
+    shape=[
+        (37, 5),
+        (2, 3, 1031),
+        (17, 8, 7, 7),
+        (19, 24, 3, 5),
+        (3, 20, 14, 14),
+        (1, 130, 3, 2, 2),
+        (5, 1, 9, 4),
+    ],
     dtype=DTYPES,
     layout=LAYOUTS,
     mode=["train", "eval", "untracked"],

@@ -87,7 +87,7 @@ def test_a_hook_is_never_passed_over():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.long
+@pytest.mark.xdist_group("compiled blocks")
 def test_full_graph_and_export(launches, layout):
     torch.compiler.reset()
     (block, plain), name = pair(), "auto" if DEVICE == "cuda" else "triton"

@@ -11,6 +11,9 @@ from torch.utils.checkpoint import checkpoint
 import hybridops
 from parity import DEVICE, LAYOUTS, assert_ran, sample
 
+# Each worker that traces spends many seconds on imports.
+pytestmark = pytest.mark.xdist_group("tracing")
+
 
 class Model(torch.nn.Module):
     def __init__(self):
@@ -42,15 +45,12 @@ def assert_same(ours, expected):
     assert ours[0].stride() == expected[0].stride()
 
 
-# Inductor's own Triton kernels cannot be interpreted, but on the CPU it writes none.
-COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"
-
-
 @pytest.mark.parametrize(("layout", "dynamic"), [("contiguous", True), ("channels_last", False)])
-@pytest.mark.long
 def test_full_graph(backend, launches, models, layout, dynamic):
     model, twin = models
-    compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend=COMPILER)
+    # To Inductor a setting is only a string, so the default one stands for all.
+    compiler = "inductor" if backend == "auto" else "aot_eager"
+    compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend=compiler)
     for batch in (3, 5 if dynamic else 3):
         x = sample((batch, 8, 4, 6), layout=layout)
         expected = step(twin, twin, x)

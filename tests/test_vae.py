@@ -1,8 +1,6 @@
 """The VAE beside the plain PyTorch model of the example."""
 
 import copy
-import functools
-import runpy
 
 import pytest
 import torch
@@ -19,19 +17,15 @@ from parity import (
     start_python,
     vector,
 )
+from plain_vae import PlainVAE
 from test_conv_block import assert_same
 
 EXAMPLE = ROOT / "examples/vae_digits.py"
 OUTPUTS = "elbo", "recon", "kl"
 
 
-@functools.cache
-def plain_class():
-    return runpy.run_path(str(EXAMPLE))["PlainVAE"]
-
-
 def pair(dtype=torch.float32):
-    plain = plain_class()(36, 16, 5)
+    plain = PlainVAE(36, 16, 5)
     with torch.no_grad():
         # Far from ReLU's kink, and on both sides of it.
         for layer in (plain.encoder[0], plain.decoder[0]):
@@ -151,7 +145,7 @@ def test_bad_shapes():
         model.decode(vector((6, 4)))
 
 
-@pytest.mark.long
+@pytest.mark.xdist_group("compiled blocks")
 def test_full_graph_and_export(launches):
     torch.compiler.reset()
     (model, plain), name = pair(), "auto" if DEVICE == "cuda" else "triton"
