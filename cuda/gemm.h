@@ -105,6 +105,26 @@ class Gemm {
     return sizes;
   }
 
+  // Adds an algorithm that differs from another in these attributes, if the library can run it.
+  void add_variant(size_t rank, const Attributes& changes, size_t max_workspace_bytes) {
+    Proposal variant = proposals_.at(rank), checked{};
+    ContextGuard guard(context_);
+    RelaxedCapture relaxed;
+    try {
+      for (const auto& [number, value] : changes) {
+        cublas_.call("cublasLtMatmulAlgoConfigSetAttribute", variant.algorithm, number,
+                     value.data(), value.size());
+      }
+      cublas_.call("cublasLtMatmulAlgoCheck", handle_, operation_.get(), layouts_[0].get(),
+                   layouts_[1].get(), layouts_[2].get(), layouts_[2].get(), variant.algorithm,
+                   &checked);
+    } catch (const std::runtime_error&) {
+      return;
+    }
+    variant.workspace_bytes = checked.workspace_bytes;
+    if (variant.workspace_bytes <= max_workspace_bytes) proposals_.push_back(variant);
+  }
+
   // For each algorithm, the values of these attributes, which have at most 64 bits.
   std::vector<std::vector<uint64_t>> identities(const std::vector<int>& attributes) const {
     constexpr auto get = "cublasLtMatmulAlgoConfigGetAttribute";
@@ -153,7 +173,7 @@ class Gemm {
   CUcontext context_;
   void* handle_;
   std::shared_ptr<void> operation_, layouts_[3];
-  std::vector<Proposal> proposals_ = std::vector<Proposal>(24);
+  std::vector<Proposal> proposals_ = std::vector<Proposal>(8);
   std::mutex mutex_;
 };
 

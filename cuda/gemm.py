@@ -1,6 +1,7 @@
 """Describes a matrix product to cuBLASLt. Each algorithm that it proposes is a candidate."""
 
 import functools
+import itertools
 import math
 import struct
 from collections.abc import Sequence
@@ -53,6 +54,8 @@ _TYPES = {torch.float32: "CUDA_R_32F", torch.float16: "CUDA_R_16F", torch.bfloat
 _EPILOGUES = {"relu": "CUBLASLT_EPILOGUE_RELU", "gelu_tanh": "CUBLASLT_EPILOGUE_GELU"}
 _MAX_WORKSPACE_BYTES = 32 << 20
 _ALIGNMENT = 16
+_SMALL_RESULT = 1 << 19
+_SPLITS = 1, 2, 3, 4, 6, 8, 12, 16, 32
 
 
 class Algorithm(NamedTuple):
@@ -139,14 +142,38 @@ class Product(Runnable):
         self._gemm.run(self._rank, (right, left, *others), workspace.data_ptr(), stream)
 
 
+def _identities(gemm: Any) -> list[dict[str, int]]:
+    prefix = "CUBLASLT_ALGO_CONFIG_"
+    names = [name for name in ENUMERATIONS if name.startswith(prefix)]
+    rows = gemm.identities([ENUMERATIONS[name] for name in names])
+    return [{n.removeprefix(prefix): v for n, v in zip(names, row, strict=True)} for row in rows]
+
+
+def _add_splits(gemm: Any, problem: GemmProblem) -> None:
+    """A small result fills the GPU only in parts, and the library proposes few ways to cut it."""
+    if problem.batch * problem.rows * problem.columns > _SMALL_RESULT:
+        return
+    ranks: dict[str, int] = {}
+    for rank, identity in enumerate(_identities(gemm)):
+        ranks.setdefault(str(identity | {"SPLITK_NUM": 0, "REDUCTION_SCHEME": 0}), rank)
+    for rank, splits in itertools.product(list(ranks.values())[:4], _SPLITS):
+        if splits * 16 <= problem.depth:
+            scheme = "CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE" if splits > 1 else 0
+            changes = [
+                _attribute("ALGO_CONFIG_SPLITK_NUM", splits),
+                _attribute("ALGO_CONFIG_REDUCTION_SCHEME", scheme),
+            ]
+            gemm.add_variant(rank, changes, _MAX_WORKSPACE_BYTES)
+
+
 def products(problem: GemmProblem, index: int) -> list[Product]:
+    """The library's own proposals come first."""
     gemm, found = _describe(problem, index), {}
-    attributes = [number for name, number in ENUMERATIONS.items() if "ALGO_CONFIG" in name]
-    for rank, numbers in enumerate(gemm.identities(attributes)):
-        splits = numbers.pop(attributes.index(ENUMERATIONS["CUBLASLT_ALGO_CONFIG_SPLITK_NUM"]))
+    _add_splits(gemm, problem)
+    for rank, identity in enumerate(_identities(gemm)):
         # This attribute is signed.
-        (splits,) = struct.unpack("i", struct.pack("I", splits))
-        algorithm = Algorithm(".".join(map(str, numbers)), splits, version())
+        (splits,) = struct.unpack("i", struct.pack("I", identity.pop("SPLITK_NUM")))
+        algorithm = Algorithm(".".join(map(str, identity.values())), splits, version())
         if algorithm not in found:
             found[algorithm] = Product(gemm, rank, algorithm, index)
     return list(found.values())

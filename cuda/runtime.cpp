@@ -130,6 +130,7 @@ PYBIND11_MODULE(hybridops_runtime, module) {
   py::class_<Gemm>(module, "Gemm")
       .def(py::init<const std::string&, int, int, const Attributes&, const Attributes&,
                     const std::array<Layout, 3>&>())
+      .def("add_variant", &Gemm::add_variant)
       .def("identities", &Gemm::identities)
       .def("workspace_bytes", &Gemm::workspace_bytes)
       .def("run", &Gemm::run, py::call_guard<py::gil_scoped_release>());

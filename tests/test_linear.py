@@ -182,7 +182,7 @@ def test_each_op_follows_its_own_tf32_switch(monkeypatch, convolutions, products
 def test_every_algorithm(monkeypatch, dtype, layout):
     arguments = {"x": sample((3, 136, 4000), dtype, layout)} | parameters_for(136, 72, dtype)
     arguments["residual"] = gradient = sample((3, 72, 4000), dtype, layout)
-    for rank in range(8):
+    for rank in (*range(8), 13, 19, -1):
         force_algorithm(monkeypatch, rank)
         first, second = (
             compare(pointwise_conv1d, stock_pointwise, arguments, gradient) for _ in "12"
