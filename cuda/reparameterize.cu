@@ -2,7 +2,8 @@
 // tells who owns what.
 //
 // Each tensor crosses memory once in either direction. mu and logvar may be `strided`: runs of
-// `run` elements, which lie `pitch` apart, as in the halves of one tensor.
+// `run` elements, which lie `pitch` apart, as in the halves of one tensor. If they are `joined`,
+// their gradients are such halves too.
 #include "rows.cuh"
 
 template <class Config>
@@ -46,12 +47,15 @@ struct Gaussian {
   }
 
   template <int size>
-  __device__ void load(Item<size>& item, Index place) const {
+  __device__ Index stored(Index place) const {
     const Index run = arguments.run / size;
-    const Index stored =
-        Config::strided ? place / run * (arguments.pitch / size) + place % run : place;
-    read(item.mu, arguments.mu, stored);
-    read(item.logvar, arguments.logvar, stored);
+    return Config::strided ? place / run * (arguments.pitch / size) + place % run : place;
+  }
+
+  template <int size>
+  __device__ void load(Item<size>& item, Index place) const {
+    read(item.mu, arguments.mu, stored<size>(place));
+    read(item.logvar, arguments.logvar, stored<size>(place));
     read(item.noise, arguments.noise, place);
     read(item.grad_z, arguments.grad_z, place);
   }
@@ -77,8 +81,13 @@ struct Gaussian {
       }
     }
     write(arguments.z, z, place);
-    write(arguments.grad_mu, grad_mu, place);
-    write(arguments.grad_logvar, grad_logvar, place);
+    if constexpr (Config::joined) {
+      write(arguments.grad_mu, grad_mu, stored<size>(place));
+      write(arguments.grad_mu + arguments.run, grad_logvar, stored<size>(place));
+    } else {
+      write(arguments.grad_mu, grad_mu, place);
+      write(arguments.grad_logvar, grad_logvar, place);
+    }
     write(arguments.grad_noise, grad_noise, place);
     return 0.5f * sum;
   }

@@ -12,6 +12,7 @@ def configs(problem: ReparameterizeProblem, device: Device) -> list[RowsConfig]:
 
 def plan(problem: ReparameterizeProblem, config: RowsConfig, device: Device) -> Plan:
     types = {"Element": problem.dtype, "Logvar": problem.logvar, "Noise": problem.noise}
+    layout = {"strided": problem.run > 0, "joined": problem.joined}
     sizes = {"run": problem.run, "pitch": problem.pitch}
-    steps = schedule.steps(problem, config, types | {"strided": problem.run > 0}, sizes)
+    steps = schedule.steps(problem, config, types | layout, sizes)
     return assemble("cuda", problem, steps, schedule.workspaces(problem, config))

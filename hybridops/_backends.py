@@ -65,6 +65,10 @@ def binary(kernel: Kernel, architecture: int, stop: threading.Event | None = Non
     return _binaries[kernel, architecture]
 
 
+def is_compiled(kernel: Kernel, architecture: int) -> bool:
+    return (kernel, architecture) in _binaries
+
+
 def compiler_version(backend: str) -> str:
     return str(_module(backend, "compiler").version())
 

@@ -4,7 +4,7 @@ Both are one op, which projects the channels of an (N, C) or a contiguous (N, C,
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -66,8 +66,9 @@ def _backward(
     wanted: Sequence[bool],
     convolution: bool,
     setting: str,
+    addend: Tensor | None = None,
 ) -> Results:
-    """`rectified` is the output, if it passed a ReLU."""
+    """`rectified` is the output, if it passed a ReLU. `addend` is added to the gradient of x."""
     tf32, grad_y, grad_bias = allows_tf32(convolution), grad_y.contiguous(), None
     if rectified is not None:
         tensors = grad_y, rectified.contiguous(), None, bias, None, None, None
@@ -78,7 +79,7 @@ def _backward(
         grad_bias = _norm.bias_gradient(grad_y, bias, setting)
     factors = (grad_y, weight) if x.dim() == 2 else (weight.mT, grad_y)
     return (
-        _gemm.matmul(*factors, tf32, setting) if wanted[0] else None,
+        _gemm.matmul(*factors, tf32, setting, addend) if wanted[0] else None,
         _weight_gradient(grad_y, x, tf32, setting) if wanted[1] else None,
         grad_bias,
     )
@@ -119,6 +120,30 @@ _registered_forward = _operator.Registered(
     results=1,
 )
 _project = _operator.Operator(_registered_forward, _save, _gradients)
+
+
+class HybridopsFork(torch.autograd.Function):
+    """The op, and x again. What comes back to that x is added by the product of backward."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, Tensor]:
+        results = _forward(*inputs)
+        _save(ctx, inputs, results)
+        ctx.set_materialize_grads(False)
+        return results[0], inputs[0].view_as(inputs[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor | None, addend: Tensor | None) -> tuple[Any, ...]:
+        if grad_y is None:
+            found: Results = addend, None, None
+        elif addend is None or torch.is_grad_enabled() or _operator.is_traced(grad_y):
+            grad_x, *others = _gradients(ctx, grad_y)[:3]
+            found = grad_x if addend is None else addend.add(cast(Tensor, grad_x)), *others
+        else:
+            (x, weight, bias, y), (convolution, setting) = ctx.saved_tensors, ctx.options
+            wanted = ctx.needs_input_grad
+            found = _backward(grad_y, x, weight, bias, y, wanted, convolution, setting, addend)
+        return *found, None, None, None, None
 
 
 def _check(x: Tensor, channels: int, weight: Tensor, bias: Tensor | None, *ending: int) -> None:
@@ -167,6 +192,17 @@ def linear(
         y = _project(recorded, rows, weight, None, None, None, False, setting)
         y = _norm.normalize(y, None, None, None, bias, None, 0, True, 0.0, 0.0, activation, setting)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+def relu_and_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> Sequence[Tensor]:
+    """`linear` with ReLU for a matrix x; and an x for other uses, which spares autograd a sum."""
+    setting = _dispatch.kernel_setting(x)
+    usual = not setting or _operator.is_traced(x) or torch.is_autocast_enabled(x.device.type)
+    if usual or not _operator.wants_gradient(x) or 0 in (x.numel(), weight.numel()):
+        return linear(x, weight, bias, activation="relu"), x
+    _check(x, x.shape[1], weight, bias)
+    inputs = x, weight.to(x.dtype), bias, None, "relu", False, setting
+    return cast("Sequence[Tensor]", HybridopsFork.apply(*inputs))
 
 
 def pointwise_conv1d(

@@ -54,7 +54,7 @@ class Registered:
         self.op.register_fake(kernel)
 
     def __call__(self, *inputs: Any) -> Results:
-        if is_traced(inputs[0]) or is_traced(inputs[1]):
+        if is_traced(inputs[0]) or (inputs[1] is not None and is_traced(inputs[1])):
             found = self.op(*inputs)
             return (found,) if isinstance(found, Tensor) else _restore_absent(found)
         return self.function(*inputs)

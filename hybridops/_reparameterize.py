@@ -45,30 +45,37 @@ def _runs(tensor: Tensor, channels_last: bool) -> tuple[int, int] | None:
     return run, pitch
 
 
+def _halves(mu: Tensor, logvar: Tensor | None) -> Sequence[Tensor]:
+    """Without a logvar, mu is a matrix whose rows hold both. Its gradient then needs no copy."""
+    return mu.contiguous().chunk(2, 1) if logvar is None else (mu, logvar)
+
+
 def _launch(
     direction: Literal["forward", "backward"],
-    inputs: tuple[Tensor, Tensor, Tensor],
+    inputs: tuple[Tensor, Tensor | None, Tensor],
     others: Results,
     gradients: tuple[bool, bool, bool],
     setting: str,
 ) -> None:
-    mu, logvar, noise = inputs
-    if _dispatch.is_fake(mu):
+    if _dispatch.is_fake(inputs[0]):
         return
-    channels_last = leans_channels_last(mu)
+    (mu, logvar), noise = _halves(*inputs[:2]), inputs[2]
+    channels_last, joined = leans_channels_last(mu), inputs[1] is None and direction == "backward"
     runs = _runs(mu, channels_last)
-    if runs is None or runs != _runs(logvar, channels_last):
+    if joined:
+        runs = mu.shape[1], 2 * mu.shape[1]
+    elif runs is None or runs != _runs(logvar, channels_last):
         mu, logvar, runs = in_layout(mu, channels_last), in_layout(logvar, channels_last), (0, 0)
     alignment = math.gcd(16, mu.data_ptr(), logvar.data_ptr())
     sizes = mu.shape[0], mu.numel() // mu.shape[0], *runs, alignment
     dtypes = mu.dtype, logvar.dtype, noise.dtype
-    problem = ReparameterizeProblem(direction, *sizes, *dtypes, gradients)
+    problem = ReparameterizeProblem(direction, *sizes, *dtypes, gradients, joined)
     needed = in_layout(noise, channels_last) if direction == "forward" or gradients[0] else None
     _dispatch.run(problem, setting, (mu, logvar, needed, *others))
 
 
-def _forward(mu: Tensor, logvar: Tensor, noise: Tensor, setting: str) -> Results:
-    z = empty_in_layout(mu, leans_channels_last(mu))
+def _forward(mu: Tensor, logvar: Tensor | None, noise: Tensor, setting: str) -> Results:
+    z = empty_in_layout(mu, noise.shape, leans_channels_last(mu))
     kl = mu.new_empty(mu.shape[0], dtype=torch.float32)
     _launch("forward", (mu, logvar, noise), (z, kl), (False, False, False), setting)
     return z, kl
@@ -76,7 +83,7 @@ def _forward(mu: Tensor, logvar: Tensor, noise: Tensor, setting: str) -> Results
 
 def _backward(
     mu: Tensor,
-    logvar: Tensor,
+    logvar: Tensor | None,
     noise: Tensor,
     grad_z: Tensor | None,
     grad_kl: Tensor | None,
@@ -84,11 +91,10 @@ def _backward(
     setting: str,
 ) -> Results:
     channels_last, for_noise = leans_channels_last(mu), for_noise and grad_z is not None
-    gradients = (
-        empty_in_layout(mu, channels_last),
-        empty_in_layout(logvar, channels_last),
-        empty_in_layout(noise, channels_last) if for_noise else None,
-    )
+    gradients = [
+        None if each is None else empty_in_layout(each, each.shape, channels_last)
+        for each in (mu, logvar, noise if for_noise else None)
+    ]
     incoming = None if grad_z is None else in_layout(grad_z, channels_last), contiguous(grad_kl)
     present = grad_z is not None, grad_kl is not None, for_noise
     _launch("backward", (mu, logvar, noise), (*incoming, *gradients), present, setting)
@@ -102,21 +108,23 @@ def _save(ctx: Any, inputs: Sequence[Any], _: Results) -> None:
 
 def _gradients(ctx: Any, grad_z: Tensor | None, grad_kl: Tensor | None) -> Results:
     mu, logvar, noise = ctx.saved_tensors
-    tensors = mu, logvar, noise, grad_z, grad_kl
-    if torch.is_grad_enabled():
-        return reference.gradients(*tensors)
-    return _registered_backward(*tensors, ctx.needs_input_grad[2], ctx.setting)
+    if not torch.is_grad_enabled():
+        options = ctx.needs_input_grad[2], ctx.setting
+        return _registered_backward(mu, logvar, noise, grad_z, grad_kl, *options)
+    first, second = _halves(mu, logvar)
+    found = reference.gradients(first, second, noise, grad_z, grad_kl)
+    return (torch.cat(found[:2], 1), None, found[2]) if logvar is None else found
 
 
 _registered_backward = _operator.Registered(
     "reparameterize_backward",
     _backward,
-    "Tensor mu, Tensor logvar, Tensor noise, Tensor? grad_z, Tensor? grad_kl, bool for_noise, "
+    "Tensor mu, Tensor? logvar, Tensor noise, Tensor? grad_z, Tensor? grad_kl, bool for_noise, "
     "str setting",
     results=3,
 )
 _registered_forward = _operator.Registered(
-    "reparameterize", _forward, "Tensor mu, Tensor logvar, Tensor noise, str setting", results=2
+    "reparameterize", _forward, "Tensor mu, Tensor? logvar, Tensor noise, str setting", results=2
 )
 _reparameterize = _operator.Operator(_registered_forward, _save, _gradients, outputs=2)
 
@@ -130,6 +138,24 @@ def draw_like(like: Tensor, generator: torch.Generator | None) -> Tensor:
     if generator.device.type != like.device.type:
         raise RuntimeError(f"generator is on {generator.device}, but must be on {like.device}")
     return torch.empty_like(like).normal_(generator=generator)
+
+
+def sample(
+    mu: Tensor, logvar: Tensor | None, noise: Tensor | None, generator: torch.Generator | None
+) -> tuple[Tensor, Tensor]:
+    """`reparameterize` on a checked mu and logvar, or on a matrix that holds both."""
+    first, second = _halves(mu, logvar)
+    setting = _dispatch.kernel_setting(mu, "mu")
+    if noise is None:
+        noise = draw_like(first, generator)
+    else:
+        check_companion("noise", noise, mu, "mu")
+        noise = broadcast("noise", noise, first.shape)
+    if setting is None or mu.numel() == 0:
+        return reference.compose(first, second, noise)
+    tensors = mu, None if logvar is None else readable(logvar), readable(noise)
+    z, kl = _reparameterize.outputs(_operator.wants_gradient(*tensors), *tensors, setting)
+    return z, kl
 
 
 def reparameterize(
@@ -146,15 +172,4 @@ def reparameterize(
     """
     check_samples("mu", mu)
     check_companion("logvar", logvar, mu, "mu")
-    logvar = broadcast("logvar", logvar, mu.shape)
-    setting = _dispatch.kernel_setting(mu, "mu")
-    if noise is None:
-        noise = draw_like(mu, generator)
-    else:
-        check_companion("noise", noise, mu, "mu")
-        noise = broadcast("noise", noise, mu.shape)
-    if setting is None or mu.numel() == 0:
-        return reference.compose(mu, logvar, noise)
-    tensors = mu, readable(logvar), readable(noise)
-    z, kl = _reparameterize.outputs(_operator.wants_gradient(*tensors), *tensors, setting)
-    return z, kl
+    return sample(mu, broadcast("logvar", logvar, mu.shape), noise, generator)

@@ -13,6 +13,7 @@ class ReparameterizeProblem(NamedTuple):
 
     Both start at a multiple of `alignment` bytes, which is at most 16. `gradients` tells whether
     backward is given that of z and that of the divergence, and whether it gives that of the noise.
+    If they are `joined`, each row of grad_mu is twice as long, and ends in the gradient of logvar.
     """
 
     direction: Literal["forward", "backward"]
@@ -25,6 +26,7 @@ class ReparameterizeProblem(NamedTuple):
     logvar: torch.dtype
     noise: torch.dtype
     gradients: tuple[bool, bool, bool] = (False, False, False)
+    joined: bool = False
 
     @property
     def family(self) -> str:
@@ -67,7 +69,7 @@ class ReparameterizeProblem(NamedTuple):
         return shared | {
             "grad_z": full(self.dtype, "input", from_z),
             "grad_kl": Operand(torch.float32, self.rows) if from_kl else None,
-            "grad_mu": full(self.dtype, "output"),
-            "grad_logvar": full(self.logvar, "output"),
+            "grad_mu": Operand(self.dtype, elements * (1 + self.joined), "output", wide=True),
+            "grad_logvar": full(self.logvar, "output", not self.joined),
             "grad_noise": full(self.noise, "output", for_noise),
         }

@@ -47,4 +47,5 @@ def expected(
         return dict(zip(("z", "kl"), compose(mu, logvar, noise), strict=True))
     grad_z = given["grad_z"].view(mu.shape) if "grad_z" in given else None
     found = gradients(mu, logvar, noise, grad_z, given.get("grad_kl"))
-    return dict(zip(("grad_mu", "grad_logvar", "grad_noise"), found, strict=True))
+    grad_mu = torch.cat(found[:2], 1) if problem.joined else found[0]
+    return {"grad_mu": grad_mu, "grad_logvar": found[1], "grad_noise": found[2]}

@@ -123,11 +123,12 @@ def in_layout(x: Tensor, channels_last: bool) -> Tensor:
     return x if _is_channels_last(x) else x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def empty_in_layout(x: Tensor, channels_last: bool) -> Tensor:
+def empty_in_layout(x: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    """With the dtype and the device of x."""
     if not channels_last:
-        return x.new_empty(x.shape)
-    like = x.new_empty((x.shape[0], *x.shape[2:], x.shape[1]), device="meta").movedim(-1, 1)
-    return x.new_empty_strided(x.shape, like.stride())
+        return x.new_empty(shape)
+    order = 0, *range(2, len(shape)), 1
+    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
 def leans_channels_last(x: Tensor) -> bool:

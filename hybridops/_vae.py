@@ -11,9 +11,9 @@ from torch.nn import Linear, Module, ReLU, Sequential, Sigmoid
 
 from hybridops import _dispatch, _operator
 from hybridops._bernoulli import loss_and_elbo
-from hybridops._linear import linear
+from hybridops._linear import linear, relu_and_input
 from hybridops._modules import can_fuse, is_plain
-from hybridops._tensors import check_input, check_samples, widened
+from hybridops._tensors import broadcast, check_input, check_samples, widened
 
 # Copying fewer weights than this costs less than one more launch.
 _CHEAP_COPY = 1 << 18
@@ -58,31 +58,31 @@ class HybridopsJoin(torch.autograd.Function):
         return *grad_weight.chunk(2), *grad_bias.chunk(2)
 
 
-def _heads(hidden: Tensor, fc_mu: Linear, fc_logvar: Linear) -> Sequence[Tensor]:
+def _heads(hidden: Tensor, fc_mu: Linear, fc_logvar: Linear) -> tuple[Tensor, Tensor | None]:
     """One product reads `hidden` once, and spares an addition of its gradients, for a copy."""
     tensors = fc_mu.weight, fc_logvar.weight, fc_mu.bias, fc_logvar.bias
     size = fc_mu.weight.numel()
     alike = fc_mu.weight.shape == fc_logvar.weight.shape and all(t is not None for t in tensors)
     if not (alike and size > 0 and (size <= _CHEAP_COPY or 4 * size <= hidden.numel())):
-        return [linear(hidden, head.weight, head.bias) for head in (fc_mu, fc_logvar)]
+        return linear(hidden, *tensors[0::2]), linear(hidden, *tensors[1::2])
     if _operator.is_traced(hidden):
-        weight, bias = torch.cat(tensors[:2]), torch.cat(tensors[2:])
-    else:
-        weight, bias = HybridopsJoin.apply(*tensors)
-    return linear(hidden, weight, bias).chunk(2, -1)
+        return linear(hidden, torch.cat(tensors[:2]), torch.cat(tensors[2:])), None
+    return linear(hidden, *HybridopsJoin.apply(*tensors)), None
 
 
-def encode(x: Tensor, encoder: Any, fc_mu: Linear, fc_logvar: Linear) -> tuple[Tensor, Tensor]:
+def encode(
+    x: Tensor, encoder: Any, fc_mu: Linear, fc_logvar: Linear
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """mu, logvar, and the x for the loss. Where logvar is None, each row of mu has both."""
+    setting = _dispatch.kernel_setting(x)
     if _fuses(x, "encoder", encoder, Linear, ReLU):
-        hidden = linear(x, encoder[0].weight, encoder[0].bias, activation="relu")
+        hidden, x = relu_and_input(x, encoder[0].weight, encoder[0].bias)
     else:
         hidden = encoder(x)
-    setting = _dispatch.kernel_setting(x)
-    heads = {"fc_mu": (fc_mu, Linear), "fc_logvar": (fc_logvar, Linear)}
-    if not can_fuse(setting, **heads) or setting is None:
-        return fc_mu(hidden), fc_logvar(hidden)
-    mu, logvar = _heads(hidden, fc_mu, fc_logvar)
-    return mu, logvar
+    if can_fuse(setting, fc_mu=(fc_mu, Linear), fc_logvar=(fc_logvar, Linear)) and setting:
+        return *_heads(hidden, fc_mu, fc_logvar), x
+    mu = fc_mu(hidden)
+    return mu, broadcast("logvar", fc_logvar(hidden), mu.shape), x
 
 
 def _rectified(z: Tensor, decoder: Any) -> Tensor | None:

@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridops import _activations, _batch_norm, _conv_block, _group_norm, _separable_block, _vae
-from hybridops._reparameterize import draw_like, reparameterize
+from hybridops import (
+    _activations,
+    _batch_norm,
+    _conv_block,
+    _group_norm,
+    _reparameterize,
+    _separable_block,
+    _vae,
+)
 
 __all__ = [
     "VAE",
@@ -129,7 +136,10 @@ class VAE(torch.nn.Module):
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The latent's mu and logvar. x is (N, *), with `input_dim` values in each sample."""
         x = _vae.flattened(x, self.input_dim)
-        return _vae.encode(x, self.encoder, self.fc_mu, self.fc_logvar)
+        mu, logvar, _ = _vae.encode(x, self.encoder, self.fc_mu, self.fc_logvar)
+        if logvar is None:
+            mu, logvar = mu.chunk(2, 1)
+        return mu, logvar
 
     def decode(self, z: Tensor) -> Tensor:
         """The probabilities, of shape (*, input_dim), for z of shape (*, latent_dim)."""
@@ -139,12 +149,15 @@ class VAE(torch.nn.Module):
     def sample(self, num_samples: int, *, generator: torch.Generator | None = None) -> Tensor:
         """Decodes so many draws from the prior."""
         like = next(self.decoder.parameters()).new_empty((num_samples, self.latent_dim))
-        return self.decode(draw_like(like, generator))
+        return self.decode(_reparameterize.draw_like(like, generator))
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Each sample's ELBO, reconstruction loss and KL divergence; `elbo = -(recon + kl)`."""
         x = _vae.flattened(x, self.input_dim)
-        mu, logvar = self.encode(x)
-        z, kl = reparameterize(mu, logvar, noise)
+        if type(self).encode is VAE.encode:
+            mu, logvar, x = _vae.encode(x, self.encoder, self.fc_mu, self.fc_logvar)
+            z, kl = _reparameterize.sample(mu, logvar, noise, None)
+        else:
+            z, kl = _reparameterize.reparameterize(*self.encode(x), noise)
         recon, elbo = _vae.losses(x, z, kl, self.decoder)
         return elbo, recon, kl

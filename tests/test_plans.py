@@ -152,7 +152,9 @@ def representative_kernels(backend, device):
             BernoulliProblem(direction, 2, 99_999, *dtypes[1:], (True, True), (backward,) * 2)
         )
         sizes = 9, 4096, 4096, 8192, 16
-        problems.append(ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3))
+        problems.append(
+            ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)
+        )
     problems += [LayoutProblem(4, 64, 289, torch.bfloat16)]
     problems += pool_problems((2, 6, 40, 40), window=(17, 3, 2), activation="silu")
     for activation, dtype in zip(ACTIVATIONS, itertools.cycle(DTYPES), strict=False):

@@ -39,6 +39,7 @@ CHECKED = [
     "pointwise_conv1d shape=2x8x16 outputs=8 residual=yes",
     "reparameterize shape=9x40 halves=yes dtype=bf16",
     "bernoulli_nll shape=3x784",
+    "vae-small",
 ]
 
 
@@ -46,7 +47,7 @@ CHECKED = [
 @pytest.mark.parametrize("name", [pytest.param("cuda", marks=pytest.mark.gpu), "triton"])
 def test_right_kernels_pass_and_one_wrong_value_fails(name, line):
     (source,) = spec.parse_line(line)
-    instance = source.build(DEVICE)
+    instance = (source if "=" in line else source.shrunk()).build(DEVICE)
     with hybridops.use_backend(name):
         bench.as_call(instance.ours, instance, backward=True)()
     ran = _dispatch._chosen | _dispatch._provisional
@@ -137,13 +138,13 @@ import time, test_tuning as t
 from hybridops import _backends
 from hybridops.tune.compiling import Compilation
 plans = {each: _backends.plan(t.PROBLEM, each, t.H100) for each in t.offered(t.PROBLEM)}
-with Compilation(plans, 90) as compilation:
-    late = compilation.wait(time.monotonic())
+with Compilation(plans, 90, time.monotonic()) as compilation:
+    late = compilation.wait()
 print(0 < len(late) < len(plans), {*late.values()} == {t.entry.LATE})
 last = [*plans][-1]
-with Compilation({last: plans[last]}, 90) as compilation:
-    __import__("triton").compile = None  # only another process can compile now
-    print(last.backend, compilation.wait(None))
+__import__("triton").compile = None  # only another process can compile now
+with Compilation({last: plans[last]}, 90, None) as compilation:
+    print(last.backend, compilation.wait())
 """
 
 

@@ -75,6 +75,17 @@ def test_large_heads_on_a_small_batch_are_not_joined(backend, launches, monkeypa
     assert pitches() == {0}
 
 
+@pytest.mark.parametrize("batch", [1, 7])
+def test_data_without_a_gradient_and_two_passes_back(backend, batch):
+    (x, noise), results = data(batch), []
+    for model in pair():
+        _, recon, kl = model(x, noise)
+        recon.mean().backward(retain_graph=True)
+        kl.mean().backward()
+        results.append([each.grad for each in model.parameters()])
+    assert_same(*results)
+
+
 def test_autocast(backend):
     (model, plain), inputs = pair(), data()
     with torch.autocast(DEVICE, torch.bfloat16):

@@ -12,8 +12,7 @@ def configs(problem: ReparameterizeProblem, device: Device) -> list[RowsConfig]:
 
 
 def plan(problem: ReparameterizeProblem, config: RowsConfig, device: Device) -> Plan:
+    layout = {"strided": problem.run > 0, "joined": problem.joined}
     sizes = {"run": problem.run, "pitch": problem.pitch}
-    steps = map(
-        compiler.in_order, schedule.steps(problem, config, {"strided": problem.run > 0}, sizes)
-    )
+    steps = map(compiler.in_order, schedule.steps(problem, config, layout, sizes))
     return assemble("triton", problem, steps, schedule.workspaces(problem, config))

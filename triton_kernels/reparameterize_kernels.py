@@ -1,7 +1,8 @@
 """A Gaussian's sample, and its divergence from the standard normal, summed over each row.
 
 rows_kernels.py tells who owns what. Each tensor crosses memory once in either direction. mu and
-logvar may be `strided`: runs of `run` elements, which lie `pitch` apart.
+logvar may be `strided`: runs of `run` elements, which lie `pitch` apart. If they are `joined`,
+their gradients are the halves of one tensor too.
 """
 
 import triton
@@ -37,13 +38,18 @@ def spread_of(logvar: tl.tensor) -> "Pair":
 
 
 @triton.jit
-def read_gaussian(stored: "Seat", place: "Pair", config: tl.constexpr) -> "Pair":
-    mu, logvar, run, pitch = stored
-    offset, valid = place
+def in_runs(stored: "Seat", offset: tl.tensor, config: tl.constexpr) -> "Pair":
+    """Where mu has these elements, and the length of a run."""
+    run = stored[2] // config.vector * config.vector
     if config.strided:
-        run, pitch = run // config.vector * config.vector, pitch // config.vector * config.vector
-        offset = offset // run * pitch + offset % run
-    return read(mu, offset, valid, False), read(logvar, offset, valid, False)
+        offset = offset // run * (stored[3] // config.vector * config.vector) + offset % run
+    return offset, run
+
+
+@triton.jit
+def read_gaussian(stored: "Seat", place: "Pair", config: tl.constexpr) -> "Pair":
+    offset, _ = in_runs(stored, place[0], config)
+    return read(stored[0], offset, place[1], False), read(stored[1], offset, place[1], False)
 
 
 @triton.jit
@@ -89,7 +95,8 @@ def write_gradients(
     noise: tl.tensor,
     grad_z: tl.tensor,
     grad_kl: tl.tensor,
-    outputs: "Pair",
+    grad_mu: tl.tensor,
+    grad_logvar: tl.tensor,
     grad_noise: tl.tensor,
     seat: "Seat",
     place: "Pair",
@@ -109,8 +116,12 @@ def write_gradients(
         for_logvar += 0.5 * incoming * (deviation * read(noise, offset, valid, False))
         if grad_noise is not None:
             tl.store(grad_noise + offset, incoming * deviation, mask=valid)
-    tl.store(outputs[0] + offset, for_mu, mask=valid)
-    tl.store(outputs[1] + offset, for_logvar, mask=valid)
+    if config.joined:
+        offset, run = in_runs(stored, offset, config)
+        tl.store(grad_mu + (offset + run), for_logvar, mask=valid)
+    else:
+        tl.store(grad_logvar + offset, for_logvar, mask=valid)
+    tl.store(grad_mu + offset, for_mu, mask=valid)
 
 
 @triton.jit
@@ -131,11 +142,15 @@ def reparameterize_backward(
     part: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    stored, outputs = (mu, logvar, run, pitch), (grad_mu, grad_logvar)
+    stored = mu, logvar, run, pitch
     seat = take_seat(rows, length, team, part, config)
     for step in span(tl.zeros([], config.Index), part, config.lanes * config.unroll):
         place = locate(seat, step, config)
-        write_gradients(stored, noise, grad_z, grad_kl, outputs, grad_noise, seat, place, config)
+        write_gradients(
+            stored, noise, grad_z, grad_kl, grad_mu, grad_logvar, grad_noise, seat, place, config
+        )
     if config.ragged:
         edges = locate_edges(seat, length, config)
-        write_gradients(stored, noise, grad_z, grad_kl, outputs, grad_noise, seat, edges, config)
+        write_gradients(
+            stored, noise, grad_z, grad_kl, grad_mu, grad_logvar, grad_noise, seat, edges, config
+        )

@@ -17,8 +17,8 @@ from hybridops.tune.compiling import Compilation
 from hybridops.tune.entry import LATE, LEVELS, Findings, Json, describe, find, nearest
 
 # While a call waits: the seconds after which no candidate is waited for, and none is tried.
-COMPILE_SECONDS = 2.5
-TRIAL_SECONDS = 4.0
+COMPILE_SECONDS = 2.0
+TRIAL_SECONDS = 3.5
 
 _Question = TypeVar("_Question", bound=Question)
 
@@ -149,9 +149,10 @@ class PlanSearch(Search[Problem]):
         # Without the host runtime, Triton's launcher compiles each kernel as it first runs.
         ahead = tried if _backends.runtime() else []
         plans = {each: _backends.plan(self.problem, each, self.device) for each in ahead}
-        with Compilation(plans, self.device.architecture) as compilation:
+        deadline = self.deadline(COMPILE_SECONDS, hurried)
+        with Compilation(plans, self.device.architecture, deadline) as compilation:
             bench = trial.Bench(self.problem, torch_device(self.index))
-            rejected = compilation.wait(self.deadline(COMPILE_SECONDS, hurried))
+            rejected = compilation.wait()
         loaded = {}
         for candidate in tried:
             try:
