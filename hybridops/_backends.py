@@ -5,7 +5,6 @@ import importlib
 import os
 import shutil
 import threading
-import warnings
 from types import ModuleType
 from typing import NamedTuple
 
@@ -120,7 +119,5 @@ def usable(setting: str, index: int) -> tuple[str, ...]:
         raise BackendError(causes[0])
     if causes:
         instead = found[0] if found else "PyTorch's own ops"
-        message = f"hybridops goes on with {instead}; {'; '.join(causes)}"
-        _log.once(message)
-        warnings.warn(message, stacklevel=2)
+        _log.warn(f"hybridops goes on with {instead}; {'; '.join(causes)}")
     return found

@@ -1,6 +1,7 @@
 """`hybridops tune`: its flags, its progress bar and its table."""
 
 import argparse
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +20,7 @@ from hybridops.tune.recording import Job
 
 # Each is one step of the progress bar: a name, and a way to its problems.
 _Step = tuple[str, Callable[[], Iterable[Job]]]
-_FIGURES = ("µs", "its µs", "of the copy floor")
+_FIGURES = ("µs", "its µs", "of floor")
 
 
 def _seconds(text: str) -> float:
@@ -40,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     parser.set_defaults(run=run)
     parser.epilog = "`hybridops tune -- python train.py` runs a program, and tunes what it met."
-    parser.add_argument("workloads", nargs="*", help="built-in names, or patterns such as 'bn-*'")
+    parser.add_argument(
+        "workloads", nargs="*", help="built-in names, patterns such as 'bn-*', or paths"
+    )
     parser.add_argument("--file", type=Path, action="append", default=[], help="a workload file")
     parser.add_argument("--level", type=word, choices=LEVELS, default=LEVELS[0])
     parser.add_argument(
@@ -57,11 +60,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         one.add_argument(f"--{name.replace('_', '-')}", help=meaning, **bare)  # type: ignore[arg-type]
 
 
+def _is_file(word: str) -> bool:
+    return "." in word or "/" in word
+
+
 def _sources(options: argparse.Namespace) -> list[spec.Source]:
     given = [(name, text) for name in spec.OPTIONS if (text := getattr(options, name)) is not None]
     if given and options.op is None:
         raise ValueError(f"--{given[0][0].replace('_', '-')} needs --op")
-    found: list[spec.Source] = [*workloads.select(options.workloads)] if options.workloads else []
+    found: list[spec.Source] = []
+    for word in options.workloads:
+        found += spec.read(Path(word)) if _is_file(word) else workloads.select([word])
     found += [each for file in options.file for each in spec.read(file)]
     found += [] if options.op is None else [spec.parse(options.op, given)]
     if options.program is None:
@@ -71,10 +80,10 @@ def _sources(options: argparse.Namespace) -> list[spec.Source]:
     return []
 
 
-def _cells(name: str, outcome: script.Outcome) -> list[str]:
+def _cells(outcome: script.Outcome) -> list[str]:
     best = [cell for each, time in outcome.best for cell in (str(each), f"{time:.1f}")]
     share = f"{outcome.floor / outcome.best[0][1]:.0%}" if outcome.floor else ""
-    return [name, outcome.problem, *best, *[""] * (4 - len(best)), share]
+    return [outcome.problem, *best, *[""] * (4 - len(best)), share]
 
 
 class _Run:
@@ -125,13 +134,15 @@ def _work(steps: Sequence[_Step], level: str, budget: float) -> int:
     except KeyboardInterrupt:
         ending, status = "Interrupted.", 130
 
-    rows = [_cells(*each) for each in work.done.values()]
-    columns = "workload", "problem", "winner", "µs", "runner-up", *_FIGURES[1:]
+    rows = []
+    for name, group in itertools.groupby(work.done.values(), key=lambda each: each[0]):
+        rows += [[f"{name}:"], *(_cells(outcome) for _, outcome in group)]
+    columns = "problem", "winner", "µs", "runner-up", *_FIGURES[1:]
     console.print(_console.table(columns, _FIGURES, rows))
     fresh = sum(outcome.fresh for _, outcome in work.done.values())
     console.print(
         f"{torch.cuda.get_device_name()}, {level} level: {counted(fresh, 'problem')} tuned, "
-        f"{len(rows) - fresh} already in {_settings.cache_dir()}."
+        f"{len(work.done) - fresh} already in {_settings.cache_dir()}."
     )
     if ending:
         console.print(

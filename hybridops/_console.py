@@ -10,7 +10,7 @@ from rich.table import Table
 
 def console() -> Console:
     """A log or a pipe has no width to fit a table into."""
-    width = None if sys.stdout.isatty() else 300
+    width = None if sys.stdout.isatty() else 250
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 

@@ -1,6 +1,7 @@
 """The `hybridops` logger, which tells each choice and each fallback once."""
 
 import logging
+import warnings
 
 import torch
 
@@ -12,3 +13,9 @@ def once(message: str, level: int = logging.INFO) -> None:
     if not torch.compiler.is_compiling() and logger.isEnabledFor(level) and message not in _told:
         _told.add(message)
         logger.log(level, message)
+
+
+def warn(message: str) -> None:
+    """For a fallback that the user should mend."""
+    once(message)
+    warnings.warn(message, stacklevel=3)

@@ -5,13 +5,12 @@ import hashlib
 import os
 import tempfile
 import uuid
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import filelock
 
-from hybridops import _settings
+from hybridops import _log, _settings
 
 _DIGEST_BYTES = 32
 _REMEDY = "Set HYBRIDOPS_CACHE_DIR to a writable folder."
@@ -73,10 +72,9 @@ def write(name: str, content: bytes) -> None:
         _unwritten[path] = content
         if folder not in _unwritable:
             _unwritable.add(folder)
-            warnings.warn(
+            _log.warn(
                 f"hybridops cannot write to {folder} ({error.strerror}), so what it compiles and "
-                f"tunes lasts for this process only. {_REMEDY}",
-                stacklevel=2,
+                f"tunes lasts for this process only. {_REMEDY}"
             )
 
 

@@ -12,6 +12,8 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+# The same code, compiled a tenth sooner.
+os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
 # Tests of the tuner switch it on; the others choose their configurations themselves.
 os.environ["HYBRIDOPS_AUTOTUNE"] = "0"
 # Workers inherit the variable under its second name; tests set the first as they need.

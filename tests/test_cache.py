@@ -1,9 +1,11 @@
 """The cache under damage and concurrency, and `hybridops cache`."""
 
+import errno
 import json
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -117,6 +119,31 @@ def test_an_unwritable_folder_warns_once(folder, monkeypatch):
     assert len(caught) == 1
     assert load() == OFFERED[1]
     assert cache.load_bucket(PROBLEM._replace(batch=63), ["cuda"], H100)
+
+
+def test_a_full_folder_keeps_what_it_had(folder, monkeypatch):
+    def half(path, content, write=Path.write_bytes):
+        write(path, content[:9])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    save()
+    before = contents(folder)
+    monkeypatch.setattr(Path, "write_bytes", half)
+    with pytest.warns(UserWarning, match="No space left") as caught:
+        save(level="thorough")
+    assert (len(caught), contents(folder)) == (1, before)
+    assert cache.load(PROBLEM, ["cuda"], H100)["level"] == "thorough"
+
+
+def test_a_killed_write_leaves_the_old_file(folder):
+    _store.write("entry", b"old")
+    code = "import os; from hybridops import _store\n"
+    code += "os.replace = lambda *_: os.kill(os.getpid(), 9); _store.write('entry', b'new')"
+    writer = start_python("-c", code)
+    writer.communicate()
+    assert (writer.returncode, _store.read("entry")) == (-signal.SIGKILL, b"old")
+    _store.write("entry", b"next")
+    assert _store.read("entry") == b"next"
 
 
 def test_a_killed_build_leaves_no_lock(folder):

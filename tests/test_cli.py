@@ -89,6 +89,7 @@ def test_installed_package_runs_the_demo(checkout, tmp_path, package):
     site = tmp_path / "site"
     pip_install(package(checkout), site)
     shutil.rmtree(checkout)
+    assert list(site.glob("hybridops/tune/tables/*.json"))
     assert {each.name for each in site.iterdir() if each.suffix != ".dist-info"} == {
         "bin",
         "hybridops",

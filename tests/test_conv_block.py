@@ -184,6 +184,7 @@ def test_bad_input_changes_nothing(backend, shape, error, message):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.xdist_group("compiled blocks")
 def test_full_graph(monkeypatch, layout):
     monkeypatch.setenv("HYBRIDOPS_BACKEND", "auto" if DEVICE == "cuda" else "triton")
     torch.compiler.reset()
@@ -199,6 +200,7 @@ def test_full_graph(monkeypatch, layout):
 
 
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.xdist_group("compiled blocks")
 def test_export(backend, training):
     block, plain = (each.train(training) for each in pair())
     program = torch.export.export(block, (x := sample((3, 4, 6, 6)),))

@@ -6,9 +6,11 @@ import sys
 import pytest
 import torch
 
+from hybridops import _cli_tune
 from hybridops._cli import main
-from hybridops.tune import archive, cache, recording, script, search, spec
+from hybridops.tune import archive, cache, entry, recording, script, search, spec
 from parity import DEVICE, ROOT, start_python
+from test_tuning import INDEX, PROBLEM
 
 FILE = """\
 # For the décodeur
@@ -95,8 +97,9 @@ def test_flags_say_what_a_line_says(capsys):
     assert [each.name for each in spec.parse_line(line)] == [line]
 
 
-def test_the_shapes_of_the_shipped_tables_are_read():
-    assert len(spec.read(ROOT / "tune/tables/common.txt")) > 20
+def test_the_shapes_of_the_shipped_tables_are_read(capsys):
+    assert main(["tune", "--list", str(ROOT / "tune/tables/common.txt")]) == 0
+    assert len(capsys.readouterr().out.splitlines()) > 20
 
 
 @pytest.mark.parametrize(
@@ -168,13 +171,25 @@ def test_a_program_is_tuned_though_it_was_interrupted(tuning, capsys, monkeypatc
     assert main(["tune", "--backend=cuda", "--", sys.executable, "-c", PROGRAM]) == 1
     *counts, output = summary(capsys)
     assert counts == [3, 0]
-    assert re.findall(r"length=(\d+)", output) == ["784", "64", "800"]
+    assert re.findall(r"forward 3x(\d+)", output) == ["784", "64", "800"]
     assert len(list(filter(cache.is_current, archive.entries()))) == 3
 
 
-def test_a_recording_survives_half_a_file(tmp_path, monkeypatch):
-    from test_tuning import INDEX, PROBLEM
+def test_the_table_and_an_interruption(capsys, monkeypatch):
+    def finish(job, level):
+        if job == "second":
+            raise KeyboardInterrupt
+        return script.Outcome(entry.describe_briefly(PROBLEM), [("[best]", 4.0)], 3.0, True)
 
+    monkeypatch.setattr(script, "finish", finish)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "GPU")
+    assert _cli_tune._work([("[red]mine", lambda: ["first", "second"])], "quick", 60) == 130
+    *counts, output = summary(capsys)
+    assert counts == [1, 0]
+    assert re.search(r"\[red\]mine:\s+norm forward 4x16x576 float32 .* \[best\] +4.0 +75%", output)
+
+
+def test_a_recording_survives_half_a_file(tmp_path, monkeypatch):
     monkeypatch.setenv(recording.VARIABLE, str(tmp_path))
     for _ in range(3):
         recording.note(search.PlanSearch(PROBLEM, "triton", INDEX))

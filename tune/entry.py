@@ -13,6 +13,18 @@ LEVELS = ("quick", "thorough")
 # The reason for passing over a candidate that a waiting call had no time for.
 LATE = "not ready in time"
 
+_SIZES = "batch", "channels", "spatial", "height", "width", "length", "rows", "columns", "depth"
+_TELLING = (
+    "groups",
+    "channels_last",
+    "frozen",
+    "activation",
+    "residual",
+    "slope",
+    "saves",
+    "gradients",
+)
+
 Json = dict[str, Any]
 
 
@@ -102,6 +114,15 @@ def describe_fields(fields: Mapping[str, Any]) -> str:
 
     shown = {name: v for name, v in fields.items() if (any(v) if isinstance(v, list) else v)}
     return " ".join(word(name, value) for name, value in shown.items())
+
+
+def describe_briefly(question: Question) -> str:
+    """Enough to tell apart the problems of one workload."""
+    fields = fields_of(question)
+    sizes = fields.get("shape") or [fields[name] for name in fields if name in _SIZES]
+    options = describe_fields({n: v for n, v in fields.items() if n in _TELLING and v != "input"})
+    words = question.family, fields.get("direction"), "x".join(map(str, sizes)), fields["dtype"]
+    return " ".join(filter(None, (*words, options)))
 
 
 def describe(question: Question) -> str:

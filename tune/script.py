@@ -17,7 +17,7 @@ from hybridops import _dispatch
 from hybridops._backends import Candidate
 from hybridops._plan import BackendError
 from hybridops.tune import bench, cache, recording
-from hybridops.tune.entry import LEVELS, bucket_of, describe, find
+from hybridops.tune.entry import LEVELS, bucket_of, describe_briefly, find
 from hybridops.tune.recording import Job
 from hybridops.tune.spec import Source
 from hybridops.tune.timing import Timer, copy_microseconds
@@ -112,4 +112,4 @@ def finish(job: Job, level: str) -> Outcome:
         raise BackendError(search.obstacle)
     timed = ((find(each, search.offered), each["microseconds"]) for each in entry["timed"])
     best = [(candidate, time) for candidate, time in timed if candidate][:2]
-    return Outcome(describe(job.problem), best, _floor(job, index), fresh)
+    return Outcome(describe_briefly(job.problem), best, _floor(job, index), fresh)
