@@ -128,8 +128,8 @@ class _RouteSearch(search.Search[ConvolutionProblem]):
     def load(self, candidate: Candidate) -> _Choice:
         return _Choice(candidate)
 
-    def measure(self, level: str, hurried: bool) -> Findings:
-        problem, generator = self.problem, torch.Generator("cuda").manual_seed(0)
+    def measure(self, level: str, hurried: bool, seed: int) -> Findings:
+        problem, generator = self.problem, torch.Generator("cuda").manual_seed(seed)
         layout = memory_format(problem.channels_last)
         x, weight = (
             torch.empty(shape, dtype=problem.dtype, device="cuda", memory_format=layout)

@@ -88,14 +88,14 @@ class _AlgorithmSearch(search.Search[GemmProblem]):
         way((*inputs, result), ())
         return result is None or not result.isnan().all()
 
-    def measure(self, level: str, hurried: bool) -> Findings:
+    def measure(self, level: str, hurried: bool, seed: int) -> Findings:
         def fault(candidate: Candidate) -> str | None:
             way = self._ways[candidate]
             if self.problem.activation == "relu" and self._drops_nan(way):
                 return "its ReLU turns NaN into 0"
             return bench.fault(way)
 
-        bench = trial.Bench(self.problem, torch_device(self.index))
+        bench = trial.Bench(self.problem, torch_device(self.index), seed)
         # The one that needs other problems tuned first comes last, in case time runs out.
         order = sorted(self.offered, key=lambda each: isinstance(each.config, _Apart))
         calls = {each: bench.call(self._ways[each]) for each in order}

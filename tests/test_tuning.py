@@ -7,6 +7,7 @@ import json
 import logging
 import random
 import threading
+import time
 from typing import NamedTuple
 
 import pytest
@@ -17,7 +18,18 @@ from hybridops import _backends, _dispatch, _log
 from hybridops._backends import Candidate
 from hybridops._depthwise_problem import DepthwiseProblem
 from hybridops._plan import BackendError, describe_device
-from hybridops.tune import bench, cache, entry, hints, make_table, search, spec, timing, trial
+from hybridops.tune import (
+    bench,
+    cache,
+    compiling,
+    entry,
+    hints,
+    make_table,
+    search,
+    spec,
+    timing,
+    trial,
+)
 from norm_cases import check_case
 from parity import DEVICE, GPUS, assert_values, run_python, sample, tensor
 from test_plans import norm_problems, offered
@@ -152,6 +164,23 @@ with Compilation({last: plans[last]}, 90, None) as compilation:
 def test_a_waiting_call_leaves_slow_kernels_out_but_never_all(tmp_path):
     output = run_python(IMPATIENT, TRITON_INTERPRET=None, HYBRIDOPS_CACHE_DIR=tmp_path)
     assert output.splitlines() == ["True True", "triton {}"]
+
+
+def test_a_kernel_that_was_too_slow_is_not_waited_for_again(monkeypatch):
+    plans = {each: _backends.plan(PROBLEM, each, H100) for each in offered(PROBLEM)[:2]}
+    slow, started = [*plans.values()][1].launches[0].kernel, []
+
+    def compile_one(kernel, architecture, stop):
+        started.append(kernel)
+        return kernel == slow and stop.wait()
+
+    monkeypatch.setattr(_backends, "binary", compile_one)
+    monkeypatch.setattr(_backends, "is_compiled", lambda *_: False)
+    monkeypatch.setattr(compiling, "_too_slow", set())
+    for _ in range(2):
+        with compiling.Compilation(plans, 90, time.monotonic() + 1) as compilation:
+            assert compilation.wait() == {[*plans][1]: entry.LATE}
+    assert started.count(slow) == 1
 
 
 @pytest.mark.gpu

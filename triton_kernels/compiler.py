@@ -132,4 +132,7 @@ def launch(launch: Launch, values: Sequence[object]) -> None:
     options = order.options | {"launch_cooperative_grid": launch.cooperative}
     function = build.function(order.source, order.name)
     with _quiet_interpreter() if _settings.interpreting() else contextlib.nullcontext():
-        function[(launch.blocks,)](**passed, **order.fixed_arguments(), **options)
+        try:
+            function[(launch.blocks,)](**passed, **order.fixed_arguments(), **options)
+        except triton.TritonError as error:
+            raise BackendError(f"Triton could not run {order.name}: {error}") from error

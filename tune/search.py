@@ -44,7 +44,7 @@ class Search(abc.ABC, Generic[_Question]):
         """What the op will use, with the `candidate` as an attribute. May raise a RuntimeError."""
 
     @abc.abstractmethod
-    def measure(self, level: str, hurried: bool) -> Findings: ...
+    def measure(self, level: str, hurried: bool, seed: int) -> Findings: ...
 
     def adapt(self, timed: Sequence[Json]) -> Candidate | None:
         """The candidate for this size, from the ranking for another."""
@@ -105,14 +105,15 @@ class Search(abc.ABC, Generic[_Question]):
                 torch.no_grad(),
                 torch.autocast("cuda", enabled=False),
             ):
-                found = self.measure(level, hurried)
+                found = self.measure(level, hurried, seed=0)
+                if not found.times:
+                    # A late one may be right. And a lone sum that cancels by chance fails all.
+                    found = self.measure(level, hurried=False, seed=1)
         except RuntimeError as error:
             short = isinstance(error, torch.OutOfMemoryError)
             self.obstacle = "there is too little free memory" if short else str(error)
             _log.once(f"{describe(self.problem)} cannot be tuned: {self.obstacle}")
             return None
-        if not found.times and LATE in found.rejected.values():
-            return self.tune(level, hurried=False)
         for candidate, why in found.rejected.items():
             self._tell(candidate, why)
         if not found.times:
@@ -144,14 +145,14 @@ class PlanSearch(Search[Problem]):
     def load(self, candidate: Candidate) -> Executable:
         return Executable(self.problem, candidate, self.index)
 
-    def measure(self, level: str, hurried: bool) -> Findings:
+    def measure(self, level: str, hurried: bool, seed: int) -> Findings:
         tried = self._likely if level == "quick" else self.offered
         # Without the host runtime, Triton's launcher compiles each kernel as it first runs.
         ahead = tried if _backends.runtime() else []
         plans = {each: _backends.plan(self.problem, each, self.device) for each in ahead}
         deadline = self.deadline(COMPILE_SECONDS, hurried)
         with Compilation(plans, self.device.architecture, deadline) as compilation:
-            bench = trial.Bench(self.problem, torch_device(self.index))
+            bench = trial.Bench(self.problem, torch_device(self.index), seed)
             rejected = compilation.wait()
         loaded = {}
         for candidate in tried:

@@ -67,10 +67,10 @@ class Bench:
     result.
     """
 
-    def __init__(self, problem: Problem, device: torch.device) -> None:
+    def __init__(self, problem: Problem, device: torch.device, seed: int = 0) -> None:
         reference = importlib.import_module(f"hybridops._{problem.family}_reference")
         operands = {name: each for name, each in problem.operands().items() if each}
-        generator = torch.Generator(device).manual_seed(0)
+        generator = torch.Generator(device).manual_seed(seed)
         inputs = {
             n: _scratch(each, generator) for n, each in operands.items() if each.role == "input"
         }
