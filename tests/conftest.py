@@ -50,12 +50,16 @@ def _case_name(case):
     return "-".join(names).replace("torch.", "").replace(" ", "")
 
 
+def _needs_full(item):
+    """Triton's compiler takes most of a GPU's run, and the interpreter has covered these."""
+    slow = HAS_GPU and "triton" in item.name and "HYBRIDOPS_TEST_ONLY" not in os.environ
+    return bool(item.get_closest_marker("full") or (slow and item.get_closest_marker("composite")))
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("full"):
-        config.hook.pytest_deselected(
-            items=[item for item in items if item.get_closest_marker("full")]
-        )
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=list(filter(_needs_full, items)))
+        items[:] = [item for item in items if not _needs_full(item)]
     # A long test that starts last keeps all other workers waiting. One that starts beside its twin
     # for the cuda backend compiles the same kernels again.
     items.sort(key=lambda item: (not item.get_closest_marker("long"), "[auto" in item.name))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from hybridops import _backends, _dispatch
@@ -48,6 +49,11 @@ def pairwise(options):
     return [
         {name: options[name][i] for name, i in zip(options, row, strict=True)} for row in chosen
     ]
+
+
+def only_with_full(cases, *places):
+    full = pytest.mark.full
+    return [pytest.param(*each, marks=[full] * (i in places)) for i, each in enumerate(cases)]
 
 
 def assert_accurate(ours, stock, exact, name="result"):

@@ -69,6 +69,7 @@ def assert_same(ours, expected):
     layout=LAYOUTS,
     training=[True, False],
 )
+@pytest.mark.composite
 def test_every_route(backend, launches, monkeypatch, case):
     def choose(x, weight, geometry, setting):
         return (_convolution.routes(x.shape, weight.shape, geometry) * 2)[case["rank"]]
@@ -108,6 +109,7 @@ def test_trains_like_the_plain_model(backend, momentum):
 
 @pytest.mark.parametrize("autocast", [True, False])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.composite
 def test_half_precision(backend, dtype, autocast):
     block, plain = (each.to(dtype).to(torch.float32 if autocast else dtype) for each in pair())
     x = sample((3, 4, 6, 6), dtype).to(plain.conv_transpose.weight.dtype)

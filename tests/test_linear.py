@@ -53,6 +53,7 @@ def assert_on_cublas():
     sizes=[((2, 16, 64), 32), ((7, 13), 5), ((24,), 1)],
     parameters=["float32", "same", "no bias"],
 )
+@pytest.mark.composite
 def test_linear(backend, launches, case):
     (shape, outputs), dtype, activation = case["sizes"], case["dtype"], case["activation"]
     arguments = {"x": vector(shape, dtype), "activation": activation}

@@ -112,6 +112,7 @@ VIEWS = {
 
 @both_norms
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.composite
 def test_views(backend, mode, view):
     arguments = arguments_for(VIEWS[view](), mode, activation="relu") | {"residual": VIEWS[view]()}
     y = check_norm(arguments)["y"]
@@ -150,6 +151,7 @@ def test_autocast_keeps_the_dtype(backend, mode):
     ("activation", "residual", "extra"),
     [("silu", False, 0), (None, True, 0), ("relu", True, 1 / 32), ("gelu", True, 1)],
 )
+@pytest.mark.composite
 def test_what_backward_keeps(backend, mode, shape, activation, residual, extra):
     x = sample(shape).requires_grad_()
     arguments, saved = arguments_for(x, mode, "none", residual, activation), []
@@ -232,6 +234,7 @@ def test_bad_arguments(backend, launches, mode, change, error, message):
 @pytest.mark.parametrize(
     ("activation", "residual"), [(None, True), ("relu", True), ("silu", True), ("tanh", False)]
 )
+@pytest.mark.composite
 def test_second_derivative(backend, mode, activation, residual):
     x = sample((3, 4, 6), layout="channels_last")
     arguments = arguments_for(x, mode, residual=residual, activation=activation)

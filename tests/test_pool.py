@@ -19,6 +19,7 @@ from parity import (
     compare,
     force_candidate,
     lay_out,
+    only_with_full,
     sample,
     tensor,
     vector,
@@ -190,7 +191,7 @@ LARGE_CASES = [
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cuda", "triton"])
-@pytest.mark.parametrize(("shape", "options"), LARGE_CASES, ids=str)
+@pytest.mark.parametrize(("shape", "options"), only_with_full(LARGE_CASES, 1, 3), ids=str)
 @pytest.mark.long
 def test_every_candidate(monkeypatch, launches, name, shape, options):
     for rank in itertools.count():

@@ -35,6 +35,7 @@ def pair(channels=8, dtype=torch.float32):
 
 
 @pytest.mark.options(dtype=DTYPES, layout=LAYOUTS, autocast=[False, True])
+@pytest.mark.composite
 def test_parity(backend, launches, case):
     dtype = torch.float32 if case["autocast"] else case["dtype"]
     (block, plain), x = pair(dtype=dtype), sample((2, 8, 24), dtype, case["layout"])

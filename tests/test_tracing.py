@@ -46,6 +46,7 @@ def assert_same(ours, expected):
 
 
 @pytest.mark.parametrize(("layout", "dynamic"), [("contiguous", True), ("channels_last", False)])
+@pytest.mark.composite
 def test_full_graph(backend, launches, models, layout, dynamic):
     model, twin = models
     # To Inductor a setting is only a string, so the default one stands for all.

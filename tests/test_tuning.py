@@ -57,6 +57,7 @@ CHECKED = [
 
 @pytest.mark.parametrize("line", CHECKED)
 @pytest.mark.parametrize("name", [pytest.param("cuda", marks=pytest.mark.gpu), "triton"])
+@pytest.mark.composite
 def test_right_kernels_pass_and_one_wrong_value_fails(name, line):
     (source,) = spec.parse_line(line)
     instance = (source if "=" in line else source.shrunk()).build(DEVICE)
