@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hybridops._reparameterize_problem import ReparameterizeProblem
-from hybridops._tensors import laid_out_like, per_sample, sum_per_sample, widened
+from hybridops._tensors import in_layout, leans_channels_last, per_sample, sum_per_sample, widened
 
 
 def compose(mu: Tensor, logvar: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -14,7 +14,7 @@ def compose(mu: Tensor, logvar: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     logvar = logvar.to(mean.dtype)
     z = mean + (0.5 * logvar).exp() * noise
     kl = 0.5 * sum_per_sample(mean.square() + (logvar.expm1() - logvar))
-    return laid_out_like(z.to(mu.dtype), mu), kl
+    return in_layout(z.to(mu.dtype), leans_channels_last(mu)), kl
 
 
 def gradients(

@@ -143,12 +143,14 @@ def leans_channels_last(x: Tensor) -> bool:
 
 def dense(x: Tensor) -> Tensor:
     """x if it is contiguous or channels-last; otherwise a copy, in the nearer of the two."""
-    return x if x.is_contiguous() else in_layout(x, leans_channels_last(x))
+    if x.is_contiguous() or _is_channels_last(x):
+        return x
+    return in_layout(x, leans_channels_last(x))
 
 
 def laid_out_like(tensor: Tensor, x: Tensor) -> Tensor:
-    """The tensor in the memory order of `dense(x)`, which has the same shape."""
-    return in_layout(tensor, leans_channels_last(x))
+    """The tensor in the memory order of x, which is dense and has the same shape."""
+    return in_layout(tensor, not x.is_contiguous())
 
 
 def new_like(parameter: Tensor | None) -> Tensor | None:
