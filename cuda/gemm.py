@@ -132,14 +132,10 @@ class Product(Runnable):
 
     def __init__(self, gemm: Any, rank: int, algorithm: Algorithm, index: int) -> None:
         self.candidate, self.device = Candidate("cublas", algorithm), torch.device("cuda", index)
-        self._gemm, self._rank, self._bytes = gemm, rank, gemm.workspace_bytes()[rank]
+        self._native, self._bytes = runtime.load().Product(gemm, rank), gemm.workspace_bytes()[rank]
 
     def __call__(self, tensors: Tensors, scalars: Sequence[float] = ()) -> None:
-        tensors = [None if each is None else aligned(each) for each in tensors]
-        left, right, *others = (0 if each is None else each.data_ptr() for each in tensors)
-        workspace = self.allocate_workspace()
-        stream = torch._C._cuda_getCurrentRawStream(self.device.index)
-        self._gemm.run(self._rank, (right, left, *others), workspace.data_ptr(), stream)
+        self._launch([None if each is None else aligned(each) for each in tensors], scalars)
 
 
 def _identities(gemm: Any) -> list[dict[str, int]]:

@@ -4,14 +4,14 @@
 // Memory is crossed twice forward and three times backward for what stays on chip, and three and
 // five times for what does not. A residual adds one crossing in each direction.
 #include "activation.cuh"
+#include "fused.cuh"
 #include "prologue.cuh"
-#include "sweep.cuh"
 
 // Where backward learns the activation's slope.
 enum class Slope { input, mask, input_and_residual, output, one };
 
 template <class Config>
-struct NormArguments : Extents<typename Config::Index> {
+struct NormArguments : FusedExtents<typename Config::Index> {
   using Index = typename Config::Index;
   using Element = typename Config::Element;
 
@@ -59,7 +59,6 @@ struct Forward {
   using Arguments = NormArguments<Config>;
   using Index = typename Config::Index;
   using Shape = Tile<Config>;
-  using Offset = typename Shape::Offset;
   using Data = Vector<typename Config::Element, Config::vector>;
   using Partial = Moments;
   static constexpr int channels = Shape::channels_per_thread;
@@ -114,11 +113,19 @@ struct Forward {
     table->bias[slot] = bias;
   }
 
-  template <bool reduced, bool applying>
-  __device__ void load_rest(Item& item, Offset offset) const {
+  // Whether a vector that was `reduced` and kept needs more than its streams to be applied.
+  static constexpr bool kept_needs_rest = true;
+
+  template <bool applying, class Place>
+  __device__ void load_rest(Item& item, Place place) const {
     if (applying && arguments.residual) {
-      item.residual = Data::template load<Config::streaming>(arguments.residual, offset);
+      item.residual = place.template load<Config::streaming>(arguments.residual);
     }
+  }
+
+  template <bool applying, class Place>
+  __device__ void prefetch_rest(Place place) const {
+    if (applying && arguments.residual) place.prefetch(arguments.residual);
   }
 
   __device__ void begin_reduce() {
@@ -128,7 +135,8 @@ struct Forward {
   }
 
   template <int unroll, class Locate, class PutBack>
-  __device__ void accumulate(const Item (&items)[unroll], int valid, Locate, PutBack put_back) {
+  __device__ void accumulate(const Item (&items)[unroll], int valid, Locate place, PutBack put_back) {
+int values_added = 0;
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       if (i > 0 && i >= valid) continue;
@@ -138,11 +146,12 @@ struct Forward {
         const int own = Shape::channel_of(element);
         values[element] = prologue.forward(items[i].data[0][element], own);
         if (i == 0 && element == own) moments.seed(own, values[element]);
-        moments.add(own, values[element]);
+        if (place(i).has(element)) moments.add(own, values[element]);
       }
+      values_added += Config::planar ? place(i).count() : 1;
       put_back(i, Data::pack(values));
     }
-    moments.count += valid * Shape::values_per_position;
+    moments.count += values_added;
     moments.settle();
   }
 
@@ -184,8 +193,8 @@ struct Forward {
     }
   }
 
-  template <bool reduced>
-  __device__ void apply(const Item& item, Offset offset, bool valid) const {
+  template <bool reduced, class Place>
+  __device__ void apply(const Item& item, Place place, bool valid) const {
     unsigned bits = 0;
     if (valid) {
       float y[Config::vector];
@@ -201,14 +210,13 @@ struct Forward {
         y[element] = value;
       }
       activate_all<Config::activation, typename Config::Element>(y);
-      Data::pack(y).template store<Config::streaming>(arguments.y, offset);
+      place.template store<Config::streaming>(Data::pack(y), arguments.y);
     }
     if constexpr (Config::writes_mask) {
       // A vector of four shares its byte with the next thread's.
-      constexpr int per_byte = 8 / Config::vector;
-      static_assert(per_byte <= 2);
-      if constexpr (per_byte == 2) bits |= __shfl_down_sync(whole_warp, bits, 1) << 4;
-      if (valid && Index(offset) % per_byte == 0) arguments.mask[Index(offset) / per_byte] = bits;
+      static_assert(Place::per_byte <= 2);
+      if constexpr (Place::per_byte == 2) bits |= __shfl_down_sync(whole_warp, bits, 1) << 4;
+      if (valid && place.first_bit() == 0) arguments.mask[place.byte()] = bits;
     }
   }
 };
@@ -218,7 +226,6 @@ struct Backward {
   using Arguments = NormArguments<Config>;
   using Index = typename Config::Index;
   using Shape = Tile<Config>;
-  using Offset = typename Shape::Offset;
   using Data = Vector<typename Config::Element, Config::vector>;
   using Partial = Sums;
   static constexpr int channels = Shape::channels_per_thread;
@@ -262,15 +269,21 @@ struct Backward {
     table->rstd[slot] = known.y;
   }
 
-  template <bool reduced, bool applying>
-  __device__ void load_rest(Item& item, Offset offset) const {
-    if constexpr (reduced && applying) {
-      return;
-    } else if constexpr (Config::slope == Slope::mask) {
-      item.bits = arguments.mask[Index(offset) / (8 / Config::vector)];
+  static constexpr bool kept_needs_rest = false;
+
+  template <bool applying, class Place>
+  __device__ void load_rest(Item& item, Place place) const {
+    if constexpr (Config::slope == Slope::mask) {
+      item.bits = place.load_bits(arguments.mask);
     } else if constexpr (Config::slope == Slope::input_and_residual) {
-      item.residual = Data::template load<applying>(arguments.residual, offset);
+      item.residual = place.template load<applying>(arguments.residual);
     }
+  }
+
+  template <bool applying, class Place>
+  __device__ void prefetch_rest(Place place) const {
+    if constexpr (Config::slope == Slope::mask) prefetch_to_l2(arguments.mask + place.byte());
+    if constexpr (Config::slope == Slope::input_and_residual) place.prefetch(arguments.residual);
   }
 
   __device__ void read_table() {
@@ -290,10 +303,11 @@ struct Backward {
   }
 
   // The gradient before the activation.
-  __device__ float gradient(const Item& item, Offset offset, int element) const {
+  template <class Place>
+__device__ float gradient(const Item& item, Place place, int element) const {
     const float incoming = item.data[1][element];
     if constexpr (Config::slope == Slope::mask) {
-      const unsigned bits = item.bits >> Index(offset) * Config::vector % 8;
+      const unsigned bits = item.bits >> place.first_bit();
       return gate<Config::activation>(bits & 1u << element, incoming);
     } else if constexpr (Config::slope == Slope::output) {
       return backpropagate<Config::activation>(item.data[0][element], incoming);
@@ -305,10 +319,11 @@ struct Backward {
     }
   }
 
-  __device__ void write(const float (&grad_x)[Config::vector], Data gated, Offset offset) const {
-    Data::pack(grad_x).template store<Config::streaming>(arguments.grad_x, offset);
+  template <class Place>
+__device__ void write(const float (&grad_x)[Config::vector], Data gated, Place place) const {
+    place.template store<Config::streaming>(Data::pack(grad_x), arguments.grad_x);
     if (arguments.grad_residual) {
-      gated.template store<Config::streaming>(arguments.grad_residual, offset);
+      place.template store<Config::streaming>(gated, arguments.grad_residual);
     }
   }
 
@@ -320,7 +335,7 @@ struct Backward {
   }
 
   template <int unroll, class Locate, class PutBack>
-  __device__ void accumulate(const Item (&items)[unroll], int valid, Locate offset,
+  __device__ void accumulate(const Item (&items)[unroll], int valid, Locate place,
                              PutBack put_back) {
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
@@ -329,15 +344,16 @@ struct Backward {
 #pragma unroll
       for (int element = 0; element < Config::vector; ++element) {
         const int own = Shape::channel_of(element);
-        gated[element] = gradient(items[i], offset(i), element);
+        gated[element] = gradient(items[i], place(i), element);
         scaled[element] = gated[element] * scale[own];
+        if (!place(i).has(element)) continue;
         plain[own] += gated[element];
         projected[own] += gated[element] * centred(items[i], element);
       }
       put_back(i, Data::pack(gated));
       // With fixed statistics, the input's gradient waits for no sum.
       if constexpr (Config::frozen && Config::slope != Slope::one)
-        write(scaled, Data::pack(gated), offset(i));
+        write(scaled, Data::pack(gated), place(i));
     }
   }
 
@@ -375,19 +391,19 @@ struct Backward {
     }
   }
 
-  template <bool reduced>
-  __device__ void apply(const Item& item, Offset offset, bool valid) {
+  template <bool reduced, class Place>
+  __device__ void apply(const Item& item, Place place, bool valid) {
     if (!valid) return;
     float gated[Config::vector], grad_x[Config::vector];
 #pragma unroll
     for (int element = 0; element < Config::vector; ++element) {
       const int own = Shape::channel_of(element);
-      gated[element] = reduced ? item.data[1][element] : gradient(item, offset, element);
+      gated[element] = reduced ? item.data[1][element] : gradient(item, place, element);
       const float own_gradient =
           gated[element] * scale[own] - plain[own] - centred(item, element) * projected[own];
       grad_x[element] = prologue.backward(item.data[0][element], own_gradient, own);
     }
-    write(grad_x, reduced ? item.data[1] : Data::pack(gated), offset);
+    write(grad_x, reduced ? item.data[1] : Data::pack(gated), place);
   }
 
   __device__ void end_apply(int width, Index member) {
@@ -410,6 +426,19 @@ struct Untiled : Config {
   static constexpr Slope slope = Slope::input;
   static constexpr bool planar = true, unfolded = false, has_prologue = false;
   static constexpr int vector = Config::values_per_position, columns = 1;
+};
+
+template <class Config, class Pass>
+struct Sweep {
+  using Arguments = typename Pass::Arguments;
+
+  __device__ static void run(const Arguments& arguments) {
+    if constexpr (Config::stage == Stage::fused) {
+      Fused<Config, Pass>::run(arguments);
+    } else {
+      Half<Config, Pass>::run(arguments);
+    }
+  }
 };
 
 namespace kernels {

@@ -82,13 +82,21 @@ struct Sums {
 // `stride` threads of the run get the results.
 template <int width, int stride = 1, class Partial>
 __device__ Partial merge_in_warp(Partial partial) {
+  constexpr int farthest = floor_power_of_two((width - 1) / stride) * stride;
 #pragma unroll
-  for (int distance = width / 2; distance >= stride; distance /= 2) {
-    partial = partial.merge(
-        partial.moved([&](float v) { return __shfl_down_sync(whole_warp, v, distance, width); }));
+  for (int distance = farthest; distance >= stride && distance < width; distance /= 2) {
+    const Partial other =
+        partial.moved([&](float v) { return __shfl_down_sync(whole_warp, v, distance, width); });
+    if (width % stride == 0 || threadIdx.x % width + distance < width) {
+      partial = partial.merge(other);
+    }
+    if (distance == stride) break;
   }
   return partial;
 }
+
+// A pair with all bits set has yet to be written. Arithmetic gives another NaN than this one.
+constexpr unsigned unwritten = 0xffffffffu;
 
 // Merges each run of `width` threads, a power of two, into its first thread. The whole block calls.
 template <int width, class Partial>
@@ -106,8 +114,8 @@ __device__ Partial merge_neighbours(Partial partial) {
 }
 
 // For each of `items` items, `helpers` neighbouring threads merge load(item, 0..count). Each then
-// calls emit(item, total, helper). Helper 0 has the total; up to 32 helpers, they all do.
-template <int threads, int helpers, int in_flight, class Index, class Load, class Emit>
+// calls emit(item, total, helper). If it `polls`, it loads a batch until none of it is `unwritten`.
+template <int threads, int helpers, int in_flight, bool polls = false, class Index, class Load, class Emit>
 __device__ void merge_items(int items, Index count, Load load, Emit emit) {
   using Partial = decltype(load(0, count));
   const int helper = threadIdx.x % helpers;
@@ -118,10 +126,15 @@ __device__ void merge_items(int items, Index count, Load load, Emit emit) {
 #pragma unroll 1
     for (Index start = item < items ? helper : count; start < count; start += helpers * in_flight) {
       Partial batch[in_flight];
+bool waiting;
+do {
+waiting = false;
 #pragma unroll
       for (int i = 0; i < in_flight; ++i) {
         batch[i] = start + i * helpers < count ? load(item, start + i * helpers) : Partial{};
+        if constexpr (polls) waiting |= __float_as_uint(batch[i].pair().y) == unwritten;
       }
+} while (waiting);
 #pragma unroll
       for (int half = in_flight / 2; half; half /= 2) {
 #pragma unroll
@@ -133,28 +146,4 @@ __device__ void merge_items(int items, Index count, Load load, Emit emit) {
         [](float v) { return __shfl_sync(whole_warp, v, 0, at_most(32, helpers)); });
     if (item < items) emit(item, total, helper);
   }
-}
-
-// Returns when `blocks` blocks have arrived at a counter that began at zero; what they wrote
-// before is then visible. They must all be resident, which only a cooperative launch promises.
-__device__ inline void meet_at(unsigned* counter, unsigned blocks) {
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-    unsigned arrived;
-    do {
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrived) : "l"(counter) : "memory");
-    } while (arrived < blocks);
-  }
-  __syncthreads();
-}
-
-// The same among the blocks of a cluster (sm_90 and later), which needs no counter.
-__device__ inline void meet_in_cluster() {
-#if __CUDA_ARCH__ >= 900
-  __syncwarp();
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-#else
-  __trap();
-#endif
 }

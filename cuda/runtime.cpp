@@ -1,6 +1,6 @@
 // The host runtime: loads compiled kernels, and launches a whole plan in one call from Python.
 //
-// It needs no torch header, which keeps its build to seconds.
+// Only replay.cpp needs torch's headers, so the two build side by side.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -14,8 +14,14 @@
 
 #include "driver.h"
 #include "gemm.h"
+#include "runner.h"
 
 namespace py = pybind11;
+using hybridops::Runner;
+
+namespace hybridops {
+void bind_replay(py::module_& module);
+}
 
 namespace {
 
@@ -58,7 +64,7 @@ struct Launch {
   std::vector<Argument> arguments;
 };
 
-class Plan {
+class Plan : public Runner {
  public:
   // The first `zeroed_words` 32-bit words of the workspace are cleared before each run.
   Plan(std::vector<Launch> launches, size_t zeroed_words)
@@ -70,8 +76,8 @@ class Plan {
     }
   }
 
-  void run(const std::vector<uint64_t>& operands, const std::vector<float>& scalars,
-           uint64_t workspace, uint64_t stream_handle) const {
+  void run(const uint64_t* operands, size_t operand_count, const std::vector<float>& scalars,
+           uint64_t workspace, uint64_t stream_handle) override {
     const auto stream = reinterpret_cast<CUstream>(stream_handle);
     ContextGuard guard(launches_[0].function.context);
     if (zeroed_words_) CALL(cuMemsetD32Async, workspace, 0, zeroed_words_, stream);
@@ -82,7 +88,10 @@ class Plan {
       for (size_t i = 0; i < launch.arguments.size(); ++i) {
         const auto [source, number] = launch.arguments[i];
         values[i] = number;
-        if (source == Source::operand) values[i] = operands.at(number);
+        if (source == Source::operand) {
+if (number >= operand_count) throw std::out_of_range("an operand is missing");
+values[i] = operands[number];
+}
         if (source == Source::scalar) std::memcpy(&values[i], &scalars.at(number), sizeof(float));
         if (source == Source::workspace) values[i] += workspace;
         pointers[i] = &values[i];
@@ -113,6 +122,22 @@ class Plan {
   size_t zeroed_words_;
 };
 
+// One algorithm of a Gemm. Its operands are those of a GemmProblem, whose left factor is B.
+class Product : public Runner {
+ public:
+  Product(std::shared_ptr<Gemm> gemm, size_t rank) : gemm_(std::move(gemm)), rank_(rank) {}
+
+  void run(const uint64_t* operands, size_t count, const std::vector<float>&, uint64_t workspace,
+           uint64_t stream) override {
+    if (count != 5) throw std::invalid_argument("a product has five operands");
+    gemm_->run(rank_, {operands[1], operands[0], operands[2], operands[3], operands[4]}, workspace, stream);
+  }
+
+ private:
+  std::shared_ptr<Gemm> gemm_;
+  size_t rank_;
+};
+
 }  // namespace
 
 PYBIND11_MODULE(hybridops_runtime, module) {
@@ -127,16 +152,22 @@ PYBIND11_MODULE(hybridops_runtime, module) {
   py::class_<Launch>(module, "Launch")
       .def(py::init<Function, unsigned, unsigned, unsigned, unsigned, bool, bool,
                     std::vector<Argument>>());
-  py::class_<Gemm>(module, "Gemm")
+  py::class_<Gemm, std::shared_ptr<Gemm>>(module, "Gemm")
       .def(py::init<const std::string&, int, int, const Attributes&, const Attributes&,
                     const std::array<Layout, 3>&>())
       .def("add_variant", &Gemm::add_variant)
       .def("identities", &Gemm::identities)
-      .def("workspace_bytes", &Gemm::workspace_bytes)
-      .def("run", &Gemm::run, py::call_guard<py::gil_scoped_release>());
+      .def("workspace_bytes", &Gemm::workspace_bytes);
   module.def("cublas_version", &cublas_version);
   // A launch blocks while the stream's queue is full; other Python threads go on meanwhile.
-  py::class_<Plan>(module, "Plan")
-      .def(py::init<std::vector<Launch>, size_t>())
-      .def("run", &Plan::run, py::call_guard<py::gil_scoped_release>());
+  py::class_<Runner, std::shared_ptr<Runner>>(module, "Runner", py::module_local())
+      .def("run", [](Runner& runner, const std::vector<uint64_t>& operands, const std::vector<float>& scalars,
+              uint64_t workspace, uint64_t stream) {
+            runner.run(operands.data(), operands.size(), scalars, workspace, stream);
+          }, py::call_guard<py::gil_scoped_release>());
+  py::class_<Plan, Runner, std::shared_ptr<Plan>>(module, "Plan")
+      .def(py::init<std::vector<Launch>, size_t>());
+  py::class_<Product, Runner, std::shared_ptr<Product>>(module, "Product")
+      .def(py::init<std::shared_ptr<Gemm>, size_t>());
+  hybridops::bind_replay(module);
 }

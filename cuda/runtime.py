@@ -1,4 +1,4 @@
-"""Builds runtime.cpp with ninja and the system's compiler, on first use, and imports it."""
+"""Builds the host runtime with ninja and the system's compiler, on first use, and imports it."""
 
 import functools
 import importlib.machinery
@@ -19,13 +19,20 @@ import torch
 from hybridops import _store
 from hybridops._plan import BackendError
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("runtime.cpp", "driver.h", "gemm.h")]
+_SOURCES = [path for each in ("*.cpp", "*.h") for path in Path(__file__).parent.glob(each)]
 _NAME = "hybridops_runtime"
-_FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-s")
+_STANDARD = 17 if torch.__version__ < (2, 12) else 20  # that of torch's headers
+_FLAGS = (f"-std=c++{_STANDARD}", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-w")
+# Torch has loaded these, so they are found again without a path.
+_LIBRARIES = ("-ltorch_python", "-ltorch_cpu", "-lc10", "-ldl")
 _BUILD_FILE = """\
-rule extension
-  command = {command} -MD -MF runtime.d runtime.cpp -o $out -ldl
-build runtime.so: extension runtime.cpp
+rule compile
+  command = {compile} -MD -MF $out.d -c $in -o $out
+rule link
+  command = {compiler} -shared -s $in -o $out {libraries}
+build replay.o: compile replay.cpp
+build runtime.o: compile runtime.cpp
+build runtime.so: link replay.o runtime.o
 """
 
 
@@ -42,7 +49,7 @@ def _driver_headers() -> Path:
 
 
 def build(folder: Path) -> Path:
-    """Builds in an empty folder, where runtime.d then lists every header that was read."""
+    """Builds in an empty folder, where the .d files then list every header that was read."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(compiler[0]):
         raise BackendError(f"no C++ compiler was found ({compiler[0]}); install g++, or set CXX")
@@ -50,10 +57,15 @@ def build(folder: Path) -> Path:
     if not (python_headers / "Python.h").is_file():
         raise BackendError(f"Python.h is not in {python_headers}; install Python's headers")
     includes = (_driver_headers(), Path(torch.__file__).with_name("include"), python_headers)
-    command = shlex.join([*compiler, *_FLAGS, *(f"-I{each}" for each in includes)])
+    commands = {
+        "compiler": compiler,
+        "compile": [*compiler, *_FLAGS, *(f"-I{each}" for each in includes)],
+        "libraries": [f"-L{Path(torch.__file__).with_name('lib')}", *_LIBRARIES],
+    }
+    quoted = {name: shlex.join(words).replace("$", "$$") for name, words in commands.items()}
     for source in _SOURCES:
         shutil.copyfile(source, folder / source.name)
-    (folder / "build.ninja").write_text(_BUILD_FILE.format(command=command.replace("$", "$$")))
+    (folder / "build.ninja").write_text(_BUILD_FILE.format(**quoted))
     # The environment's own bin folder need not be on the PATH.
     program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
     result = subprocess.run([program], cwd=folder, capture_output=True, text=True, check=False)
@@ -73,7 +85,7 @@ def load() -> ModuleType:
     name = f"runtime/{_store.digest(_store.digest_files(_SOURCES), _FLAGS, system)}"
     library = _store.read_checked(name)
     if library is None:
-        with _store.taking_turns(name, patience_seconds=120):
+        with _store.taking_turns(name, patience_seconds=300):
             library = _store.build_once(name, _build_library)
 
     # Loading from memory works whether the cache folder is missing, read-only or noexec. The

@@ -1,26 +1,22 @@
-// The loop of every normalisation: reduce over a slab of channels, then rewrite it.
+// Who owns what in a normalisation, which reduces over a slab of channels and then rewrites it.
 //
 // A slab is a few neighbouring channels at all their positions. A team of blocks shares a slab's
 // positions, one part for each member. Within a block, a thread stays with one column (a channel
 // if the layout is planar, a vector of channels if not) and steps through the part in strides of
 // `lanes`. hybridops/_norm_problem.py tells how tensors map to channels and positions.
 //
-// Stage::fused does everything in one launch. A thread keeps its first `kept` vectors in shared
-// memory, so these cross memory once; it reads the others again, latest first, while L2 may
-// still hold them. As it writes a kept vector out, it fetches one of its next slab into that slot.
-// Stage::reduce and Stage::apply are the two halves as launches of their own, with `finish` between
-// them. They need no block to wait for another, and no slab to hold whole groups. A reduction whose
-// blocks have whole groups of one channel, and that nothing waits for, `records` its results by
-// itself.
+// Stage::fused does everything in one launch: see fused.cuh. Stage::reduce and Stage::apply are the
+// two halves as launches of their own, with `finish` between them. They need no block to wait for
+// another, and no slab to hold whole groups. A reduction whose blocks have whole groups of one
+// channel, and that nothing waits for, `records` its results by itself.
 //
 // What is computed is up to a Pass: Forward or Backward, in norm.cu.
 #pragma once
 
+#include "place.cuh"
 #include "reduce.cuh"
-#include "vector.cuh"
 
 enum class Stage { reduce, finish, apply, fused };
-enum class Meeting { none, cluster, counter };
 
 template <class Index>
 struct Extents {
@@ -31,9 +27,8 @@ struct Extents {
   Index part;       // positions for each member of a team
   Index team;
   Index group_size;  // in channels
-  Index kept;
+  Index plane;  // ragged: the elements of a run
   float2* partials;     // [channel][member]
-  unsigned* counters;   // [slab]
   const float* counts;  // [member]: how many values a partial has, where positions do not tell
 };
 
@@ -47,6 +42,21 @@ __device__ Index size_of_group(const Extents<Index>& extents) {
 template <class Index>
 __device__ Index share_of(const Extents<Index>& extents, Index member) {
   return min(extents.part, extents.positions - member * extents.part);
+}
+
+// How many values of one channel those are.
+template <int values_per_position, class Index>
+__device__ float values_of(const Extents<Index>& extents, Index member) {
+  const Index share = share_of(extents, member), first = member * extents.part;
+  if (!extents.plane) return share * values_per_position;
+  const Index runs_ended = (first + share) / extents.run - first / extents.run;
+  return share * values_per_position -
+         runs_ended * (extents.run * values_per_position - extents.plane);
+}
+
+template <class Config, class Index>
+__device__ int batches_of(const Extents<Index>& extents, Index member) {
+  return (share_of(extents, member) - 1) / (Config::lanes * Config::unroll) + 1;
 }
 
 template <class Config>
@@ -77,6 +87,7 @@ struct Walk {
   using Index = typename Config::Index;
   using Shape = Tile<Config>;
   using Offset = typename Shape::Offset;
+  using Data = Vector<typename Config::Element, Config::vector>;
 
   Index first_channel;  // counted through all domains
   int width;            // the last slab of a domain may be narrow
@@ -94,7 +105,9 @@ struct Walk {
         Shape::lane() < Config::lanes) {
       steps = (share_of(extents, member) + Config::lanes - 1 - Shape::lane()) / Config::lanes;
     }
-    if constexpr (Config::planar) {
+    if constexpr (Config::ragged) {
+      origin = (channel + Shape::column()) * extents.plane;
+    } else if constexpr (Config::planar) {
       origin = (channel + Shape::column()) * extents.run + (Config::one_run ? first_position : 0);
     } else {
       const Index position = domain * extents.positions + first_position;
@@ -102,15 +115,20 @@ struct Walk {
     }
   }
 
-  // In vectors from the start of the tensor.
-  __device__ Offset offset(const Extents<Index>& extents, int step) const {
-    if constexpr (!Config::planar) {
-      return origin + Index(step) * (extents.channels / Config::vector * Config::lanes);
+  __device__ auto place(const Extents<Index>& extents, int step) const {
+    using Whole = WholePlace<Data, Offset>;
+    const Index position = first_position + Index(step) * Config::lanes;
+    if constexpr (Config::ragged) {
+      const Index run = Config::one_run ? 0 : position / extents.run;
+      return RaggedPlace<Data, Offset>(origin + run * (extents.channels * extents.plane),
+                                       extents.plane, position - run * extents.run);
+    } else if constexpr (!Config::planar) {
+      return Whole{Offset(origin + Index(step) * (extents.channels / Config::vector * Config::lanes))};
     } else if constexpr (Config::one_run) {
-      return Offset(origin) + Offset(step) * Config::lanes;
+      return Whole{Offset(origin) + Offset(step) * Config::lanes};
     } else {
-      const Index position = first_position + Index(step) * Config::lanes;
-      return origin + position + position / extents.run * ((extents.channels - 1) * extents.run);
+      const Index skipped = position / extents.run * ((extents.channels - 1) * extents.run);
+      return Whole{Offset(origin + position + skipped)};
     }
   }
 };
@@ -123,11 +141,11 @@ __device__ void merge_block(int width, PartialOf partial_of, Emit emit) {
     const auto partial = merge_neighbours<Config::lanes>(partial_of(0));
     if (Shape::lane() == 0 && Shape::column() < width) emit(Shape::column(), partial);
   } else {
-    // Where a warp spans whole rows, shuffles merge them first, and save shared memory.
-    constexpr bool by_warp = 32 % Config::columns == 0;
+    // Where a warp spans a row or more, shuffles merge them first, and save shared memory.
+    constexpr bool by_warp = Config::columns <= 32;
     constexpr int rows = by_warp ? Config::threads / 32 : Config::lanes;
     __shared__ float2 pairs[rows][Shape::width + 1];  // the odd pitch spreads a column over banks
-    __shared__ float counts[rows];
+    __shared__ float counts[rows][Config::columns];
     const int row = by_warp ? threadIdx.x / 32 : Shape::lane();
     const bool writes = by_warp ? threadIdx.x % 32 < Config::columns : row < rows;
 #pragma unroll
@@ -136,7 +154,7 @@ __device__ void merge_block(int width, PartialOf partial_of, Emit emit) {
       if constexpr (by_warp) partial = merge_in_warp<32, Config::columns>(partial);
       if (writes) pairs[row][own * Config::columns + Shape::column()] = partial.pair();
       if constexpr (same_type<decltype(partial), Moments>) {
-        if (writes && own == 0 && Shape::column() == 0) counts[row] = partial.count;
+        if (writes && own == 0) counts[row][Shape::column()] = partial.count;
       }
     }
     __syncthreads();
@@ -145,34 +163,14 @@ __device__ void merge_block(int width, PartialOf partial_of, Emit emit) {
     merge_items<Config::threads, helpers, in_flight>(
         width, rows,
         [&](int slot, int row) {
-          const int place = slot % Config::vector * Config::columns + slot / Config::vector;
-          return decltype(partial_of(0))::from(counts[row], pairs[row][place]);
+          const int column = slot / Config::vector;
+          const int place = slot % Config::vector * Config::columns + column;
+          return decltype(partial_of(0))::from(counts[row][column], pairs[row][place]);
         },
         [&](int slot, auto partial, int helper) {
           if (helper == 0) emit(slot, partial);
         });
   }
-}
-
-// Merges the partials of `groups` groups; `fetch(i)` reads pair `i`, counted from the first group.
-template <class Config, int helpers, int in_flight, class Pass, class Fetch, class Emit>
-__device__ void merge_groups(const Pass& pass, int groups, typename Config::Index team, Fetch fetch,
-                             Emit emit) {
-  using Index = typename Config::Index;
-  const Extents<Index>& extents = pass.arguments;
-  const Index size = size_of_group<Config>(extents), count = size * team;
-  merge_items<Config::threads, helpers, in_flight>(
-      groups, count,
-      [&](int group, Index i) {
-        const Index member = Config::group == 1 ? i : i % team;
-        const Index channel = Config::group == 1 ? 0 : i / team;
-        const float values = extents.counts
-                                 ? extents.counts[member]
-                                 : share_of(extents, member) * Tile<Config>::values_per_position;
-        return pass.contribution(group * size + channel,
-                                 Pass::Partial::from(values, fetch(group * count + i)));
-      },
-      emit);
 }
 
 // Stage::finish. A block merges a few groups and records their results.
@@ -184,231 +182,143 @@ struct Finish {
   __device__ static void run(const Arguments& arguments) {
     constexpr int groups_per_block = Config::threads / Config::helpers;
     const Index first = Index(blockIdx.x) * groups_per_block;
-    Pass pass{arguments, nullptr, first * size_of_group<Config>(arguments)};
+    const Index size = size_of_group<Config>(arguments), team = arguments.team;
+    Pass pass{arguments, nullptr, first * size};
     const float2* partials = arguments.partials + pass.first_channel * arguments.team;
-    merge_groups<Config, Config::helpers, 8>(
-        pass, min(Index(groups_per_block), arguments.groups - first), arguments.team,
-        [&](Index i) { return partials[i]; },
+    merge_items<Config::threads, Config::helpers, 8>(
+        min(Index(groups_per_block), arguments.groups - first), size * team,
+        [&](int group, Index i) {
+          const Index member = Config::group == 1 ? i : i % team;
+          const Index channel = Config::group == 1 ? 0 : i / team;
+          const float values = arguments.counts ? arguments.counts[member]
+                                   : values_of<Config::values_per_position>(arguments, member);
+          const auto partial = Pass::Partial::from(values, partials[group * size * team + i]);
+          return pass.contribution(group * size + channel, partial);
+        },
         [&](int group, auto total, int helper) {
           if (helper == 0) pass.record(first + group, total);
         });
   }
 };
 
-template <class Config, class Pass>
-class Sweep {
+// Narrow vectors have too little work each to bear a branch, so whole batches get their own code.
+template <class Config, class Body>
+__device__ void with_count(int count, Body body) {
+  if (Config::vector <= 2 && count >= Config::unroll) {
+    body(Config::unroll);
+  } else {
+    body(min(count, Config::unroll));
+  }
+}
+
+// A block's first slab, and its place in its team.
+template <class Config>
+struct Seat {
   using Index = typename Config::Index;
-  using Shape = Tile<Config>;
-  using Data = Vector<typename Config::Element, Config::vector>;
+  Index slab, member;
+
+  // Neighbouring blocks take neighbouring memory, of so many slabs `across`. A launch that writes
+  // starts at the end, which L2 may still hold from the launch before.
+  __device__ Seat(Index team, Index across) {
+    const Index block = Config::stage != Stage::reduce ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    member = block / across % team;
+    slab = block / across / team * across + block % across;
+  }
+};
+
+// Fills the block's table for a slab.
+template <class Config, class Pass>
+__device__ void describe_slab(Pass& pass, const Walk<Config>& walk, bool leader) {
+  pass.first_channel = walk.first_channel;
+#pragma unroll
+  for (int first = 0; first < Tile<Config>::width; first += Config::threads) {
+    if (first + threadIdx.x < walk.width) pass.describe(first + threadIdx.x, leader);
+  }
+}
+
+// Stage::reduce and Stage::apply.
+template <class Config, class Pass>
+class Half {
+  using Index = typename Config::Index;
   using Item = typename Pass::Item;
   static constexpr int unroll = Config::unroll;
-  // The vectors of its next slab that a thread sends for before its team meets.
-  static constexpr int ahead = 4;
-  static constexpr bool fused = Config::stage == Stage::fused;
-  static constexpr bool alone = fused && Config::meeting == Meeting::none;
+  static constexpr bool applying = Config::stage == Stage::apply;
 
-  const typename Pass::Arguments& arguments;
-  Pass pass;
-
-  __device__ Data& slot(int step, int stream) const {
-    extern __shared__ uint4 slots[];
-    return reinterpret_cast<Data*>(
-        slots)[(step * Pass::streams + stream) * Config::threads + threadIdx.x];
-  }
-
-  __device__ int kept() const { return Config::keeps ? arguments.kept : 0; }
-
-  __device__ Index team() const { return alone ? 1 : arguments.team; }
-
-  // Narrow vectors have too little work each to bear a branch, so whole batches get their own code.
-  template <class Body>
-  __device__ static void with_count(int count, Body body) {
-    if (Config::vector <= 2 && count >= unroll) {
-      body(unroll);
-    } else {
-      body(count);
-    }
-  }
-
-  __device__ void fetch_batch(const Walk<Config>& walk, int first) const {
-    with_count(min(kept(), walk.steps) - first, [&](int count) {
-#pragma unroll
-      for (int i = 0; i < unroll; ++i) {
-        if (i >= count) continue;
-#pragma unroll
-        for (int stream = 0; stream < Pass::streams; ++stream) {
-          slot(first + i, stream).fetch(pass.source(stream), walk.offset(arguments, first + i));
-        }
-      }
-    });
-    close_batch();
-  }
-
-  __device__ void await_batch(int first) const { await_fetches((kept() - 1 - first) / unroll); }
-
-  // Gathers the items of steps `first` and on, so that all their loads are in flight together.
-  template <bool from_slots, bool applying>
-  __device__ void gather(const Walk<Config>& walk, int first, int count, Item (&items)[unroll]) {
+  // All loads of a batch are in flight together.
+  __device__ static void gather(const Pass& pass, const Walk<Config>& walk, int first, int count,
+                                Item (&items)[unroll]) {
     constexpr bool last_use = (applying || Config::frozen) && Config::streaming;
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       if (i >= count) continue;
-      const auto offset = walk.offset(arguments, first + i);
+      const auto place = walk.place(pass.arguments, first + i);
 #pragma unroll
       for (int stream = 0; stream < Pass::streams; ++stream) {
-        items[i].data[stream] = from_slots
-                                    ? slot(first + i, stream)
-                                    : Data::template load<last_use>(pass.source(stream), offset);
+        items[i].data[stream] = place.template load<last_use>(pass.source(stream));
       }
-      pass.template load_rest<from_slots, applying>(items[i], offset);
+      pass.template load_rest<applying>(items[i], place);
     }
   }
 
-  template <bool from_slots>
-  __device__ void reduce_steps(const Walk<Config>& walk, int begin, int end) {
-    end = min(end, walk.steps);
+  __device__ static void reduce(Pass& pass, const Walk<Config>& walk, Index member) {
+    const auto& arguments = pass.arguments;
+    pass.begin_reduce();
 #pragma unroll 1
-    for (int first = begin; first < end; first += unroll) {
-      if constexpr (from_slots) await_batch(first);
-      with_count(min(unroll, end - first), [&](int count) {
+    for (int first = 0; first < walk.steps; first += unroll) {
+      with_count<Config>(walk.steps - first, [&](int count) {
         Item items[unroll];
-        gather<from_slots, false>(walk, first, count, items);
+        gather(pass, walk, first, count, items);
         pass.accumulate(
-            items, count, [&](int i) { return walk.offset(arguments, first + i); },
-            [&](int i, Data passed) {
-              if constexpr (from_slots && Pass::rewrites_last_stream) {
-                slot(first + i, Pass::streams - 1) = passed;
-              }
-            });
+            items, count, [&](int i) { return walk.place(arguments, first + i); },
+            [](int, auto) {});
       });
     }
-  }
-
-  // Every thread of the block comes here equally often, because a Pass may shuffle.
-  template <bool from_slots>
-  __device__ void apply_batch(const Walk<Config>& walk, int first, int end) {
-    with_count(min(end, walk.steps) - first, [&](int count) {
-      Item items[unroll];
-      gather<from_slots, true>(walk, first, count, items);
-#pragma unroll
-      for (int i = 0; i < unroll; ++i) {
-        pass.template apply<from_slots>(items[i], walk.offset(arguments, first + i), i < count);
-      }
-    });
-  }
-
-  __device__ void reduce(const Walk<Config>& walk, Index member, float2* own_partials) {
-    pass.begin_reduce();
-    if constexpr (Config::rereads) reduce_steps<false>(walk, kept(), walk.steps);
-    if constexpr (Config::keeps) reduce_steps<true>(walk, 0, kept());
     merge_block<Config>(
         walk.width, [&](int own) { return pass.partial(own); },
         [&](int slot, auto partial) {
-          if constexpr (alone) own_partials[slot] = partial.pair();
+          const Index channel = walk.first_channel + slot;
           if constexpr (Config::records) {
-            pass.record(walk.first_channel + slot, partial);
-          } else if constexpr (!alone || Pass::partials_outlive_kernel) {
-            arguments.partials[(walk.first_channel + slot) * team() + member] = partial.pair();
+            pass.record(channel, partial);
+          } else {
+            arguments.partials[channel * arguments.team + member] = partial.pair();
           }
         });
   }
 
-  __device__ void settle(const Walk<Config>& walk, Index slab, Index member,
-                         const float2* own_partials) {
-    if constexpr (alone) __syncthreads();
-    if constexpr (Config::meeting == Meeting::cluster) meet_in_cluster();
-    if constexpr (Config::meeting == Meeting::counter) {
-      meet_at(arguments.counters + slab, arguments.team);
-    }
-    constexpr int groups = Shape::width / Config::group;
-    constexpr int spare = at_most(32, floor_power_of_two(Config::threads / groups));
-    constexpr int helpers = alone ? at_most(spare, floor_power_of_two(Config::group)) : spare;
-    constexpr int in_flight = Config::meeting == Meeting::counter ? 8 : alone ? 1 : 2;
-    const float2* partials = arguments.partials + walk.first_channel * arguments.team;
-    merge_groups<Config, helpers, in_flight>(
-        pass, walk.width / Config::group, team(),
-        [&](Index i) { return alone ? own_partials[i] : __ldcg(partials + i); },
-        [&](int group, auto total, int helper) {
-          for (int i = helper; i < Config::group; i += helpers) {
-            pass.enter(group * Config::group + i, total);
-          }
-          if (member == 0 && helper == 0) {
-            pass.record(walk.first_channel / Config::group + group, total);
-          }
-        });
-  }
-
-  __device__ void apply(const Walk<Config>& walk, const Walk<Config>& next, Index member) {
-    if constexpr (Config::rereads) {
-      const int streamed = int((share_of(arguments, member) - 1) / Config::lanes) + 1 - kept();
+  // Every thread of the block takes as many batches, because a Pass may shuffle.
+  __device__ static void apply(Pass& pass, const Walk<Config>& walk, Index member) {
+    __syncthreads();
+    pass.begin_apply();
 #pragma unroll 1
-      for (int batch = (streamed + unroll - 1) / unroll - 1; batch >= 0; --batch) {
-        apply_batch<false>(walk, kept() + batch * unroll, walk.steps);
-      }
-    }
-#pragma unroll 1
-    for (int first = 0; first < kept(); first += unroll) {
-      apply_batch<true>(walk, first, kept());
-      if constexpr (Config::takes_turns) fetch_batch(next, first);
-    }
-  }
-
-  __device__ explicit Sweep(const typename Pass::Arguments& arguments)
-      : arguments(arguments), pass{arguments} {}
-
-  __device__ void take_slabs() {
-    __shared__ typename Pass::Table table;
-    __shared__ float2 own_partials[Shape::width];
-    pass.table = &table;
-
-    // Neighbouring blocks take neighbouring memory. A launch that writes starts at the end, which
-    // L2 may still hold from the launch before.
-    const Index teams = gridDim.x / team();
-    const Index block = Config::stage != Stage::reduce ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    constexpr bool team_major = alone || Config::planar || Config::meeting == Meeting::cluster;
-    const Index slabs_across = team_major ? 1
-                               : fused    ? teams
-                                          : (arguments.channels + Shape::width - 1) / Shape::width;
-    const Index member = block / slabs_across % team();
-    Index slab = block / slabs_across / team() * slabs_across + block % slabs_across;
-
-    Walk<Config> walk(arguments, slab, member);
-#pragma unroll 1
-    for (int first = 0; first < kept(); first += unroll) fetch_batch(walk, first);
-    while (true) {
-      pass.first_channel = walk.first_channel;
+    for (int batch = batches_of<Config>(pass.arguments, member) - 1; batch >= 0; --batch) {
+      const int first = batch * unroll;
+      with_count<Config>(walk.steps - first, [&](int count) {
+        Item items[unroll];
+        gather(pass, walk, first, count, items);
 #pragma unroll
-      for (int first = 0; first < Shape::width; first += Config::threads) {
-        if (first + threadIdx.x < walk.width) pass.describe(first + threadIdx.x, member == 0);
-      }
-      if constexpr (Config::stage != Stage::apply) reduce(walk, member, own_partials);
-      if constexpr (Config::stage == Stage::reduce) return;
-
-      const Walk<Config> next(arguments, slab + teams, member);
-      if constexpr (Config::takes_turns) {
-        // Memory would otherwise idle while the team meets.
-#pragma unroll 1
-        for (int step = 0; step < min(ahead, next.steps); ++step) {
-#pragma unroll
-          for (int stream = 0; stream < Pass::streams; ++stream) {
-            prefetch_to_l2(reinterpret_cast<const Data*>(pass.source(stream)) +
-                           next.offset(arguments, step));
-          }
+        for (int i = 0; i < unroll; ++i) {
+          pass.template apply<false>(items[i], walk.place(pass.arguments, first + i), i < count);
         }
-      }
-      if constexpr (fused) settle(walk, slab, member, own_partials);
-      __syncthreads();
-      pass.begin_apply();
-      apply(walk, next, member);
-      pass.end_apply(walk.width, member);
-      slab += teams;
-      if (!Config::takes_turns || slab >= arguments.slabs) return;
-      walk = next;
-      __syncthreads();
+      });
     }
+    pass.end_apply(walk.width, member);
   }
 
  public:
   using Arguments = typename Pass::Arguments;
-  __device__ static void run(const Arguments& arguments) { Sweep(arguments).take_slabs(); }
+
+  __device__ static void run(const Arguments& arguments) {
+    __shared__ typename Pass::Table table;
+    Pass pass{arguments, &table};
+    constexpr int width = Tile<Config>::width;
+    const Seat<Config> seat(arguments.team,
+                            Config::planar ? 1 : (arguments.channels + width - 1) / width);
+    const Walk<Config> walk(arguments, seat.slab, seat.member);
+    describe_slab(pass, walk, seat.member == 0);
+    if constexpr (applying) {
+      apply(pass, walk, seat.member);
+    } else {
+      reduce(pass, walk, seat.member);
+    }
+  }
 };

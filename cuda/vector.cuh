@@ -13,6 +13,8 @@ constexpr bool same_type = false;
 template <class A>
 constexpr bool same_type<A, A> = true;
 
+constexpr int log2_of(int n) { return n < 2 ? 0 : 1 + log2_of(n / 2); }
+
 // Only for their types.
 int as_signed(unsigned);
 long long as_signed(unsigned long long);
@@ -81,7 +83,9 @@ struct Words<16> {
 // `size` neighbouring elements that travel as one access, and stay packed in registers.
 template <class T, int size>
 struct Vector {
+  using Element = T;
   using Raw = typename Words<sizeof(T) * size>::Type;
+  static constexpr int length = size;
   Raw raw;
 
   // `last_use` lets L2 drop the line first, in favour of data that will be read again. __ldg is of
@@ -158,13 +162,9 @@ struct Vector {
 __device__ inline void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for this thread's own fetches, except perhaps those of its latest `pending` batches.
-template <int most = 7>
-__device__ void await_fetches(int pending) {
-  if (most == 0 || pending >= most) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(most) : "memory");
-  } else if constexpr (most > 0) {
-    await_fetches<most - 1>(pending);
-  }
+template <int pending>
+__device__ void await_fetches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
 }
 
 // The hardware's approximation is good to about one unit in the last place. Its flushing form saves

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from hybridops import _log, _settings
+from hybridops import _log, _settings, _shortcut
 from hybridops._plan import (
     BackendError,
     Binary,
@@ -80,7 +80,7 @@ def runtime() -> ModuleType | None:
 @functools.cache
 def runtime_obstacle() -> str | None:
     try:
-        _module("cuda", "runtime").load()
+        _shortcut.enable(_module("cuda", "runtime").load())
     except (BackendError, ImportError, OSError) as error:
         return f"the host runtime could not be built: {error}"
     return None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hybridops import _dispatch, _norm, _operator
 from hybridops._activations import activate, check_activation
+from hybridops._shortcut import replayed
 from hybridops._tensors import check_input, check_number, check_per_channel, conform_residual
 
 
@@ -78,6 +79,7 @@ def reference(
     return activate(y if residual is None else y + residual, activation)
 
 
+@replayed
 def batch_norm(
     x: Tensor,
     running_mean: Tensor | None,

@@ -9,6 +9,7 @@ from torch import Tensor
 from hybridops import _batch_norm, _dispatch, _group_norm, _operator, _pool
 from hybridops._activations import check_activation
 from hybridops._pool_problem import pooled_length
+from hybridops._shortcut import replayed
 from hybridops._tensors import check_input, check_number, check_per_channel, dense, in_layout
 
 Size = int | Sequence[int]
@@ -48,6 +49,7 @@ def _window(x: Tensor, kernel_size: Size, stride: Size | None, padding: Size) ->
     return *size, *step, *margin
 
 
+@replayed
 def norm_and_pool(
     x: Tensor,
     running_mean: Tensor | None,

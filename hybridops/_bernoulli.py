@@ -10,6 +10,7 @@ from hybridops import _bernoulli_reference as reference
 from hybridops import _dispatch, _operator
 from hybridops._bernoulli_problem import BernoulliProblem
 from hybridops._operator import Results
+from hybridops._shortcut import replayed
 from hybridops._tensors import (
     check_companion,
     check_samples,
@@ -94,6 +95,7 @@ def loss_and_elbo(logits: Tensor, target: Tensor, kl: Tensor | None) -> Sequence
     return _bernoulli.outputs(recorded, logits, readable(target), kl, setting)
 
 
+@replayed
 def bernoulli_nll(logits: Tensor, target: Tensor) -> Tensor:
     """The binary cross-entropy of `sigmoid(logits)` against `target`, summed for each sample.
 

@@ -12,6 +12,7 @@ from hybridops import _dispatch, _operator
 from hybridops._activations import activate, check_activation
 from hybridops._depthwise_problem import DepthwiseProblem
 from hybridops._operator import Results
+from hybridops._shortcut import replayed
 from hybridops._tensors import (
     autocast,
     autocast_parameter,
@@ -153,6 +154,7 @@ def _geometry(length: int, width: int, padding: str | int, dilation: int) -> lis
     return [dilation, left, right]
 
 
+@replayed
 def depthwise_conv1d(
     x: Tensor,
     weight: Tensor,

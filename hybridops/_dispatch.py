@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensor
 
-from hybridops import _backends, _log, _settings
+from hybridops import _backends, _log, _recorder, _settings, _shortcut
 from hybridops._backends import Candidate
 from hybridops._executable import Executable, Tensors
 from hybridops._plan import BackendError, Problem, Question
@@ -16,6 +16,8 @@ from hybridops.tune.entry import describe
 from hybridops.tune.search import PlanSearch, Search
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_OFF = "tuning is off"
 
 _lock = threading.RLock()
 _Key = tuple[Question, str, int, bool]
@@ -85,6 +87,7 @@ def forget() -> None:
     """Drops this process's choices. The disk cache stays."""
     _chosen.clear()
     _provisional.clear()
+    _shortcut.forget()
 
 
 def _capturing(index: int) -> bool:
@@ -115,14 +118,18 @@ def _answer(search: Search[Any], untimed: bool, ban: str | None) -> tuple[Any, s
 
 def _ban(index: int) -> str | None:
     if not _settings.autotune() or recording.is_on():
-        return "tuning is off"
+        return _OFF
     return "a graph is being captured" if index >= 0 and _capturing(index) else None
 
 
 def _settle(key: _Key, kind: type[Search[Any]]) -> Any:
     question, setting, index, deterministic = key
     untimed = deterministic or index < 0 or (setting == "triton" and _settings.interpreting())
-    if (ban := _ban(index)) and key in _provisional:
+    ban = _ban(index)
+    # A tape may hold neither a search, nor a guess that lasts only as long as a capture.
+    if (ban != _OFF or key not in _provisional) and (recorder := _recorder.current()):
+        recorder.spoil(may_retry=True)
+    if ban and key in _provisional:
         return _provisional[key]
     with _lock:
         if key in _chosen:

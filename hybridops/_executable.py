@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hybridops import _backends, _settings
+from hybridops import _backends, _recorder, _settings
 from hybridops._backends import Candidate
 from hybridops._plan import (
     BackendError,
@@ -36,11 +36,29 @@ class Runnable(abc.ABC):
 
     candidate: Candidate
     device: torch.device
+    _native: Any = None  # the host runtime's Runner
     _bytes = 0
     _poisons = False
 
     @abc.abstractmethod
     def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None: ...
+
+    def _launch(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        _recorder.thread.launches += 1
+        if recorder := _recorder.current():
+            native = (self._native, self._bytes) if self._native else None
+            recorder.launch(self._enqueue, native, tensors, scalars)
+        else:
+            self._enqueue(tensors, scalars)
+
+    def _enqueue(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        workspace = self.allocate_workspace() if self._bytes else None
+        self._native.run(
+            [0 if tensor is None else tensor.data_ptr() for tensor in tensors],
+            scalars,
+            0 if workspace is None else workspace.data_ptr(),
+            torch._C._cuda_getCurrentRawStream(self.device.index),
+        )
 
     def allocate_workspace(self) -> torch.Tensor:
         workspace = torch.empty(self._bytes, dtype=torch.uint8, device=self.device)
@@ -110,22 +128,13 @@ class Executable(Runnable):
         return runtime.Launch(function, *shape, binary.starts_early, arguments)
 
     def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None:
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         for place in self._wide_inputs:
-            if pointers[place] % 16 and (tensor := tensors[place]) is not None:
-                copy = aligned(tensor)
-                tensors = [*tensors[:place], copy, *tensors[place + 1 :]]
-                pointers[place] = copy.data_ptr()
-        if not self._native:
-            self._run_through_triton(tensors, scalars)
-            return
-        workspace = self.allocate_workspace() if self._bytes else None
-        self._native.run(
-            pointers,
-            scalars,
-            0 if workspace is None else workspace.data_ptr(),
-            torch._C._cuda_getCurrentRawStream(self.index),
-        )
+            if (tensor := tensors[place]) is not None and tensor.data_ptr() % 16:
+                tensors = [*tensors[:place], aligned(tensor), *tensors[place + 1 :]]
+        self._launch(tensors, scalars)
+
+    def _enqueue(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        (super()._enqueue if self._native else self._run_through_triton)(tensors, scalars)
 
     def _run_through_triton(self, tensors: Tensors, scalars: Sequence[float]) -> None:
         """Triton's own launcher serves its interpreter, and machines without the host runtime."""

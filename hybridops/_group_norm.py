@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hybridops import _dispatch, _norm, _operator
 from hybridops._activations import activate, check_activation
+from hybridops._shortcut import replayed
 from hybridops._tensors import (
     check_input,
     check_number,
@@ -56,6 +57,7 @@ def reference(
     return in_layout(y, not dense(x).is_contiguous())
 
 
+@replayed
 def group_norm(
     x: Tensor,
     num_groups: int,

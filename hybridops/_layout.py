@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hybridops import _dispatch, _operator
 from hybridops._layout_problem import LayoutProblem
+from hybridops._shortcut import Node
 from hybridops._tensors import dense, memory_format
 
 
@@ -18,15 +19,12 @@ def _transposed(x: Tensor, channels_last: bool, setting: str) -> Tensor:
     return y
 
 
-class HybridopsLayout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, channels_last: bool, setting: str) -> Tensor:
-        ctx.way_back = not channels_last, setting
-        return _transposed(x, channels_last, setting)
+def _forward(ctx: Any, x: Tensor, channels_last: bool, setting: str) -> tuple[Tensor]:
+    ctx.way_back = not channels_last, setting
+    return (_transposed(x, channels_last, setting),)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return convert(gradient, *ctx.way_back), None, None
+
+_layout = Node("Layout", _forward, lambda ctx, gradient: (convert(gradient, *ctx.way_back),))
 
 
 def convert(x: Tensor, channels_last: bool, setting: str) -> Tensor:
@@ -37,6 +35,5 @@ def convert(x: Tensor, channels_last: bool, setting: str) -> Tensor:
     if x.numel() == 0:
         return x
     if _operator.wants_gradient(x):
-        converted: Tensor = HybridopsLayout.apply(x, channels_last, setting)
-        return converted
+        return _layout(x, channels_last, setting)[0]
     return _transposed(x, channels_last, setting)

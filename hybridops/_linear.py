@@ -14,6 +14,7 @@ from hybridops import _dispatch, _gemm, _norm, _operator
 from hybridops._activations import activate, check_activation
 from hybridops._operator import Results
 from hybridops._settings import allows_tf32
+from hybridops._shortcut import Node, replayed
 from hybridops._tensors import (
     autocast,
     autocast_parameter,
@@ -122,28 +123,24 @@ _registered_forward = _operator.Registered(
 _project = _operator.Operator(_registered_forward, _save, _gradients)
 
 
-class HybridopsFork(torch.autograd.Function):
-    """The op, and x again. What comes back to that x is added by the product of backward."""
+def _fork_forward(ctx: Any, *inputs: Any) -> Sequence[Tensor]:
+    results = _forward(*inputs)
+    _save(ctx, inputs, results)
+    return cast(Tensor, results[0]), inputs[0].view_as(inputs[0])
 
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, Tensor]:
-        results = _forward(*inputs)
-        _save(ctx, inputs, results)
-        ctx.set_materialize_grads(False)
-        return results[0], inputs[0].view_as(inputs[0])
 
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor | None, addend: Tensor | None) -> tuple[Any, ...]:
-        if grad_y is None:
-            found: Results = addend, None, None
-        elif addend is None or torch.is_grad_enabled() or _operator.is_traced(grad_y):
-            grad_x, *others = _gradients(ctx, grad_y)[:3]
-            found = grad_x if addend is None else addend.add(cast(Tensor, grad_x)), *others
-        else:
-            (x, weight, bias, y), (convolution, setting) = ctx.saved_tensors, ctx.options
-            wanted = ctx.needs_input_grad
-            found = _backward(grad_y, x, weight, bias, y, wanted, convolution, setting, addend)
-        return *found, None, None, None, None
+def _fork_backward(ctx: Any, grad_y: Tensor | None, addend: Tensor | None) -> Results:
+    if grad_y is None:
+        return (addend,)
+    if addend is None or torch.is_grad_enabled() or _operator.is_traced(grad_y):
+        grad_x, *others = _gradients(ctx, grad_y)[:3]
+        return grad_x if addend is None else addend.add(cast(Tensor, grad_x)), *others
+    (x, weight, bias, y), (convolution, setting) = ctx.saved_tensors, ctx.options
+    return _backward(grad_y, x, weight, bias, y, ctx.needs_input_grad, convolution, setting, addend)
+
+
+# The op, and x again. What comes back to that x is added by the product of backward.
+_fork = Node("Fork", _fork_forward, _fork_backward)
 
 
 def _check(x: Tensor, channels: int, weight: Tensor, bias: Tensor | None, *ending: int) -> None:
@@ -170,6 +167,7 @@ def _fits_epilogue(activation: str | None, x: Tensor, recorded: bool) -> bool:
     return activation in (None, "relu")
 
 
+@replayed
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> Tensor:
@@ -202,9 +200,10 @@ def relu_and_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> Sequence[T
         return linear(x, weight, bias, activation="relu"), x
     _check(x, x.shape[1], weight, bias)
     inputs = x, weight.to(x.dtype), bias, None, "relu", False, setting
-    return cast("Sequence[Tensor]", HybridopsFork.apply(*inputs))
+    return _fork(*inputs)
 
 
+@replayed
 def pointwise_conv1d(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, residual: Tensor | None = None
 ) -> Tensor:

@@ -151,6 +151,8 @@ class View(NamedTuple):
     # Whether a plane's values are channels of their own. Small square planes recur, and get kernels
     # for their size; for others, such as lengths, one kernel reads the size of a group.
     folded: Literal["no", "square", "any"] = "no"
+    # In a ragged view, the elements of a run, whose last vector is not full. See cuda/place.cuh.
+    plane: int = 0
 
     @property
     def channels_per_column(self) -> int:
@@ -167,7 +169,7 @@ class View(NamedTuple):
 _SHORT_RUN = 256
 
 
-def view_of(problem: NormProblem) -> View:
+def view_of(problem: NormProblem, ragged: bool = False) -> View:
     batch, channels, spatial = problem.batch, problem.channels, problem.spatial
     widest = 16 // problem.dtype.itemsize
     group = channels // problem.groups if problem.groups else 1
@@ -178,9 +180,10 @@ def view_of(problem: NormProblem) -> View:
         return View(False, domains, width, positions, 1, group, vector, size, width % 8 == 0)
 
     def planes(count: int, runs: int) -> View:
-        vector = math.gcd(widest, spatial)
-        run, size = spatial // vector, vector * problem.dtype.itemsize
-        return View(True, 1, count, runs * run, run, group, vector, size, spatial % 8 == 0)
+        vector = widest if ragged else math.gcd(widest, spatial)
+        run, size = divide_up(spatial, vector), vector * problem.dtype.itemsize
+        view = View(True, 1, count, runs * run, run, group, vector, size, spatial % 8 == 0)
+        return view._replace(plane=spatial) if ragged else view
 
     if problem.groups and spatial == 1:
         return rows(1, batch * channels, 1, group)

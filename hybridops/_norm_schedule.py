@@ -20,7 +20,7 @@ from hybridops._plan import (
     round_up,
 )
 
-Meeting = Literal["none", "cluster", "counter"]
+Meeting = Literal["none", "cluster", "counter", "mail"]
 
 # Per-channel tables live in shared memory or registers.
 _MAX_SLAB_WIDTH = 1024
@@ -45,8 +45,9 @@ class NormConfig(NamedTuple):
     """`teams` is 0 for the split form: reduce, finish and apply, each with a launch of its own.
 
     Otherwise that many teams take the slabs in turn, and a team's members wait for each other at a
-    `meeting`. So many steps of a part are `kept` on chip meanwhile. `streaming` tells L2 what will
-    not be read again. Triton loads `stages` batches ahead.
+    `meeting`. So many steps of a part are `kept` on chip meanwhile; under CUDA that is in shared
+    memory, more are `held` in registers, and so many of the next slab are sent for `ahead`.
+    `streaming` tells L2 what will not be read again. Loads start `stages` batches early.
     """
 
     columns: int
@@ -60,13 +61,18 @@ class NormConfig(NamedTuple):
     apply_steps: int = 0
     streaming: bool = False
     stages: int = 1
+    held: int = 0
+    ahead: int = 0
+    relays: bool = False
+    ragged: bool = False
 
     def __str__(self) -> str:
-        tile = f"{self.columns}x{self.lanes}x{self.unroll}"
+        tile = f"{self.columns}x{self.lanes}x{self.unroll}" + " ragged" * self.ragged
         if not self.teams:
             return f"{tile} split"
         team = f"team of {self.team} ({self.meeting})" if self.team > 1 else "one block"
-        return f"{tile} {team}" + (f", keeps {self.kept}" if self.kept else "")
+        kept = f", keeps {self.kept}" * (self.kept > 0) + f" + {self.held}" * (self.held > 0)
+        return f"{tile} {team}{kept}"
 
 
 class Shape(NamedTuple):
@@ -137,17 +143,17 @@ def is_streaming(device: Device, reread_bytes: float) -> bool:
 
 
 def split(
-    problem: NormProblem, device: Device, row_bytes: int = 512, batches: int = 1
+    problem: NormProblem, device: Device, row_bytes: int = 512, batches: int = 1, ragged: bool = False
 ) -> NormConfig:
     """The form that suits every problem. Its first launch fills the GPU with one wave of blocks."""
-    view, (threads, resident, unroll) = view_of(problem), Shape(256, 2, 4)
+    view, (threads, resident, unroll) = view_of(problem, ragged), Shape(256, 2, 4)
     tile = tile_of(view, threads, row_bytes, whole_groups=False)
     assert tile is not None
     wave = device.multiprocessors * (2 * resident if view.planar else resident)
     team = team_of(view, min(wave // tile.slabs(view), divide_up(tile.steps(view), unroll)))
     steps = min(batches * unroll, power_of_two_above(tile.steps(view)))
     streaming = not problem.frozen and is_streaming(device, problem.reduced_bytes)
-    return NormConfig(*tile, unroll, resident, team, apply_steps=steps, streaming=streaming)
+    return NormConfig(*tile, unroll, resident, team, apply_steps=steps, streaming=streaming, ragged=ragged)
 
 
 def frozen_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
@@ -180,7 +186,7 @@ def merge_step(
 
 
 def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
-    view, forward = view_of(problem), problem.direction == "forward"
+    view, forward = view_of(problem, config.ragged), problem.direction == "forward"
     tile = Tile(config.columns, config.lanes)
     masks = forward and problem.slope == "mask"
     activation = problem.activation or "none"
@@ -189,7 +195,8 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
     shared = {"group": group, "per_sample": problem.groups > 0, "unfolded": False}
 
     def sizes(view: View, tile: Tile, team: int) -> dict[str, str | int]:
-        return {
+        ragged: dict[str, str | int] = {"plane": view.plane} if view.plane else {}
+        return ragged | {
             "channels": view.channels,
             "positions": view.positions,
             "run": view.run,
@@ -209,7 +216,8 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             "meeting": meeting,
             "planar": view.planar,
             "one_run": view.run == view.positions,
-            "unfolded": view != view_of(problem),
+            "unfolded": view != view_of(problem, config.ragged),
+            "ragged": config.ragged,
             "vector": view.vector,
             "columns": tile.columns,
             "lanes": tile.lanes,
@@ -233,7 +241,7 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             by_name(*(name for name in names if not name.startswith("grad_prologue")))
             | sizes(view, tile, team),
             config.blocks_per_multiprocessor,
-            cooperative=meeting == "counter",
+            cooperative=meeting in ("counter", "mail"),
             cluster=team if meeting == "cluster" else 1,
         )
 
@@ -288,7 +296,7 @@ def _applying(view: View, config: NormConfig) -> tuple[View, Tile, int]:
 
 
 def workspaces(problem: NormProblem, config: NormConfig) -> dict[str, Workspace]:
-    view, forward = view_of(problem), problem.direction == "forward"
+    view, forward = view_of(problem, config.ragged), problem.direction == "forward"
     pairs = 2 * view.domains * view.channels
     found = {}
     if not (forward and problem.frozen):
@@ -297,7 +305,10 @@ def workspaces(problem: NormProblem, config: NormConfig) -> dict[str, Workspace]
         found["totals"] = Workspace(torch.float32, 2 * problem.statistics)
     if problem.prologue and not forward:
         found["prologue_partials"] = Workspace(torch.float32, pairs * _applying(view, config)[2])
+    slabs = Tile(config.columns, config.lanes).slabs(view)
     if config.meeting == "counter":
-        slabs = Tile(config.columns, config.lanes).slabs(view)
         found["counters"] = Workspace(torch.int32, slabs, zeroed=True)
+    if config.meeting == "mail":
+        groups = slabs * (config.columns * view.channels_per_column // view.group)
+        found["mail"] = Workspace(torch.float32, 2 * groups * (config.team + 1))
     return found

@@ -1,6 +1,6 @@
 """Joins an op's two directions to autograd and to `torch.library`, once for all ops.
 
-Eager calls take a plain autograd Function, because a registered op costs too much host time.
+Eager calls take a `Node`, because a registered op costs too much host time.
 Whatever traces gets the registered op, whose fake kernel is the real one without its launches.
 """
 
@@ -9,6 +9,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+
+from hybridops import _recorder
+from hybridops._shortcut import Node
 
 Results = Sequence[Tensor | None]
 
@@ -26,7 +29,7 @@ def is_traced(x: Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or type(x) not in (Tensor, torch.nn.Parameter)
-        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._len_torch_dispatch_stack() > (_recorder.thread.recorder is not None)
         or torch._C._get_tracing_state() is not None
     )
 
@@ -65,6 +68,7 @@ class Operator:
 
     `save(ctx, inputs, results)` and `backward(ctx, *gradients)` are as in any autograd Function,
     but the gradients may stop after the last tensor's. An output that was not used gets None.
+    Only the last outputs may be absent.
     """
 
     def __init__(
@@ -74,11 +78,13 @@ class Operator:
         backward: Callable[..., Results],
         outputs: int = 1,
     ) -> None:
-        def eager_forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
+        def eager_forward(ctx: Any, *inputs: Any) -> Sequence[Tensor]:
             results = self._run(*inputs)
-            ctx.set_materialize_grads(outputs == 1)
             save(ctx, inputs, results)
-            return tuple(results[:outputs])
+            return tuple(each for each in results[:outputs] if each is not None)
+
+        def eager_backward(ctx: Any, *gradients: Tensor | None) -> Results:
+            return backward(ctx, *gradients, *[None] * (outputs - len(gradients)))
 
         def set_up_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             results = (output,) if isinstance(output, Tensor) else output
@@ -86,19 +92,12 @@ class Operator:
             ctx.set_materialize_grads(False)
             save(ctx, inputs, _restore_absent(results))
 
-        def padded_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
-            given = gradients[:outputs]
-            found = () if all(each is None for each in given) else backward(ctx, *given)
-            return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
-
-        forward.op.register_autograd(padded_backward, setup_context=set_up_context)
-        methods = {
-            "forward": staticmethod(eager_forward),
-            "backward": staticmethod(padded_backward),
-        }
         name = forward.op._name.title().replace("_", "")
-        self._function: Any = type(f"Hybridops{name}", (torch.autograd.Function,), methods)
-        self._forward = forward
+        self._forward, self._node = forward, Node(name, eager_forward, eager_backward)
+        forward.op.register_autograd(
+            lambda ctx, *gradients: self._node.backward(ctx, *gradients[:outputs]),
+            setup_context=set_up_context,
+        )
 
     def _run(self, *inputs: Any) -> Results:
         return self._forward.function(*inputs)
@@ -109,7 +108,7 @@ class Operator:
         if is_traced(inputs[0]):
             found = self._forward(*inputs)
         else:
-            found = self._function.apply(*inputs) if recorded else self._run(*inputs)
+            found = self._node(*inputs) if recorded else self._run(*inputs)
         return cast("Sequence[Tensor]", found)
 
     def __call__(self, recorded: bool, *inputs: Any) -> Tensor:

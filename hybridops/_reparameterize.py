@@ -11,6 +11,7 @@ from hybridops import _dispatch, _operator
 from hybridops import _reparameterize_reference as reference
 from hybridops._operator import Results
 from hybridops._reparameterize_problem import ReparameterizeProblem
+from hybridops._shortcut import replayed
 from hybridops._tensors import (
     broadcast,
     check_companion,
@@ -158,6 +159,7 @@ def sample(
     return z, kl
 
 
+@replayed
 def reparameterize(
     mu: Tensor,
     logvar: Tensor,

@@ -71,12 +71,14 @@ def cache_dir() -> Path:
     return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "hybridops")
 
 
+def override() -> str | None:
+    """What takes the place of HYBRIDOPS_BACKEND for an op that is called now."""
+    return (_spans_matter() and _recall()) or _override.backend
+
+
 def backend() -> str:
     """The setting for an op that is called now."""
-    chosen = _override.backend
-    if _spans_matter() and (recalled := _recall()):
-        chosen = recalled
-    return chosen or _read("HYBRIDOPS_BACKEND", BACKENDS)
+    return override() or _read("HYBRIDOPS_BACKEND", BACKENDS)
 
 
 def _spans_matter() -> bool:

@@ -13,6 +13,8 @@ from hybridops import _dispatch, _operator
 from hybridops._bernoulli import loss_and_elbo
 from hybridops._linear import linear, relu_and_input
 from hybridops._modules import can_fuse, is_plain
+from hybridops._reparameterize import sample
+from hybridops._shortcut import Node, replayed
 from hybridops._tensors import broadcast, check_input, check_samples, widened
 
 # Copying fewer weights than this costs less than one more launch.
@@ -44,30 +46,36 @@ def _fuses(x: Tensor, name: str, stack: Any, *kinds: type[Module]) -> bool:
     return can_fuse(setting, **parts)
 
 
-class HybridopsJoin(torch.autograd.Function):
+def _joined(*tensors: Tensor) -> tuple[Tensor, Tensor]:
     """Stacks two weights, and two biases, with one copy."""
-
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, inputs = tensors[0].shape
-        joined = torch.cat([each.flatten() for each in tensors])
-        return joined[: 2 * outputs * inputs].view(-1, inputs), joined[2 * outputs * inputs :]
-
-    @staticmethod
-    def backward(ctx: Any, grad_weight: Tensor, grad_bias: Tensor) -> tuple[Tensor, ...]:
-        return *grad_weight.chunk(2), *grad_bias.chunk(2)
+    outputs, inputs = tensors[0].shape
+    joined = torch.cat([each.flatten() for each in tensors])
+    return joined[: 2 * outputs * inputs].view(-1, inputs), joined[2 * outputs * inputs :]
 
 
-def _heads(hidden: Tensor, fc_mu: Linear, fc_logvar: Linear) -> tuple[Tensor, Tensor | None]:
-    """One product reads `hidden` once, and spares an addition of its gradients, for a copy."""
-    tensors = fc_mu.weight, fc_logvar.weight, fc_mu.bias, fc_logvar.bias
-    size = fc_mu.weight.numel()
-    alike = fc_mu.weight.shape == fc_logvar.weight.shape and all(t is not None for t in tensors)
-    if not (alike and size > 0 and (size <= _CHEAP_COPY or 4 * size <= hidden.numel())):
-        return linear(hidden, *tensors[0::2]), linear(hidden, *tensors[1::2])
+def _parted(_: Any, *gradients: Tensor | None) -> _operator.Results:
+    halves = ((None, None) if each is None else each.chunk(2) for each in gradients)
+    return [half for pair in halves for half in pair]
+
+
+_join = Node("Join", lambda _, *tensors: _joined(*tensors), _parted)
+
+
+def _heads(hidden: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor | None]:
+    """One product reads `hidden` once, and spares an addition of its gradients, for a copy.
+
+    The parameters are the weight and the bias for mu, and those for logvar.
+    """
+    weights, biases, size = parameters[0::2], parameters[1::2], parameters[0].numel()
+    alike = weights[0].shape == weights[1].shape and all(each is not None for each in biases)
+    cheap = size > 0 and (size <= _CHEAP_COPY or 4 * size <= hidden.numel())
+    if not (alike and cheap and _dispatch.kernel_setting(hidden)):
+        mu = linear(hidden, *parameters[:2])
+        return mu, broadcast("logvar", linear(hidden, *parameters[2:]), mu.shape)
     if _operator.is_traced(hidden):
-        return linear(hidden, torch.cat(tensors[:2]), torch.cat(tensors[2:])), None
-    return linear(hidden, *HybridopsJoin.apply(*tensors)), None
+        return linear(hidden, torch.cat(weights), torch.cat(biases)), None
+    join = _join if _operator.wants_gradient(*parameters) else _joined
+    return linear(hidden, *join(*weights, *biases)), None
 
 
 def encode(
@@ -80,7 +88,7 @@ def encode(
     else:
         hidden = encoder(x)
     if can_fuse(setting, fc_mu=(fc_mu, Linear), fc_logvar=(fc_logvar, Linear)) and setting:
-        return *_heads(hidden, fc_mu, fc_logvar), x
+        return *_heads(hidden, fc_mu.weight, fc_mu.bias, fc_logvar.weight, fc_logvar.bias), x
     mu = fc_mu(hidden)
     return mu, broadcast("logvar", fc_logvar(hidden), mu.shape), x
 
@@ -113,3 +121,40 @@ def losses(x: Tensor, z: Tensor, kl: Tensor, decoder: Any) -> Sequence[Tensor]:
         terms = F.binary_cross_entropy(probabilities, x.to(probabilities.dtype), reduction="none")
     recon = terms.sum(1)
     return recon, -(recon + kl)
+
+
+def _layers(stack: Module, *kinds: type[Module]) -> list[Module] | None:
+    layers = list(stack._modules.values()) if is_plain(stack, Sequential) else []
+    return layers if len(layers) == len(kinds) and all(map(is_plain, layers, kinds)) else None
+
+
+def plain_parameters(model: Module) -> list[Tensor] | None:
+    """The weight and the bias of each Linear in turn, unless a module must be called.
+
+    This reads the modules' dictionaries, as their attributes would take longer than the launches.
+    """
+    parts: dict[str, Any] = model._modules
+    if not parts.keys() >= {"encoder", "fc_mu", "fc_logvar", "decoder"}:
+        return None
+    encoder = _layers(parts["encoder"], Linear, ReLU)
+    decoder = _layers(parts["decoder"], Linear, ReLU, Linear, Sigmoid)
+    heads = parts["fc_mu"], parts["fc_logvar"]
+    if not (encoder and decoder and is_plain(heads[0], Linear) and is_plain(heads[1], Linear)):
+        return None
+    layers = encoder[0], *heads, decoder[0], decoder[2]
+    try:
+        return [each._parameters[name] for each in layers for name in ("weight", "bias")]
+    except KeyError:
+        return None
+
+
+@replayed
+def forward(
+    x: Tensor, noise: Tensor | None, input_dim: int, parameters: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The whole of a plain model."""
+    hidden, x = relu_and_input(flattened(x, input_dim), *parameters[:2])
+    z, kl = sample(*_heads(hidden, *parameters[2:6]), noise, None)
+    logits = linear(linear(z, *parameters[6:8], activation="relu"), *parameters[8:])
+    recon, elbo = loss_and_elbo(logits, x, kl)
+    return elbo, recon, kl

@@ -153,6 +153,9 @@ class VAE(torch.nn.Module):
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Each sample's ELBO, reconstruction loss and KL divergence; `elbo = -(recon + kl)`."""
+        plain = type(self).encode is VAE.encode and not torch.compiler.is_compiling()
+        if plain and (parameters := _vae.plain_parameters(self)):
+            return _vae.forward(x, noise, self.input_dim, parameters)
         x = _vae.flattened(x, self.input_dim)
         if type(self).encode is VAE.encode:
             mu, logvar, x = _vae.encode(x, self.encoder, self.fc_mu, self.fc_logvar)
