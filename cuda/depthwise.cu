@@ -53,6 +53,7 @@ struct Strip {
   Offset origin;  // in elements
   int position, length, step;
   Offset pitch;
+  Offset elements;  // of a planar tensor
 
   // Unless rows are ragged, one answer holds for a whole vector.
   __device__ bool has(int i) const {
@@ -63,8 +64,18 @@ struct Strip {
   }
   __device__ Offset address(int i) const { return origin + i * pitch; }
 
-  // Positions `first` and on, plus `shift`; zero outside the sequence. A ragged row's last vector
-  // may pass the tensor's end, but never the 16 bytes in which that lies.
+  // With ragged rows, the tensor may end inside its last vector.
+  __device__ Data load(const Element* tensor, int i) const {
+    if (!Config::ragged || address(i) + vector <= elements) {
+      return Data::template load<false>(tensor + address(i), 0);
+    }
+    float values[vector];
+#pragma unroll
+    for (int e = 0; e < vector; ++e) values[e] = widen(tensor[min(address(i) + e, elements - 1)]);
+    return Data::pack(values);
+  }
+
+  // Positions `first` and on, plus `shift`; zero outside the sequence.
   template <int first, int count, bool shifted>
   __device__ void read(const Element* tensor, const float (&shift)[owned],
                        float (&values)[count][owned]) const {
@@ -75,7 +86,7 @@ struct Strip {
     for (int j = 0; j < loads; ++j) {
       const int i = start + j * together;
       loaded[j] = {};
-      if (touches(i)) loaded[j] = Data::template load<false>(tensor + address(i), 0);
+      if (touches(i)) loaded[j] = load(tensor, i);
     }
 #pragma unroll
     for (int i = first; i < first + count; ++i) {
@@ -142,7 +153,8 @@ struct Column {
       const Index row = sequence * arguments.channels + channel;
       const int position =
           number * strip - (Config::ragged ? row * arguments.length % Config::vector : 0);
-      return Found{Offset(row * length) + position, position, length, 1, 1};
+      const Offset elements = arguments.batch * arguments.channels * length;
+      return Found{Offset(row * length) + position, position, length, 1, 1, elements};
     } else {
       const Index step = Config::dilated ? arguments.step : 1;
       const Index residues = Config::dilated ? arguments.residues : 1;

@@ -10,7 +10,8 @@
 //   the last  `stages`, which stay in the ring
 //
 // Applying goes backwards, so the second read starts with what L2 is most likely to have. As the
-// registers only ever fill and empty slots, the arithmetic is one short loop however much they hold.
+// registers only ever fill and empty slots, the arithmetic is one short loop however much they
+// hold.
 #pragma once
 
 #include "team.cuh"
@@ -54,6 +55,11 @@ class Fused {
   }
   __device__ static Data& within(Data* slots, int step, int stream) {
     return slots[(step * streams + stream) * Config::threads];
+  }
+
+  __device__ static unsigned& mask_word(int batch, int step) {
+    __shared__ unsigned words[stages][unroll][Config::threads];
+    return words[unsigned(batch) % stages][step][threadIdx.x];
   }
 
   __device__ bool is_held(int batch) const { return held && unsigned(batch - pinned) < held; }
@@ -105,6 +111,8 @@ class Fused {
       for (int stream = 0; stream < streams; ++stream) {
         place.fetch(within(slots, i, stream), pass.source(stream));
       }
+      if constexpr (Pass::reads_mask)
+        place.fetch_bits(mask_word(batch, i), arguments.mask, arguments.mask_bytes);
       if constexpr (!applying) pass.template prefetch_rest<false>(place);
     });
   }
@@ -126,13 +134,17 @@ class Fused {
               [&](int i, auto place) { pass.template load_rest<applying>(items[i], place); });
   }
 
-  __device__ static void take(Data* slots, const Item (&coming)[unroll], Item (&items)[unroll]) {
+  __device__ void take(const Way& walk, int batch, const Item (&coming)[unroll],
+                       Item (&items)[unroll]) const {
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       items[i] = coming[i];
+      if constexpr (Pass::reads_mask) {
+        items[i].bits = walk.place(arguments, batch * unroll + i).bits_in(mask_word(batch, i));
+      }
 #pragma unroll
       for (int stream = 0; stream < streams; ++stream) {
-        items[i].data[stream] = within(slots, i, stream);
+        items[i].data[stream] = within(slots_of(batch), i, stream);
       }
     }
   }
@@ -153,7 +165,7 @@ class Fused {
     for (int batch = 0; batch * unroll < walk.steps; ++batch) {
       Data* slots = slots_of(batch);
       await_fetches<stages - 1>();
-      take(slots, coming, items);
+      take(walk, batch, coming, items);
       load_rest<false>(walk, batch + 1, coming);
       with_count<Config>(walk.steps - batch * unroll, [&](int count) {
         pass.accumulate(
@@ -188,7 +200,7 @@ class Fused {
     for (int batch = batches - 1; batch >= 0; --batch) {
       Data* slots = slots_of(batch);
       if constexpr (Config::rereads) await_fetches<stages - 1>();
-      take(slots, coming, items);
+      take(walk, batch, coming, items);
       load_rest<true>(walk, batch - 1, coming);
       if (Pass::rewrites_last_stream && is_streamed(batch)) {
         apply_batch<false>(walk, batch, items);
@@ -230,11 +242,18 @@ class Fused {
     Team<Config, Pass> team(pass, member);
     for (Index slab = first_slab;; slab += teams) {
       const Way walk(arguments, slab, member);
+      // These few loads would be slow behind the fetches.
+      const Description<Config, Pass> description(pass, walk, member == 0);
       start_fetching(walk);
-      if (slab != first_slab) __syncthreads();
-      describe_slab(pass, walk, member == 0);
       if (slab == first_slab) team.open(first_slab, teams);
+      const auto describe = [&] {
+        if (slab != first_slab) __syncthreads();
+        description.enter(pass, walk, member == 0);
+      };
+      pass.first_channel = walk.first_channel;
+      if constexpr (Pass::reduces_by_table) describe();
       reduce(walk);
+      if constexpr (!Pass::reduces_by_table) describe();
       team.meet(slab, walk.width, slab == first_slab,
                 [&] { look_ahead(walk, slab + teams, member); });
       apply(walk);

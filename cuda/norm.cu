@@ -28,8 +28,9 @@ struct NormArguments : FusedExtents<typename Config::Index> {
   const typename Config::Running *running_mean, *running_var;
   typename Config::Running *next_mean, *next_var;
   unsigned char* mask;  // one bit for each element, in memory order
-  float2* statistics;   // [group]: the mean, and the reciprocal of the standard deviation
-  float2* totals;       // [group]: backward's Sums
+  Index mask_bytes;
+  float2* statistics;  // [group]: the mean, and the reciprocal of the standard deviation
+  float2* totals;      // [group]: backward's Sums
 
   const float* shift;  // what the input lacks, and the running mean must have
   const float2* prologue_statistics;
@@ -45,8 +46,14 @@ struct NormArguments : FusedExtents<typename Config::Index> {
   __device__ float weight_of(Index channel) const {
     return weight ? widen(weight[parameter_of(channel)]) : 1.f;
   }
-  __device__ float bias_of(Index channel) const {
-    return bias ? widen(bias[parameter_of(channel)]) : 0.f;
+  // As they were loaded: even widening them would wait for them.
+  struct Affine {
+    typename Config::Weight weight;
+    typename Config::Bias bias;
+  };
+  __device__ Affine affine_of(Index channel) const {
+    return {weight ? weight[parameter_of(channel)] : narrow<typename Config::Weight>(1.f),
+            bias ? bias[parameter_of(channel)] : narrow<typename Config::Bias>(0.f)};
   }
   __device__ void write_gradients(Index parameter, Sums sums) const {
     if (grad_weight) grad_weight[parameter] = narrow<typename Config::Weight>(sums.projected);
@@ -63,6 +70,10 @@ struct Forward {
   using Partial = Moments;
   static constexpr int channels = Shape::channels_per_thread;
   static constexpr int streams = 1;
+  // Neighbours in a vector that are always in one group share their moments.
+  static constexpr int bundle =
+      Config::stage == Stage::fused ? at_most(channels, Config::group & -Config::group) : 1;
+  static constexpr bool reduces_by_table = Config::has_prologue, reads_mask = false;
   // A kept value passes the prologue once, if putting it back loses no digits.
   static constexpr bool rewrites_last_stream =
       Config::has_prologue && sizeof(typename Config::Element) == 4;
@@ -80,16 +91,26 @@ struct Forward {
   Table* table;
   Index first_channel;
   Prologue<Config> prologue;
-  Accumulator<channels> moments;
+  Accumulator<channels / bundle> moments;
   float mean[channels], scale[channels], bias[channels];
 
   __device__ auto source(int) const { return arguments.x; }
 
-  __device__ void describe(int slot, bool leader) {
+  using Facts = typename Arguments::Affine;
+
+  __device__ Facts look_up(Index channel, bool leader) const {
+    if (Config::stage == Stage::fused && leader && arguments.running_mean) {
+      // The block will wait for `record`, which reads these.
+      prefetch_to_l2(arguments.running_mean + arguments.group_of(channel));
+      prefetch_to_l2(arguments.running_var + arguments.group_of(channel));
+    }
+    return arguments.affine_of(channel);
+  }
+
+  __device__ void describe(int slot, Facts facts, bool leader) {
     const Index channel = first_channel + slot, group = arguments.group_of(channel);
     prologue.describe(table->prologue, slot, arguments, channel);
     if constexpr (Config::stage == Stage::reduce) return;
-    const float weight = arguments.weight_of(channel), bias = arguments.bias_of(channel);
     if constexpr (Config::stage == Stage::apply) {
       float2 known;
       if constexpr (Config::frozen) {
@@ -104,13 +125,9 @@ struct Forward {
       }
       table->mean[slot] = known.x;
       table->rstd[slot] = known.y;
-    } else if (leader && arguments.running_mean) {
-      // The block will wait for `record`, which reads these.
-      prefetch_to_l2(arguments.running_mean + group);
-      prefetch_to_l2(arguments.running_var + group);
     }
-    table->weight[slot] = weight;
-    table->bias[slot] = bias;
+    table->weight[slot] = widen(facts.weight);
+    table->bias[slot] = widen(facts.bias);
   }
 
   // Whether a vector that was `reduced` and kept needs more than its streams to be applied.
@@ -135,8 +152,9 @@ struct Forward {
   }
 
   template <int unroll, class Locate, class PutBack>
-  __device__ void accumulate(const Item (&items)[unroll], int valid, Locate place, PutBack put_back) {
-int values_added = 0;
+  __device__ void accumulate(const Item (&items)[unroll], int valid, Locate place,
+                             PutBack put_back) {
+    int values_added = 0;
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       if (i > 0 && i >= valid) continue;
@@ -145,10 +163,11 @@ int values_added = 0;
       for (int element = 0; element < Config::vector; ++element) {
         const int own = Shape::channel_of(element);
         values[element] = prologue.forward(items[i].data[0][element], own);
-        if (i == 0 && element == own) moments.seed(own, values[element]);
-        if (place(i).has(element)) moments.add(own, values[element]);
+        if (i == 0 && element == own && own % bundle == 0)
+          moments.seed(own / bundle, values[element]);
+        if (place(i).has(element)) moments.add(own / bundle, values[element]);
       }
-      values_added += Config::planar ? place(i).count() : 1;
+      values_added += Config::planar ? place(i).count() : bundle;
       put_back(i, Data::pack(values));
     }
     moments.count += values_added;
@@ -229,7 +248,8 @@ struct Backward {
   using Data = Vector<typename Config::Element, Config::vector>;
   using Partial = Sums;
   static constexpr int channels = Shape::channels_per_thread;
-  static constexpr int streams = 2;
+  static constexpr int streams = 2, bundle = 1;
+  static constexpr bool reduces_by_table = true, reads_mask = Config::slope == Slope::mask;
   // A kept gradient goes through the activation once, and is put back rounded as PyTorch's is.
   static constexpr bool rewrites_last_stream = Config::activation != Activation::none;
   static constexpr bool partials_outlive_kernel = Config::per_sample;
@@ -256,24 +276,34 @@ struct Backward {
     return stream && Config::slope != Slope::one ? arguments.grad_y : arguments.x;
   }
 
-  __device__ void describe(int slot, bool) {
+  struct Facts {
+    typename Arguments::Affine affine;
+    float2 known;
+  };
+
+  __device__ Facts look_up(Index channel, bool) const {
+    const Index group = arguments.group_of(channel);
+    return {arguments.affine_of(channel),
+            arguments.statistics ? arguments.statistics[group] : float2{0.f, 1.f}};
+  }
+
+  __device__ void describe(int slot, Facts facts, bool) {
     const Index channel = first_channel + slot, group = arguments.group_of(channel);
-    const float weight = arguments.weight_of(channel), bias = arguments.bias_of(channel);
-    const float2 known = arguments.statistics ? arguments.statistics[group] : float2{0.f, 1.f};
     prologue.describe(table->prologue, slot, arguments, channel);
     if constexpr (Config::stage == Stage::apply)
       enter(slot, Sums::from(0, arguments.totals[group]));
-    table->weight[slot] = weight;
-    table->bias[slot] = bias;
-    table->mean[slot] = known.x;
-    table->rstd[slot] = known.y;
+    table->weight[slot] = widen(facts.affine.weight);
+    table->bias[slot] = widen(facts.affine.bias);
+    table->mean[slot] = facts.known.x;
+    table->rstd[slot] = facts.known.y;
   }
 
   static constexpr bool kept_needs_rest = false;
 
   template <bool applying, class Place>
   __device__ void load_rest(Item& item, Place place) const {
-    if constexpr (Config::slope == Slope::mask) {
+    // The fused form fetches the mask along with the streams.
+    if constexpr (reads_mask && Config::stage != Stage::fused) {
       item.bits = place.load_bits(arguments.mask);
     } else if constexpr (Config::slope == Slope::input_and_residual) {
       item.residual = place.template load<applying>(arguments.residual);
@@ -282,7 +312,6 @@ struct Backward {
 
   template <bool applying, class Place>
   __device__ void prefetch_rest(Place place) const {
-    if constexpr (Config::slope == Slope::mask) prefetch_to_l2(arguments.mask + place.byte());
     if constexpr (Config::slope == Slope::input_and_residual) place.prefetch(arguments.residual);
   }
 
@@ -304,7 +333,7 @@ struct Backward {
 
   // The gradient before the activation.
   template <class Place>
-__device__ float gradient(const Item& item, Place place, int element) const {
+  __device__ float gradient(const Item& item, Place place, int element) const {
     const float incoming = item.data[1][element];
     if constexpr (Config::slope == Slope::mask) {
       const unsigned bits = item.bits >> place.first_bit();
@@ -320,7 +349,7 @@ __device__ float gradient(const Item& item, Place place, int element) const {
   }
 
   template <class Place>
-__device__ void write(const float (&grad_x)[Config::vector], Data gated, Place place) const {
+  __device__ void write(const float (&grad_x)[Config::vector], Data gated, Place place) const {
     place.template store<Config::streaming>(Data::pack(grad_x), arguments.grad_x);
     if (arguments.grad_residual) {
       place.template store<Config::streaming>(gated, arguments.grad_residual);
@@ -424,8 +453,8 @@ struct Untiled : Config {
   static constexpr Stage stage = Stage::finish;
   static constexpr Activation activation = Activation::none;
   static constexpr Slope slope = Slope::input;
-  static constexpr bool planar = true, unfolded = false, has_prologue = false;
-  static constexpr int vector = Config::values_per_position, columns = 1;
+  static constexpr bool planar = true, cyclic = false, unfolded = false, has_prologue = false;
+  static constexpr int vector = Config::values_per_position, columns = 1, lanes = 1;
 };
 
 template <class Config, class Pass>

@@ -55,11 +55,18 @@ def _bytes_per_step(problem: NormProblem, view: View, tile: Tile) -> int:
     return _threads(tile) * view.vector_bytes * _streams(problem)
 
 
+def _bundle(problem: NormProblem, view: View) -> int:
+    """How many of a thread's channels share their statistics."""
+    return math.gcd(view.group, view.channels_per_column) if problem.direction == "forward" else 1
+
+
 def _table_bytes(problem: NormProblem, view: View, tile: Tile) -> int:
     """An upper bound on the shared memory that the kernel declares."""
     width = tile.columns * view.channels_per_column
     rows = _threads(tile) // 32 if tile.columns <= 32 else tile.lanes
-    merging = 512 if view.planar else rows * (8 * width + 4 * tile.columns + 8)
+    merging = (
+        512 if view.planar else rows * (8 * width // _bundle(problem, view) + 4 * tile.columns + 8)
+    )
     tables = (24 + 8 * _streams(problem)) * width + 512 + merging
     return 2 * tables if problem.prologue else tables
 
@@ -69,7 +76,15 @@ def _spare_registers(problem: NormProblem, view: View, threads: int, vectors: in
     limit = min(_REGISTERS // round_up(threads, 128) // 8 * 8, 255)
     per_channel = 3 if problem.direction == "forward" else 5
     state = per_channel * view.channels_per_column
-    others = 8 * vectors // _streams(problem) * (problem.residual and problem.slope != "mask" or problem.residual and problem.direction == "forward")
+    others = (
+        8
+        * vectors
+        // _streams(problem)
+        * (
+            (problem.residual and problem.slope != "mask")
+            or (problem.residual and problem.direction == "forward")
+        )
+    )
     return limit - 32 - state - 4 * vectors - view.vector - others - 12 * bool(view.plane)
 
 
@@ -77,15 +92,18 @@ def _fused(problem: NormProblem, view: View, device: Device, form: Form) -> Iter
     """Teams that are large enough to keep a whole slab on chip, then as many teams as slabs."""
     resident, unroll = form.resident, max(form.vectors // _streams(problem), 1)
     tile = schedule.tile_of(view, form.threads, form.row_bytes, whole_groups=True)
-    if tile is None or (tables := _table_bytes(problem, view, tile)) > _MAX_STATIC_SHARED_BYTES:
+    if tile is None:
         return
+    tables = _table_bytes(problem, view, tile)
     batch_bytes = unroll * _bytes_per_step(problem, view, tile)
-    slots = (device.shared_bytes // resident - _RESERVED_SHARED_BYTES - tables) // batch_bytes
     stages = min(power_of_two_below(max(form.flight // resident * 5 // 4 // batch_bytes, 2)), 16)
+    if problem.slope == "mask" and problem.direction == "backward":
+        tables += 4 * stages * unroll * _threads(tile)
+    slots = (device.shared_bytes // resident - _RESERVED_SHARED_BYTES - tables) // batch_bytes
     vectors = unroll * _streams(problem)
     spare = _spare_registers(problem, view, _threads(tile) * resident, vectors) // (4 * vectors)
     holdable = spare if form.holds and view.vector_bytes == 16 and not problem.prologue else 0
-    if slots < stages or (form.holds and holdable < 1):
+    if slots < stages or tables > _MAX_STATIC_SHARED_BYTES or (form.holds and holdable < 1):
         return
     blocks, slabs = device.multiprocessors * resident, tile.slabs(view)
     fitting = divide_up(tile.steps(view), (slots + holdable) * unroll)

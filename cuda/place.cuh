@@ -3,6 +3,16 @@
 
 #include "vector.cuh"
 
+// Starts to copy the aligned word that has this byte, but nothing past the end of the `bytes`.
+template <class Offset>
+__device__ void fetch_word(unsigned& word, const unsigned char* base, Offset byte, Offset bytes) {
+  const Offset first = byte & ~Offset(3);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
+                   unsigned(__cvta_generic_to_shared(&word))),
+               "l"(base + first), "r"(unsigned(min(bytes - first, Offset(4))))
+               : "memory");
+}
+
 // An aligned vector, counted from the start of the tensor.
 template <class Data, class Offset>
 struct WholePlace {
@@ -30,6 +40,11 @@ struct WholePlace {
   __device__ Offset byte() const { return vector >> log2_of(per_byte); }
   __device__ unsigned load_bits(const unsigned char* mask) const { return mask[byte()]; }
   __device__ int first_bit() const { return (vector & per_byte - 1) * Data::length; }
+  // The same by way of a word in shared memory.
+  __device__ void fetch_bits(unsigned& word, const unsigned char* mask, Offset bytes) const {
+    fetch_word(word, mask, byte(), bytes);
+  }
+  __device__ unsigned bits_in(unsigned word) const { return word >> (byte() & 3) * 8; }
 };
 
 // A vector of a plane that starts anywhere. The plane is rotated to begin at its first aligned
@@ -80,7 +95,6 @@ struct RaggedPlace {
   }
   __device__ void prefetch(const Element* tensor) const { prefetch_to_l2(tensor + at(0)); }
 
-  __device__ Offset byte() const { return at(0) >> 3; }
   __device__ unsigned load_bits(const unsigned char* mask) const {
     if (is_whole()) return mask[first >> 3];
     unsigned bits = 0;
@@ -91,4 +105,11 @@ struct RaggedPlace {
     return bits << first_bit();
   }
   __device__ int first_bit() const { return first & 7; }
+  __device__ void fetch_bits(unsigned& word, const unsigned char* mask, Offset bytes) const {
+    if (is_whole()) return fetch_word(word, mask, first >> 3, bytes);
+    word = load_bits(mask);
+  }
+  __device__ unsigned bits_in(unsigned word) const {
+    return is_whole() ? word >> (first & 24) : word;
+  }
 };

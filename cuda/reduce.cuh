@@ -115,7 +115,8 @@ __device__ Partial merge_neighbours(Partial partial) {
 
 // For each of `items` items, `helpers` neighbouring threads merge load(item, 0..count). Each then
 // calls emit(item, total, helper). If it `polls`, it loads a batch until none of it is `unwritten`.
-template <int threads, int helpers, int in_flight, bool polls = false, class Index, class Load, class Emit>
+template <int threads, int helpers, int in_flight, bool polls = false, class Index, class Load,
+          class Emit>
 __device__ void merge_items(int items, Index count, Load load, Emit emit) {
   using Partial = decltype(load(0, count));
   const int helper = threadIdx.x % helpers;
@@ -126,15 +127,15 @@ __device__ void merge_items(int items, Index count, Load load, Emit emit) {
 #pragma unroll 1
     for (Index start = item < items ? helper : count; start < count; start += helpers * in_flight) {
       Partial batch[in_flight];
-bool waiting;
-do {
-waiting = false;
+      bool waiting;
+      do {
+        waiting = false;
 #pragma unroll
-      for (int i = 0; i < in_flight; ++i) {
-        batch[i] = start + i * helpers < count ? load(item, start + i * helpers) : Partial{};
-        if constexpr (polls) waiting |= __float_as_uint(batch[i].pair().y) == unwritten;
-      }
-} while (waiting);
+        for (int i = 0; i < in_flight; ++i) {
+          batch[i] = start + i * helpers < count ? load(item, start + i * helpers) : Partial{};
+          if constexpr (polls) waiting |= __float_as_uint(batch[i].pair().y) == unwritten;
+        }
+      } while (waiting);
 #pragma unroll
       for (int half = in_flight / 2; half; half /= 2) {
 #pragma unroll

@@ -89,9 +89,9 @@ class Plan : public Runner {
         const auto [source, number] = launch.arguments[i];
         values[i] = number;
         if (source == Source::operand) {
-if (number >= operand_count) throw std::out_of_range("an operand is missing");
-values[i] = operands[number];
-}
+          if (number >= operand_count) throw std::out_of_range("an operand is missing");
+          values[i] = operands[number];
+        }
         if (source == Source::scalar) std::memcpy(&values[i], &scalars.at(number), sizeof(float));
         if (source == Source::workspace) values[i] += workspace;
         pointers[i] = &values[i];
@@ -130,7 +130,8 @@ class Product : public Runner {
   void run(const uint64_t* operands, size_t count, const std::vector<float>&, uint64_t workspace,
            uint64_t stream) override {
     if (count != 5) throw std::invalid_argument("a product has five operands");
-    gemm_->run(rank_, {operands[1], operands[0], operands[2], operands[3], operands[4]}, workspace, stream);
+    gemm_->run(rank_, {operands[1], operands[0], operands[2], operands[3], operands[4]}, workspace,
+               stream);
   }
 
  private:
@@ -161,10 +162,13 @@ PYBIND11_MODULE(hybridops_runtime, module) {
   module.def("cublas_version", &cublas_version);
   // A launch blocks while the stream's queue is full; other Python threads go on meanwhile.
   py::class_<Runner, std::shared_ptr<Runner>>(module, "Runner", py::module_local())
-      .def("run", [](Runner& runner, const std::vector<uint64_t>& operands, const std::vector<float>& scalars,
-              uint64_t workspace, uint64_t stream) {
+      .def(
+          "run",
+          [](Runner& runner, const std::vector<uint64_t>& operands,
+             const std::vector<float>& scalars, uint64_t workspace, uint64_t stream) {
             runner.run(operands.data(), operands.size(), scalars, workspace, stream);
-          }, py::call_guard<py::gil_scoped_release>());
+          },
+          py::call_guard<py::gil_scoped_release>());
   py::class_<Plan, Runner, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init<std::vector<Launch>, size_t>());
   py::class_<Product, Runner, std::shared_ptr<Product>>(module, "Product")

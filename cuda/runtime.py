@@ -21,7 +21,7 @@ from hybridops._plan import BackendError
 
 _SOURCES = [path for each in ("*.cpp", "*.h") for path in Path(__file__).parent.glob(each)]
 _NAME = "hybridops_runtime"
-_STANDARD = 17 if torch.__version__ < (2, 12) else 20  # that of torch's headers
+_STANDARD = 17 if torch.__version__ < "2.12" else 20  # that of torch's headers
 _FLAGS = (f"-std=c++{_STANDARD}", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-w")
 # Torch has loaded these, so they are found again without a path.
 _LIBRARIES = ("-ltorch_python", "-ltorch_cpu", "-lc10", "-ldl")

@@ -31,10 +31,13 @@ class Signature {
     const auto keys = c10::impl::tls_local_dispatch_key_set();
     if (!c10::default_included_set.isSupersetOf(keys.included_)) return false;
     if (torch::autograd::ForwardADLevel::try_get_by_idx(0)) return false;
+    if (keys.excluded_.has(c10::DispatchKey::Python)) return false;  // the recorder would be blind
     const at::Context& context = at::globalContext();
-    put(keys.included_.raw_repr(), keys.excluded_.raw_repr(), c10::GradMode::is_enabled(),
-        at::autocast::get_autocast_dtype(at::kCUDA), at::autocast::get_autocast_dtype(at::kCPU),
-        context.deterministicAlgorithms(),
+    const auto telling =
+        c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+    put(keys.included_.raw_repr(), (keys.excluded_ & telling).raw_repr(),
+        c10::GradMode::is_enabled(), at::autocast::get_autocast_dtype(at::kCUDA),
+        at::autocast::get_autocast_dtype(at::kCPU), context.deterministicAlgorithms(),
         context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL),
         context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV));
     return true;
@@ -50,9 +53,9 @@ class Signature {
   bool add(const at::Tensor& tensor) {
     if (tensor.defined()) {
       using Key = c10::DispatchKey;
-      constexpr c10::DispatchKeySet plain{Key::CPU,          Key::CUDA,        Key::AutogradCPU,
-                                          Key::AutogradCUDA, Key::AutocastCPU, Key::AutocastCUDA,
-                                          Key::ADInplaceOrView};
+      constexpr c10::DispatchKeySet plain{
+          Key::CPU,         Key::CUDA,         Key::AutogradCPU,    Key::AutogradCUDA,
+          Key::AutocastCPU, Key::AutocastCUDA, Key::ADInplaceOrView};
       if (!plain.isSupersetOf(tensor.key_set())) return false;
       uint32_t twin = 0;
       while (twin < tensors.size() && !tensors[twin].is_same(tensor)) ++twin;

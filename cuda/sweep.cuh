@@ -26,8 +26,9 @@ struct Extents {
   Index slabs;      // of all domains
   Index part;       // positions for each member of a team
   Index team;
-  Index group_size;  // in channels
-  Index plane;  // ragged: the elements of a run
+  Index group_size;     // in channels
+  Index plane;          // ragged: the elements of a run
+  Index inverse_run;    // (2^32 - 1) / run
   float2* partials;     // [channel][member]
   const float* counts;  // [member]: how many values a partial has, where positions do not tell
 };
@@ -38,16 +39,24 @@ __device__ Index size_of_group(const Extents<Index>& extents) {
   return Config::group ? Config::group : extents.group_size;
 }
 
-// The positions that member `member` reduces.
-template <class Index>
+// The positions that member `member` reduces. In a `cyclic` team, the members take a step each in
+// turn, so that the whole team moves through memory together. Otherwise a part is one stretch.
+template <class Config, class Index>
 __device__ Index share_of(const Extents<Index>& extents, Index member) {
+  if constexpr (Config::cyclic) {
+    const Index cycle = extents.team * Config::lanes, first = member * Config::lanes;
+    const Index rest = extents.positions % cycle;
+    return extents.positions / cycle * Config::lanes +
+           min(rest - min(rest, first), Index(Config::lanes));
+  }
   return min(extents.part, extents.positions - member * extents.part);
 }
 
 // How many values of one channel those are.
-template <int values_per_position, class Index>
+template <class Config, class Index>
 __device__ float values_of(const Extents<Index>& extents, Index member) {
-  const Index share = share_of(extents, member), first = member * extents.part;
+  constexpr int values_per_position = Config::planar ? Config::vector : 1;
+  const Index share = share_of<Config>(extents, member), first = member * extents.part;
   if (!extents.plane) return share * values_per_position;
   const Index runs_ended = (first + share) / extents.run - first / extents.run;
   return share * values_per_position -
@@ -56,7 +65,7 @@ __device__ float values_of(const Extents<Index>& extents, Index member) {
 
 template <class Config, class Index>
 __device__ int batches_of(const Extents<Index>& extents, Index member) {
-  return (share_of(extents, member) - 1) / (Config::lanes * Config::unroll) + 1;
+  return (share_of<Config>(extents, member) - 1) / (Config::lanes * Config::unroll) + 1;
 }
 
 template <class Config>
@@ -100,10 +109,11 @@ struct Walk {
     const Index channel = (slab - domain * slabs_per_domain) * Shape::width;
     first_channel = domain * extents.channels + channel;
     width = min(Index(Shape::width), extents.channels - channel);
-    first_position = member * extents.part + Shape::lane();
+    first_position = member * (Config::cyclic ? Config::lanes : extents.part) + Shape::lane();
     if (slab < extents.slabs && Shape::column() * Shape::channels_per_thread < width &&
         Shape::lane() < Config::lanes) {
-      steps = (share_of(extents, member) + Config::lanes - 1 - Shape::lane()) / Config::lanes;
+      steps =
+          (share_of<Config>(extents, member) + Config::lanes - 1 - Shape::lane()) / Config::lanes;
     }
     if constexpr (Config::ragged) {
       origin = (channel + Shape::column()) * extents.plane;
@@ -115,26 +125,35 @@ struct Walk {
     }
   }
 
+  // A multiplication takes a fifth of the time of a division, and is at most 1 too small.
+  __device__ static Index run_of(const Extents<Index>& extents, Index position) {
+    if constexpr (sizeof(Index) == 8) return position / extents.run;
+    const Index rough = __umulhi(position, extents.inverse_run);
+    return rough + (position - rough * extents.run >= extents.run);
+  }
+
   __device__ auto place(const Extents<Index>& extents, int step) const {
     using Whole = WholePlace<Data, Offset>;
-    const Index position = first_position + Index(step) * Config::lanes;
+    const Index stride = Config::lanes * (Config::cyclic ? extents.team : 1);
+    const Index position = first_position + Index(step) * stride;
     if constexpr (Config::ragged) {
-      const Index run = Config::one_run ? 0 : position / extents.run;
+      const Index run = Config::one_run ? 0 : run_of(extents, position);
       return RaggedPlace<Data, Offset>(origin + run * (extents.channels * extents.plane),
                                        extents.plane, position - run * extents.run);
     } else if constexpr (!Config::planar) {
-      return Whole{Offset(origin + Index(step) * (extents.channels / Config::vector * Config::lanes))};
+      return Whole{Offset(origin + Index(step) * (extents.channels / Config::vector * stride))};
     } else if constexpr (Config::one_run) {
-      return Whole{Offset(origin) + Offset(step) * Config::lanes};
+      return Whole{Offset(origin) + Offset(step) * Offset(stride)};
     } else {
-      const Index skipped = position / extents.run * ((extents.channels - 1) * extents.run);
+      const Index skipped = run_of(extents, position) * ((extents.channels - 1) * extents.run);
       return Whole{Offset(origin + position + skipped)};
     }
   }
 };
 
-// Merges the threads' partial_of(own), and calls emit(slot, partial) for `width` channels.
-template <class Config, class PartialOf, class Emit>
+// Merges the threads' partial_of(own), and calls emit(slot, partial) for `width` channels. Where a
+// `bundle` of neighbouring channels has one partial, all three count bundles.
+template <class Config, int bundle = 1, class PartialOf, class Emit>
 __device__ void merge_block(int width, PartialOf partial_of, Emit emit) {
   using Shape = Tile<Config>;
   if constexpr (Config::planar) {
@@ -144,12 +163,13 @@ __device__ void merge_block(int width, PartialOf partial_of, Emit emit) {
     // Where a warp spans a row or more, shuffles merge them first, and save shared memory.
     constexpr bool by_warp = Config::columns <= 32;
     constexpr int rows = by_warp ? Config::threads / 32 : Config::lanes;
-    __shared__ float2 pairs[rows][Shape::width + 1];  // the odd pitch spreads a column over banks
+    constexpr int owned = Config::vector / bundle, slots = Config::columns * owned;
+    __shared__ float2 pairs[rows][slots + 1];  // the odd pitch spreads a column over banks
     __shared__ float counts[rows][Config::columns];
     const int row = by_warp ? threadIdx.x / 32 : Shape::lane();
     const bool writes = by_warp ? threadIdx.x % 32 < Config::columns : row < rows;
 #pragma unroll
-    for (int own = 0; own < Config::vector; ++own) {
+    for (int own = 0; own < owned; ++own) {
       auto partial = partial_of(own);
       if constexpr (by_warp) partial = merge_in_warp<32, Config::columns>(partial);
       if (writes) pairs[row][own * Config::columns + Shape::column()] = partial.pair();
@@ -158,13 +178,15 @@ __device__ void merge_block(int width, PartialOf partial_of, Emit emit) {
       }
     }
     __syncthreads();
-    constexpr int helpers = at_most(32, floor_power_of_two(Config::threads / Shape::width));
-    constexpr int in_flight = at_most(4, floor_power_of_two(rows / helpers));
+    constexpr int helpers = at_most(at_most(32, floor_power_of_two(2 * rows - 1)),
+                                    floor_power_of_two(Config::threads / slots));
+    constexpr int in_flight =
+        at_most(4, floor_power_of_two(2 * ((rows + helpers - 1) / helpers) - 1));
     merge_items<Config::threads, helpers, in_flight>(
         width, rows,
         [&](int slot, int row) {
-          const int column = slot / Config::vector;
-          const int place = slot % Config::vector * Config::columns + column;
+          const int column = slot / owned;
+          const int place = slot % owned * Config::columns + column;
           return decltype(partial_of(0))::from(counts[row][column], pairs[row][place]);
         },
         [&](int slot, auto partial, int helper) {
@@ -190,8 +212,8 @@ struct Finish {
         [&](int group, Index i) {
           const Index member = Config::group == 1 ? i : i % team;
           const Index channel = Config::group == 1 ? 0 : i / team;
-          const float values = arguments.counts ? arguments.counts[member]
-                                   : values_of<Config::values_per_position>(arguments, member);
+          const float values =
+              arguments.counts ? arguments.counts[member] : values_of<Config>(arguments, member);
           const auto partial = Pass::Partial::from(values, partials[group * size * team + i]);
           return pass.contribution(group * size + channel, partial);
         },
@@ -201,10 +223,11 @@ struct Finish {
   }
 };
 
-// Narrow vectors have too little work each to bear a branch, so whole batches get their own code.
+// Whole batches get code of their own, without a branch for each step. Where many warps hide one
+// another's delays, only narrow vectors need that.
 template <class Config, class Body>
 __device__ void with_count(int count, Body body) {
-  if (Config::vector <= 2 && count >= Config::unroll) {
+  if ((Config::stage == Stage::fused || Config::vector <= 2) && count >= Config::unroll) {
     body(Config::unroll);
   } else {
     body(min(count, Config::unroll));
@@ -226,15 +249,30 @@ struct Seat {
   }
 };
 
-// Fills the block's table for a slab.
+// A thread's share of what the block must know of a slab's channels. It is loaded when this is
+// made, and nothing waits for that until it is entered in the block's table.
 template <class Config, class Pass>
-__device__ void describe_slab(Pass& pass, const Walk<Config>& walk, bool leader) {
-  pass.first_channel = walk.first_channel;
+class Description {
+  static constexpr int count = (Tile<Config>::width + Config::threads - 1) / Config::threads;
+  typename Pass::Facts facts[count];
+
+ public:
+  __device__ Description(const Pass& pass, const Walk<Config>& walk, bool leader) {
 #pragma unroll
-  for (int first = 0; first < Tile<Config>::width; first += Config::threads) {
-    if (first + threadIdx.x < walk.width) pass.describe(first + threadIdx.x, leader);
+    for (int i = 0; i < count; ++i) {
+      const int slot = i * Config::threads + threadIdx.x;
+      if (slot < walk.width) facts[i] = pass.look_up(walk.first_channel + slot, leader);
+    }
   }
-}
+
+  __device__ void enter(Pass& pass, const Walk<Config>& walk, bool leader) const {
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const int slot = i * Config::threads + threadIdx.x;
+      if (slot < walk.width) pass.describe(slot, facts[i], leader);
+    }
+  }
+};
 
 // Stage::reduce and Stage::apply.
 template <class Config, class Pass>
@@ -314,7 +352,8 @@ class Half {
     const Seat<Config> seat(arguments.team,
                             Config::planar ? 1 : (arguments.channels + width - 1) / width);
     const Walk<Config> walk(arguments, seat.slab, seat.member);
-    describe_slab(pass, walk, seat.member == 0);
+    pass.first_channel = walk.first_channel;
+    Description<Config, Pass>(pass, walk, seat.member == 0).enter(pass, walk, seat.member == 0);
     if constexpr (applying) {
       apply(pass, walk, seat.member);
     } else {

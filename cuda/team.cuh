@@ -13,8 +13,8 @@ enum class Meeting { none, cluster, mail };
 
 template <class Index>
 struct FusedExtents : Extents<Index> {
-  Index kept;   // the batches that a thread keeps in shared memory
-  Index ahead;  // the steps that it sends for, into L2, while its team meets
+  Index kept;    // the batches that a thread keeps in shared memory
+  Index ahead;   // the steps that it sends for, into L2, while its team meets
   float2* mail;  // [slab][group][member, or else the total]
 };
 
@@ -50,9 +50,10 @@ class GridBarrier {
 
 // A pair travels as one word, so that it is never seen half written.
 __device__ inline void post(float2* cell, float2 pair) {
-  asm volatile("{ .reg .b64 both; mov.b64 both, {%1, %2}; st.relaxed.gpu.b64 [%0], both; }" ::"l"(cell),
-               "f"(pair.x), "f"(pair.y)
-               : "memory");
+  asm volatile(
+      "{ .reg .b64 both; mov.b64 both, {%1, %2}; st.relaxed.gpu.b64 [%0], both; }" ::"l"(cell),
+      "f"(pair.x), "f"(pair.y)
+      : "memory");
 }
 
 __device__ inline float2 peek(const float2* cell) {
@@ -88,7 +89,7 @@ class Team {
   using Partial = typename Pass::Partial;
   static constexpr Meeting meeting = Config::meeting;
   static constexpr int threads = Config::threads, group = Config::group;
-  static constexpr int groups = Shape::width / group;
+  static constexpr int groups = Shape::width / group, bundles = group / Pass::bundle;
   // The threads that can be spared for each group.
   static constexpr int spare = at_most(32, floor_power_of_two(threads / groups));
 
@@ -98,7 +99,7 @@ class Team {
   GridBarrier cleared;
 
   __device__ static float2* of_channel() {
-    __shared__ float2 pairs[Shape::width];
+    __shared__ float2 pairs[groups * bundles];
     return pairs;
   }
   __device__ static float2* of_group() {
@@ -112,7 +113,7 @@ class Team {
   }
 
   __device__ Partial from(Index writer, float2 pair) const {
-    return Partial::from(values_of<Shape::values_per_position>(extents, writer) * group, pair);
+    return Partial::from(values_of<Config>(extents, writer) * group, pair);
   }
 
   template <int helpers>
@@ -123,7 +124,8 @@ class Team {
 
   __device__ void share(Index slab, int index, Partial partial) {
     if constexpr (meeting == Meeting::cluster) of_group()[index] = partial.pair();
-    if constexpr (meeting == Meeting::mail) post(cell(slab, index, member), written(partial.pair()));
+    if constexpr (meeting == Meeting::mail)
+      post(cell(slab, index, member), written(partial.pair()));
   }
 
   __device__ void read_cluster(int count) {
@@ -195,28 +197,28 @@ class Team {
   __device__ void meet(Index slab, int width, bool first_time, Meanwhile meanwhile) {
     constexpr bool alone = meeting == Meeting::none;
     // The clearing must come before the posting.
-    if constexpr (meeting == Meeting::mail && Config::planar && group == 1) __syncthreads();
-    merge_block<Config>(
-        width, [&](int own) { return pass.partial(own); },
+    if (meeting == Meeting::mail && Config::planar && bundles == 1 && first_time) __syncthreads();
+    merge_block<Config, Pass::bundle>(
+        width / Pass::bundle, [&](int own) { return pass.partial(own); },
         [&](int slot, Partial partial) {
           if constexpr (Pass::partials_outlive_kernel) {
             const Index channel = pass.first_channel + slot;
             extents.partials[channel * extents.team + member] = partial.pair();
           }
-          if constexpr (group > 1 || alone) {
+          if constexpr (bundles > 1 || alone) {
             of_channel()[slot] = partial.pair();
           } else {
             share(slab, slot, pass.contribution(slot, partial));
           }
         });
-    if constexpr (group > 1 || alone) {
+    if constexpr (bundles > 1 || alone) {
       constexpr int helpers = at_most(spare, floor_power_of_two(2 * group - 1));
-      const float values = values_of<Shape::values_per_position>(extents, member);
+      const float values = values_of<Config>(extents, member) * Pass::bundle;
       __syncthreads();
       merge_items<threads, helpers, 1>(
-          width / group, group,
+          width / group, bundles,
           [&](int index, int i) {
-            const int slot = index * group + i;
+            const int slot = index * bundles + i;
             return pass.contribution(slot, Partial::from(values, of_channel()[slot]));
           },
           [&](int index, Partial partial, int helper) {

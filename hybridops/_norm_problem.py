@@ -77,7 +77,7 @@ class NormProblem(NamedTuple):
 
         forward = self.direction == "forward"
         saved: Role = "output" if forward else "input"
-        mask = Operand(torch.uint8, divide_up(self.elements, 8), saved)
+        mask = Operand(torch.uint8, divide_up(self.elements, 8), saved, wide=True)
         statistics = Operand(torch.float32, 2 * self.statistics, saved)
         shared = {
             "x": full("input"),

@@ -65,6 +65,7 @@ class NormConfig(NamedTuple):
     ahead: int = 0
     relays: bool = False
     ragged: bool = False
+    cyclic: bool = False
 
     def __str__(self) -> str:
         tile = f"{self.columns}x{self.lanes}x{self.unroll}" + " ragged" * self.ragged
@@ -143,7 +144,11 @@ def is_streaming(device: Device, reread_bytes: float) -> bool:
 
 
 def split(
-    problem: NormProblem, device: Device, row_bytes: int = 512, batches: int = 1, ragged: bool = False
+    problem: NormProblem,
+    device: Device,
+    row_bytes: int = 512,
+    batches: int = 1,
+    ragged: bool = False,
 ) -> NormConfig:
     """The form that suits every problem. Its first launch fills the GPU with one wave of blocks."""
     view, (threads, resident, unroll) = view_of(problem, ragged), Shape(256, 2, 4)
@@ -153,7 +158,9 @@ def split(
     team = team_of(view, min(wave // tile.slabs(view), divide_up(tile.steps(view), unroll)))
     steps = min(batches * unroll, power_of_two_above(tile.steps(view)))
     streaming = not problem.frozen and is_streaming(device, problem.reduced_bytes)
-    return NormConfig(*tile, unroll, resident, team, apply_steps=steps, streaming=streaming, ragged=ragged)
+    return NormConfig(
+        *tile, unroll, resident, team, apply_steps=steps, streaming=streaming, ragged=ragged
+    )
 
 
 def frozen_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
@@ -200,6 +207,8 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             "channels": view.channels,
             "positions": view.positions,
             "run": view.run,
+            "inverse_run": (2**32 - 1) // view.run,
+            "mask_bytes": divide_up(problem.elements, 8),
             "slabs": tile.slabs(view),
             "part": part_of(view, team),
             "team": team,
@@ -218,6 +227,7 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             "one_run": view.run == view.positions,
             "unfolded": view != view_of(problem, config.ragged),
             "ragged": config.ragged,
+            "cyclic": config.cyclic,
             "vector": view.vector,
             "columns": tile.columns,
             "lanes": tile.lanes,

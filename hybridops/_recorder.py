@@ -160,7 +160,7 @@ class Recorder(TorchDispatchMode):
             layout = result.shape, result.stride(), result.dtype
             self._note(_Step("allocate", (*outputs, *layout), (), outputs, pure=True))
         # Ops such as `contiguous` may copy, or return their argument.
-        elif not (op.is_view and torch._C._is_alias_of(given[0], made[0])):
+        elif not (op.is_view and given[0].untyped_storage() is made[0].untyped_storage()):
             self._note(call)
         elif result is not given[0]:
             self._note_views(given[0], made, call)

@@ -80,8 +80,8 @@ def replayed(function: _Function) -> _Function:
         override = _settings.override()
         result = _library.table.replay(token, override, args, kwargs)
         if result is None:
-            described = _library.runtime.describe(token, override, args, kwargs)
-            return _library.run(*described, lambda: function(*args, **kwargs))
+            signature, tensors = _library.runtime.describe(token, override, args, kwargs)
+            return _library.run(signature, tensors, lambda: function(*args, **kwargs))
         return result
 
     # Dynamo counts recompilations for each code object, and tracebacks show its name.

@@ -123,8 +123,8 @@ def losses(x: Tensor, z: Tensor, kl: Tensor, decoder: Any) -> Sequence[Tensor]:
     return recon, -(recon + kl)
 
 
-def _layers(stack: Module, *kinds: type[Module]) -> list[Module] | None:
-    layers = list(stack._modules.values()) if is_plain(stack, Sequential) else []
+def _layers(stack: Module, *kinds: type[Module]) -> list[Any] | None:
+    layers: list[Any] = list(stack._modules.values()) if is_plain(stack, Sequential) else []
     return layers if len(layers) == len(kinds) and all(map(is_plain, layers, kinds)) else None
 
 

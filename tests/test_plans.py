@@ -1,7 +1,6 @@
 """What needs no GPU: plans are sound, both backends compile, and the host runtime builds."""
 
 import itertools
-import math
 import random
 import re
 import subprocess
@@ -13,15 +12,11 @@ import triton
 
 import test_pool
 from hybridops import _backends
-from hybridops._bernoulli_problem import BernoulliProblem
-from hybridops._depthwise_problem import DepthwiseProblem
-from hybridops._layout_problem import LayoutProblem
-from hybridops._norm_problem import NormProblem, view_of
+from hybridops._norm_problem import view_of
 from hybridops._norm_schedule import part_of
-from hybridops._pool_problem import PoolProblem, Window
-from hybridops._reparameterize_problem import ReparameterizeProblem
 from hybridops.cuda import runtime
 from parity import ACTIVATIONS, DTYPES, GPUS, run_python
+from problems import norm_problems, other_problems, pool_problems
 from test_norm import LARGE_CASES
 
 H100 = GPUS[1]
@@ -29,30 +24,6 @@ TRITON_TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 without_a_gpu = pytest.mark.skipif(
     torch.cuda.is_available(), reason="for machines without a GPU; here the kernels run"
 )
-
-
-def norm_problems(shape, dtype=torch.float32, layout=None, mode="train", **options):
-    activation, residual = options.get("activation"), options.get("residual", False)
-    groups = mode if isinstance(mode, int) else 0
-    masked = residual and activation in ("relu", "relu6", "leaky_relu")
-    sizes = shape[0], shape[1], math.prod(shape[2:]), groups, layout == "channels_last"
-    shared = *sizes, mode == "eval", dtype, torch.float32, torch.float32
-    running = None if groups else torch.float32
-    slope = "mask" if masked else "input"
-    yield NormProblem("forward", *shared, running, activation, residual, slope)
-    slope = "input_and_residual" if residual and activation and not masked else slope
-    yield NormProblem("backward", *shared, None, activation, residual, slope)
-
-
-def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):
-    square = Window(*(each for each in window for _ in range(2)))
-    shared = *shape, layout == "channels_last", dtype, square, mode == "eval"
-    groups, activation = more.get("groups", 0), more.get("activation")
-    forward = PoolProblem("forward", *shared, torch.float32, activation, activates=not groups)
-    yield from (forward, PoolProblem("backward", *shared))
-    if groups:
-        for each in norm_problems((*shape[:2], *forward.pooled), dtype, layout, groups):
-            yield each._replace(prologue=activation or "none")
 
 
 def random_problems(count):
@@ -141,21 +112,7 @@ def representative_kernels(backend, device):
     problems += norm_problems((5, 3, 7), torch.float16, residual=True, activation="relu6")
     for shape, options in test_pool.LARGE_CASES:
         problems += pool_problems(shape, **options)
-    for direction, rows, width in itertools.product(
-        ("forward", "backward"), (False, True), (4, 70)
-    ):
-        sizes, dtypes = (8, 64, 999, rows, width, 2, 3, 3), [torch.bfloat16] * 4
-        problems.append(DepthwiseProblem(direction, *sizes, *dtypes, "silu"))
-    for direction in ("forward", "backward"):
-        backward, dtypes = direction == "backward", (torch.bfloat16, torch.bfloat16, torch.float32)
-        problems.append(
-            BernoulliProblem(direction, 2, 99_999, *dtypes[1:], (True, True), (backward,) * 2)
-        )
-        sizes = 9, 4096, 4096, 8192, 16
-        problems.append(
-            ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)
-        )
-    problems += [LayoutProblem(4, 64, 289, torch.bfloat16)]
+    problems += other_problems()
     problems += pool_problems((2, 6, 40, 40), window=(17, 3, 2), activation="silu")
     for activation, dtype in zip(ACTIVATIONS, itertools.cycle(DTYPES), strict=False):
         problems += norm_problems((8, 8, 64), dtype, mode="eval", activation=activation)

@@ -228,7 +228,11 @@ def offloaded(*tensors):
 
 @pytest.mark.parametrize(
     "function",
-    [partial(checkpoint, norm, use_reentrant=False), partial(checkpoint, norm, use_reentrant=True), offloaded],
+    [
+        partial(checkpoint, norm, use_reentrant=False),
+        partial(checkpoint, norm, use_reentrant=True),
+        offloaded,
+    ],
     ids=["checkpoint", "reentrant", "offloaded"],
 )
 def test_saved_tensor_hooks(slow_calls, function):

@@ -32,7 +32,8 @@ from hybridops.tune import (
 )
 from norm_cases import check_case
 from parity import DEVICE, GPUS, assert_values, run_python, sample, tensor
-from test_plans import norm_problems, offered
+from problems import norm_problems
+from test_plans import offered
 
 H100 = GPUS[1]
 INDEX = 0 if DEVICE == "cuda" else -1
