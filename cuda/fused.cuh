@@ -49,7 +49,8 @@ class Fused {
 
   // The batch's vectors lie `Config::threads` apart.
   __device__ Data* slots_of(int batch) const {
-    extern __shared__ uint4 slots[];
+    // A fetch that straddles lines of shared memory asks L2 for some sectors twice.
+    alignas(128) extern __shared__ uint4 slots[];
     const int slot = batch < pinned ? batch : pinned + unsigned(batch - pinned) % stages;
     return reinterpret_cast<Data*>(slots) + slot * (per_batch * Config::threads) + threadIdx.x;
   }
@@ -112,7 +113,7 @@ class Fused {
         place.fetch(within(slots, i, stream), pass.source(stream));
       }
       if constexpr (Pass::reads_mask)
-        place.fetch_bits(mask_word(batch, i), arguments.mask, arguments.mask_bytes);
+        place.fetch_byte(mask_word(batch, i), arguments.mask, arguments.elements);
       if constexpr (!applying) pass.template prefetch_rest<false>(place);
     });
   }
@@ -140,7 +141,7 @@ class Fused {
     for (int i = 0; i < unroll; ++i) {
       items[i] = coming[i];
       if constexpr (Pass::reads_mask) {
-        items[i].bits = walk.place(arguments, batch * unroll + i).bits_in(mask_word(batch, i));
+        items[i].bits = walk.place(arguments, batch * unroll + i).byte_in(mask_word(batch, i));
       }
 #pragma unroll
       for (int stream = 0; stream < streams; ++stream) {
@@ -216,6 +217,8 @@ class Fused {
 
   // Memory would otherwise idle while the team meets.
   __device__ void look_ahead(const Way& walk, Index next_slab, Index member) const {
+    // The block's own post must not queue behind all this.
+    if constexpr (Config::takes_turns) __syncthreads();
 #pragma unroll 1
     for (int batch = batches - 1; batch >= batches - stages; --batch) prefetch_rest(walk, batch);
     if constexpr (Config::takes_turns) {
@@ -243,9 +246,10 @@ class Fused {
     for (Index slab = first_slab;; slab += teams) {
       const Way walk(arguments, slab, member);
       // These few loads would be slow behind the fetches.
-      const Description<Config, Pass> description(pass, walk, member == 0);
+      const Description<Config, Pass> description(pass, walk);
+      if (slab == first_slab) team.clear_mail(first_slab, teams);
       start_fetching(walk);
-      if (slab == first_slab) team.open(first_slab, teams);
+      if (slab == first_slab) team.await_clearing();
       const auto describe = [&] {
         if (slab != first_slab) __syncthreads();
         description.enter(pass, walk, member == 0);
@@ -254,8 +258,7 @@ class Fused {
       if constexpr (Pass::reduces_by_table) describe();
       reduce(walk);
       if constexpr (!Pass::reduces_by_table) describe();
-      team.meet(slab, walk.width, slab == first_slab,
-                [&] { look_ahead(walk, slab + teams, member); });
+      team.meet(slab, walk.width, [&] { look_ahead(walk, slab + teams, member); });
       apply(walk);
       pass.end_apply(walk.width, member);
       if (!Config::takes_turns || slab + teams >= arguments.slabs) break;

@@ -28,9 +28,8 @@ struct NormArguments : FusedExtents<typename Config::Index> {
   const typename Config::Running *running_mean, *running_var;
   typename Config::Running *next_mean, *next_var;
   unsigned char* mask;  // one bit for each element, in memory order
-  Index mask_bytes;
-  float2* statistics;  // [group]: the mean, and the reciprocal of the standard deviation
-  float2* totals;      // [group]: backward's Sums
+  float2* statistics;   // [group]: the mean, and the reciprocal of the standard deviation
+  float2* totals;       // [group]: backward's Sums
 
   const float* shift;  // what the input lacks, and the running mean must have
   const float2* prologue_statistics;
@@ -70,9 +69,9 @@ struct Forward {
   using Partial = Moments;
   static constexpr int channels = Shape::channels_per_thread;
   static constexpr int streams = 1;
+  static constexpr bool fused = Config::stage == Stage::fused;
   // Neighbours in a vector that are always in one group share their moments.
-  static constexpr int bundle =
-      Config::stage == Stage::fused ? at_most(channels, Config::group & -Config::group) : 1;
+  static constexpr int bundle = fused ? at_most(channels, Config::group & -Config::group) : 1;
   static constexpr bool reduces_by_table = Config::has_prologue, reads_mask = false;
   // A kept value passes the prologue once, if putting it back loses no digits.
   static constexpr bool rewrites_last_stream =
@@ -82,8 +81,12 @@ struct Forward {
   struct Item {
     Data data[streams], residual;
   };
+  struct RunningPair {
+    typename Config::Running mean, var;
+  };
   struct alignas(16) Table {
     float weight[Shape::width], bias[Shape::width], mean[Shape::width], rstd[Shape::width];
+    RunningPair running[fused && !Config::per_sample ? Shape::width : 1];
     typename Prologue<Config>::Table prologue;
   };
 
@@ -96,15 +99,20 @@ struct Forward {
 
   __device__ auto source(int) const { return arguments.x; }
 
-  using Facts = typename Arguments::Affine;
+  struct Facts {
+    typename Arguments::Affine affine;
+    RunningPair running;
+  };
 
-  __device__ Facts look_up(Index channel, bool leader) const {
-    if (Config::stage == Stage::fused && leader && arguments.running_mean) {
-      // The block will wait for `record`, which reads these.
-      prefetch_to_l2(arguments.running_mean + arguments.group_of(channel));
-      prefetch_to_l2(arguments.running_var + arguments.group_of(channel));
-    }
-    return arguments.affine_of(channel);
+  __device__ RunningPair running_of(Index group) const {
+    return {arguments.running_mean[group], arguments.running_var[group]};
+  }
+
+  // A fused block waits for `record`, which therefore must not wait for memory.
+  __device__ Facts look_up(Index channel) const {
+    const bool tracks = fused && arguments.running_mean;
+    return {arguments.affine_of(channel),
+            tracks ? running_of(arguments.group_of(channel)) : RunningPair{}};
   }
 
   __device__ void describe(int slot, Facts facts, bool leader) {
@@ -126,8 +134,9 @@ struct Forward {
       table->mean[slot] = known.x;
       table->rstd[slot] = known.y;
     }
-    table->weight[slot] = widen(facts.weight);
-    table->bias[slot] = widen(facts.bias);
+    table->weight[slot] = widen(facts.affine.weight);
+    table->bias[slot] = widen(facts.affine.bias);
+    if (fused && arguments.running_mean) table->running[slot] = facts.running;
   }
 
   // Whether a vector that was `reduced` and kept needs more than its streams to be applied.
@@ -151,6 +160,22 @@ struct Forward {
     moments.clear();
   }
 
+  // Any of a bundle's own values will do.
+  template <class Place>
+  __device__ void seed(const float (&values)[Config::vector], Place place) {
+    if constexpr (Config::ragged) {
+      const float lowest = -3.4028235e38f;
+      float highest = lowest;
+#pragma unroll
+      for (int i = 0; i < Config::vector; ++i)
+        highest = fmaxf(highest, place.has(i) ? values[i] : lowest);
+      if (place.count()) moments.seed(0, highest);
+    } else {
+#pragma unroll
+      for (int own = 0; own < channels; own += bundle) moments.seed(own / bundle, values[own]);
+    }
+  }
+
   template <int unroll, class Locate, class PutBack>
   __device__ void accumulate(const Item (&items)[unroll], int valid, Locate place,
                              PutBack put_back) {
@@ -163,9 +188,12 @@ struct Forward {
       for (int element = 0; element < Config::vector; ++element) {
         const int own = Shape::channel_of(element);
         values[element] = prologue.forward(items[i].data[0][element], own);
-        if (i == 0 && element == own && own % bundle == 0)
-          moments.seed(own / bundle, values[element]);
-        if (place(i).has(element)) moments.add(own / bundle, values[element]);
+      }
+      if (i == 0) seed(values, place(i));
+#pragma unroll
+      for (int element = 0; element < Config::vector; ++element) {
+        if (place(i).has(element))
+          moments.add(Shape::channel_of(element) / bundle, values[element]);
       }
       values_added += Config::planar ? place(i).count() : bundle;
       put_back(i, Data::pack(values));
@@ -193,10 +221,11 @@ struct Forward {
       return narrow<typename Config::Running>((1.f - arguments.momentum) * widen(old) +
                                               arguments.momentum * fresh);
     };
-    const auto old_mean = arguments.running_mean[group], old_var = arguments.running_var[group];
+    const RunningPair old =
+        fused ? table->running[group * Config::group - first_channel] : running_of(group);
     arguments.next_mean[group] =
-        blend(old_mean, total.mean + (arguments.shift ? arguments.shift[group] : 0.f));
-    arguments.next_var[group] = blend(old_var, total.squares / (float(arguments.values) - 1.f));
+        blend(old.mean, total.mean + (arguments.shift ? arguments.shift[group] : 0.f));
+    arguments.next_var[group] = blend(old.var, total.squares / (float(arguments.values) - 1.f));
   }
 
   __device__ void end_apply(int, Index) {}
@@ -281,7 +310,7 @@ struct Backward {
     float2 known;
   };
 
-  __device__ Facts look_up(Index channel, bool) const {
+  __device__ Facts look_up(Index channel) const {
     const Index group = arguments.group_of(channel);
     return {arguments.affine_of(channel),
             arguments.statistics ? arguments.statistics[group] : float2{0.f, 1.f}};
@@ -304,7 +333,7 @@ struct Backward {
   __device__ void load_rest(Item& item, Place place) const {
     // The fused form fetches the mask along with the streams.
     if constexpr (reads_mask && Config::stage != Stage::fused) {
-      item.bits = place.load_bits(arguments.mask);
+      item.bits = arguments.mask[place.byte()];
     } else if constexpr (Config::slope == Slope::input_and_residual) {
       item.residual = place.template load<applying>(arguments.residual);
     }

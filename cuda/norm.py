@@ -67,7 +67,7 @@ def _table_bytes(problem: NormProblem, view: View, tile: Tile) -> int:
     merging = (
         512 if view.planar else rows * (8 * width // _bundle(problem, view) + 4 * tile.columns + 8)
     )
-    tables = (24 + 8 * _streams(problem)) * width + 512 + merging
+    tables = 40 * width + 640 + merging
     return 2 * tables if problem.prologue else tables
 
 

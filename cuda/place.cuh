@@ -3,25 +3,15 @@
 
 #include "vector.cuh"
 
-// Starts to copy the aligned word that has this byte, but nothing past the end of the `bytes`.
-template <class Offset>
-__device__ void fetch_word(unsigned& word, const unsigned char* base, Offset byte, Offset bytes) {
-  const Offset first = byte & ~Offset(3);
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
-                   unsigned(__cvta_generic_to_shared(&word))),
-               "l"(base + first), "r"(unsigned(min(bytes - first, Offset(4))))
-               : "memory");
-}
-
 // An aligned vector, counted from the start of the tensor.
 template <class Data, class Offset>
 struct WholePlace {
   using Element = typename Data::Element;
-  static constexpr int per_byte = 8 / Data::length;
+  static constexpr int size = Data::length, per_byte = 8 / size;
   Offset vector;
 
   __device__ static constexpr bool has(int) { return true; }
-  __device__ static constexpr int count() { return Data::length; }
+  __device__ static constexpr int count() { return size; }
 
   template <bool last_use>
   __device__ Data load(const Element* tensor) const {
@@ -36,80 +26,70 @@ struct WholePlace {
     prefetch_to_l2(reinterpret_cast<const Data*>(tensor) + vector);
   }
 
-  // A mask has one bit for each element. The vector's bits begin at `first_bit` of `load_bits`.
+  // A mask has one bit for each element. The vector's bits begin at `first_bit` of its `byte`.
   __device__ Offset byte() const { return vector >> log2_of(per_byte); }
-  __device__ unsigned load_bits(const unsigned char* mask) const { return mask[byte()]; }
-  __device__ int first_bit() const { return (vector & per_byte - 1) * Data::length; }
-  // The same by way of a word in shared memory.
-  __device__ void fetch_bits(unsigned& word, const unsigned char* mask, Offset bytes) const {
-    fetch_word(word, mask, byte(), bytes);
+  __device__ int first_bit() const { return (vector & per_byte - 1) * size; }
+
+  // That byte, by way of a word in shared memory. The mask may end inside its last word.
+  __device__ void fetch_byte(unsigned& word, const unsigned char* mask, Offset elements) const {
+    if ((byte() | 3) * 8 < elements) {
+      reinterpret_cast<Vector<float, 1>&>(word).fetch(reinterpret_cast<const float*>(mask),
+                                                      byte() >> 2);
+    } else {
+      word = unsigned(mask[byte()]) << (byte() & 3) * 8;
+    }
   }
-  __device__ unsigned bits_in(unsigned word) const { return word >> (byte() & 3) * 8; }
+  __device__ unsigned byte_in(unsigned word) const { return word >> (byte() & 3) * 8; }
 };
 
-// A vector of a plane that starts anywhere. The plane is rotated to begin at its first aligned
-// element, so all but its last two vectors are whole. Those wrap round to the elements before
-// that one, and move one element at a time.
+// An aligned vector of a plane that starts anywhere, so that it may have elements of another.
+//
+// The first positions of a plane's run are the vectors that are whole however the plane lies. The
+// last four, which no part divides, take the rest. So a part's number of values is the same in
+// every channel. Positions between the two are empty.
 template <class Data, class Offset>
-struct RaggedPlace {
-  using Element = typename Data::Element;
-  static constexpr int size = Data::length;
-  Offset first, plane;
-  int unwrapped, present;
+struct RaggedPlace : WholePlace<Data, Offset> {
+  using Whole = WholePlace<Data, Offset>;
+  using typename Whole::Element;
+  using Whole::size, Whole::vector;
+  static constexpr unsigned all = (1u << size) - 1;
+  unsigned present = all;  // one bit for each element
+  bool overhangs = false;  // the end of the tensor
 
-  __device__ RaggedPlace(Offset start, Offset plane, Offset vector) : plane(plane) {
-    const Offset head = -start & size - 1, rest = plane - vector * size;
-    first = start + head + vector * size;
-    unwrapped = min(rest - head, Offset(size));
-    present = min(rest, Offset(size));
+  __device__ RaggedPlace(Offset start, Offset position, Offset plane, Offset run, Offset elements) {
+    const Offset first = start >> log2_of(size), whole = (plane >> log2_of(size)) - 1;
+    vector = first + 1 + position;
+    if (position < whole) return;
+    const Offset edge = position - (run - 4);
+    vector = edge == 0 || edge == 1 ? first + 1 + whole + edge : first;
+    const Offset begin = max(start - vector * size, Offset(0));
+    const Offset end = min(start + plane - vector * size, Offset(size));
+    present = edge >= 0 && edge < 3 && end > 0 ? all >> size - end >> begin << begin : 0;
+    if (!present) vector = first;
+    overhangs = (vector + 1) * size > elements;
   }
 
-  __device__ bool has(int element) const { return element < present; }
-  __device__ int count() const { return present; }
-  __device__ bool is_whole() const { return unwrapped == size; }
-  __device__ Offset at(int element) const {
-    return first + element - (element < unwrapped ? 0 : plane);
-  }
+  __device__ bool has(int element) const { return present >> element & 1; }
+  __device__ int count() const { return __popc(present); }
 
-  __device__ Data gather(const Element* tensor) const {
-    float values[size];
-#pragma unroll
-    for (int i = 0; i < size; ++i) values[i] = has(i) ? widen(tensor[at(i)]) : 0.f;
-    return Data::pack(values);
-  }
   template <bool last_use>
   __device__ Data load(const Element* tensor) const {
-    return is_whole() ? Data::template load<last_use>(tensor + first, 0) : gather(tensor);
+    if (!overhangs) return Whole::template load<last_use>(tensor);
+    float values[size];
+#pragma unroll
+    for (int i = 0; i < size; ++i) values[i] = has(i) ? widen(tensor[vector * size + i]) : 0.f;
+    return Data::pack(values);
   }
   template <bool streaming>
   __device__ void store(Data data, Element* tensor) const {
-    if (is_whole()) return data.template store<streaming>(tensor + first, 0);
+    if (present == all) return Whole::template store<streaming>(data, tensor);
 #pragma unroll
     for (int i = 0; i < size; ++i) {
-      if (has(i)) tensor[at(i)] = narrow<Element>(data[i]);
+      if (has(i)) tensor[vector * size + i] = reinterpret_cast<const Element*>(&data)[i];
     }
   }
   __device__ void fetch(Data& slot, const Element* tensor) const {
-    if (is_whole()) return slot.fetch(tensor + first, 0);
-    slot = gather(tensor);
-  }
-  __device__ void prefetch(const Element* tensor) const { prefetch_to_l2(tensor + at(0)); }
-
-  __device__ unsigned load_bits(const unsigned char* mask) const {
-    if (is_whole()) return mask[first >> 3];
-    unsigned bits = 0;
-#pragma unroll
-    for (int i = 0; i < size; ++i) {
-      if (has(i)) bits |= (mask[at(i) >> 3] >> (at(i) & 7) & 1) << i;
-    }
-    return bits << first_bit();
-  }
-  __device__ int first_bit() const { return first & 7; }
-  __device__ void fetch_bits(unsigned& word, const unsigned char* mask, Offset bytes) const {
-    if (is_whole()) return fetch_word(word, mask, first >> 3, bytes);
-    word = load_bits(mask);
-  }
-  __device__ unsigned bits_in(unsigned word) const {
-    return is_whole() ? word >> (first & 24) : word;
+    if (!overhangs) return Whole::fetch(slot, tensor);
+    slot = load<false>(tensor);
   }
 };

@@ -28,6 +28,7 @@ struct Extents {
   Index team;
   Index group_size;     // in channels
   Index plane;          // ragged: the elements of a run
+  Index elements;       // of the tensor
   Index inverse_run;    // (2^32 - 1) / run
   float2* partials;     // [channel][member]
   const float* counts;  // [member]: how many values a partial has, where positions do not tell
@@ -58,9 +59,11 @@ __device__ float values_of(const Extents<Index>& extents, Index member) {
   constexpr int values_per_position = Config::planar ? Config::vector : 1;
   const Index share = share_of<Config>(extents, member), first = member * extents.part;
   if (!extents.plane) return share * values_per_position;
-  const Index runs_ended = (first + share) / extents.run - first / extents.run;
-  return share * values_per_position -
-         runs_ended * (extents.run * values_per_position - extents.plane);
+  const auto values_before = [&](Index position) {
+    const Index whole = min(position % extents.run, extents.plane / values_per_position - 1);
+    return position / extents.run * extents.plane + whole * values_per_position;
+  };
+  return values_before(first + share) - values_before(first);
 }
 
 template <class Config, class Index>
@@ -139,7 +142,8 @@ struct Walk {
     if constexpr (Config::ragged) {
       const Index run = Config::one_run ? 0 : run_of(extents, position);
       return RaggedPlace<Data, Offset>(origin + run * (extents.channels * extents.plane),
-                                       extents.plane, position - run * extents.run);
+                                       position - run * extents.run, extents.plane, extents.run,
+                                       extents.elements);
     } else if constexpr (!Config::planar) {
       return Whole{Offset(origin + Index(step) * (extents.channels / Config::vector * stride))};
     } else if constexpr (Config::one_run) {
@@ -257,11 +261,11 @@ class Description {
   typename Pass::Facts facts[count];
 
  public:
-  __device__ Description(const Pass& pass, const Walk<Config>& walk, bool leader) {
+  __device__ Description(const Pass& pass, const Walk<Config>& walk) {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       const int slot = i * Config::threads + threadIdx.x;
-      if (slot < walk.width) facts[i] = pass.look_up(walk.first_channel + slot, leader);
+      if (slot < walk.width) facts[i] = pass.look_up(walk.first_channel + slot);
     }
   }
 
@@ -353,7 +357,7 @@ class Half {
                             Config::planar ? 1 : (arguments.channels + width - 1) / width);
     const Walk<Config> walk(arguments, seat.slab, seat.member);
     pass.first_channel = walk.first_channel;
-    Description<Config, Pass>(pass, walk, seat.member == 0).enter(pass, walk, seat.member == 0);
+    Description<Config, Pass>(pass, walk).enter(pass, walk, seat.member == 0);
     if constexpr (applying) {
       apply(pass, walk, seat.member);
     } else {

@@ -172,7 +172,7 @@ class Team {
   __device__ Team(Pass& pass, Index member) : pass(pass), extents(pass.arguments), member(member) {}
 
   // One warp clears the cells that this block will write, for all of its slabs.
-  __device__ void open(Index first_slab, Index teams) {
+  __device__ void clear_mail(Index first_slab, Index teams) {
     if constexpr (meeting == Meeting::mail) {
       if (threadIdx.x < threads - 32) return;
       const float2 blank{__uint_as_float(unwritten), __uint_as_float(unwritten)};
@@ -192,12 +192,20 @@ class Team {
     }
   }
 
+  // No cell may be read before its owner has cleared it.
+  __device__ void await_clearing() const {
+    if constexpr (meeting == Meeting::mail) {
+      if (is_doorman()) cleared.wait();
+      __syncwarp();
+    }
+  }
+
   // From the threads' partials to the totals in the Pass's table. `meanwhile` runs before any wait.
   template <class Meanwhile>
-  __device__ void meet(Index slab, int width, bool first_time, Meanwhile meanwhile) {
+  __device__ void meet(Index slab, int width, Meanwhile meanwhile) {
     constexpr bool alone = meeting == Meeting::none;
-    // The clearing must come before the posting.
-    if (meeting == Meeting::mail && Config::planar && bundles == 1 && first_time) __syncthreads();
+    // The doorman's wait, and the table, must come before the mail. Wider merges have a barrier.
+    if constexpr (Config::planar && Config::lanes <= 32 && bundles == 1) __syncthreads();
     merge_block<Config, Pass::bundle>(
         width / Pass::bundle, [&](int own) { return pass.partial(own); },
         [&](int slot, Partial partial) {
@@ -225,11 +233,6 @@ class Team {
             if constexpr (alone) conclude<helpers>(index, partial, helper);
             if (helper == 0) share(slab, index, partial);
           });
-    }
-    if constexpr (meeting == Meeting::mail) {
-      // No cell may be read before its owner has cleared it.
-      if (first_time && is_doorman()) cleared.wait();
-      __syncthreads();
     }
     meanwhile();
     if constexpr (meeting == Meeting::cluster) read_cluster(width / group);

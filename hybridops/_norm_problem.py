@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hybridops._plan import Operand, Role, coarsely, divide_up
+from hybridops._plan import Operand, Role, coarsely, divide_up, round_up
 
 # How backward learns the activation's slope: by recomputing it from the input, from one saved bit
 # for each element, or by recomputing it from the input and the saved residual. With "output", x is
@@ -151,7 +151,7 @@ class View(NamedTuple):
     # Whether a plane's values are channels of their own. Small square planes recur, and get kernels
     # for their size; for others, such as lengths, one kernel reads the size of a group.
     folded: Literal["no", "square", "any"] = "no"
-    # In a ragged view, the elements of a run, whose last vector is not full. See cuda/place.cuh.
+    # In a ragged view, the elements of a run. See cuda/place.cuh.
     plane: int = 0
 
     @property
@@ -181,7 +181,8 @@ def view_of(problem: NormProblem, ragged: bool = False) -> View:
 
     def planes(count: int, runs: int) -> View:
         vector = widest if ragged else math.gcd(widest, spatial)
-        run, size = divide_up(spatial, vector), vector * problem.dtype.itemsize
+        run = round_up(spatial // vector - 1, 4) + 4 if ragged else spatial // vector
+        size = vector * problem.dtype.itemsize
         view = View(True, 1, count, runs * run, run, group, vector, size, spatial % 8 == 0)
         return view._replace(plane=spatial) if ragged else view
 

@@ -208,7 +208,7 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             "positions": view.positions,
             "run": view.run,
             "inverse_run": (2**32 - 1) // view.run,
-            "mask_bytes": divide_up(problem.elements, 8),
+            "elements": problem.elements,
             "slabs": tile.slabs(view),
             "part": part_of(view, team),
             "team": team,
