@@ -217,8 +217,6 @@ class Fused {
 
   // Memory would otherwise idle while the team meets.
   __device__ void look_ahead(const Way& walk, Index next_slab, Index member) const {
-    // The block's own post must not queue behind all this.
-    if constexpr (Config::takes_turns) __syncthreads();
 #pragma unroll 1
     for (int batch = batches - 1; batch >= batches - stages; --batch) prefetch_rest(walk, batch);
     if constexpr (Config::takes_turns) {

@@ -189,13 +189,14 @@ struct Forward {
         const int own = Shape::channel_of(element);
         values[element] = prologue.forward(items[i].data[0][element], own);
       }
-      if (i == 0) seed(values, place(i));
+      const auto here = place(i);
+      if (i == 0) seed(values, here);
 #pragma unroll
       for (int element = 0; element < Config::vector; ++element) {
-        if (place(i).has(element))
-          moments.add(Shape::channel_of(element) / bundle, values[element]);
+        const int own = Shape::channel_of(element) / bundle;
+        moments.add(own, here.has(element) ? values[element] : moments.mean[own]);
       }
-      values_added += Config::planar ? place(i).count() : bundle;
+      values_added += Config::planar ? here.count() : bundle;
       put_back(i, Data::pack(values));
     }
     moments.count += values_added;
@@ -398,20 +399,23 @@ struct Backward {
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       if (i >= valid) continue;
+      const auto here = place(i);
       float gated[Config::vector], scaled[Config::vector];
 #pragma unroll
       for (int element = 0; element < Config::vector; ++element) {
         const int own = Shape::channel_of(element);
-        gated[element] = gradient(items[i], place(i), element);
+        gated[element] = gradient(items[i], here, element);
         scaled[element] = gated[element] * scale[own];
-        if (!place(i).has(element)) continue;
-        plain[own] += gated[element];
-        projected[own] += gated[element] * centred(items[i], element);
+        const float distance = centred(items[i], element);
+        if (here.has(element)) {
+          plain[own] += gated[element];
+          projected[own] += gated[element] * distance;
+        }
       }
       put_back(i, Data::pack(gated));
       // With fixed statistics, the input's gradient waits for no sum.
       if constexpr (Config::frozen && Config::slope != Slope::one)
-        write(scaled, Data::pack(gated), place(i));
+        write(scaled, Data::pack(gated), here);
     }
   }
 
@@ -459,7 +463,8 @@ struct Backward {
       gated[element] = reduced ? item.data[1][element] : gradient(item, place, element);
       const float own_gradient =
           gated[element] * scale[own] - plain[own] - centred(item, element) * projected[own];
-      grad_x[element] = prologue.backward(item.data[0][element], own_gradient, own);
+      grad_x[element] =
+          prologue.backward(item.data[0][element], own_gradient, own, place.has(element));
     }
     write(grad_x, reduced ? item.data[1] : Data::pack(gated), place);
   }

@@ -52,12 +52,12 @@ struct Prologue {
   }
 
   // The gradient of x as if the statistics were fixed. What they add later follows from the sums.
-  __device__ float backward(float x, float gradient, int own) {
+  __device__ float backward(float x, float gradient, int own, bool counts) {
     if constexpr (!Config::has_prologue) return gradient;
     const float centred = x - mean[own];
     gradient =
         backpropagate<Config::prologue_activation>(centred * scale[own] + bias[own], gradient);
-    sums[own] = sums[own].merge({gradient, gradient * centred});
+    if (counts) sums[own] = sums[own].merge({gradient, gradient * centred});
     return gradient * scale[own];
   }
 };

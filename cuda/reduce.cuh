@@ -78,6 +78,31 @@ struct Sums {
   }
 };
 
+// The partials of a thread's channels. They have one count, so it travels and divides only once.
+template <class Partial, int size>
+struct Several {
+  Partial each[size];
+
+  __device__ Several merge(const Several& other) const {
+    Several merged;
+#pragma unroll
+    for (int i = 0; i < size; ++i) merged.each[i] = each[i].merge(other.each[i]);
+    return merged;
+  }
+
+  template <class Move>
+  __device__ Several moved(Move move) const {
+    float count = 0.f;
+    if constexpr (same_type<Partial, Moments>) count = move(each[0].count);
+    Several other;
+#pragma unroll
+    for (int i = 0; i < size; ++i) {
+      other.each[i] = Partial::from(count, {move(each[i].pair().x), move(each[i].pair().y)});
+    }
+    return other;
+  }
+};
+
 // Within each run of `width` threads of a warp, merges those that lie `stride` apart. The first
 // `stride` threads of the run get the results.
 template <int width, int stride = 1, class Partial>

@@ -172,14 +172,16 @@ __device__ void merge_block(int width, PartialOf partial_of, Emit emit) {
     __shared__ float counts[rows][Config::columns];
     const int row = by_warp ? threadIdx.x / 32 : Shape::lane();
     const bool writes = by_warp ? threadIdx.x % 32 < Config::columns : row < rows;
+    Several<decltype(partial_of(0)), owned> all;
 #pragma unroll
-    for (int own = 0; own < owned; ++own) {
-      auto partial = partial_of(own);
-      if constexpr (by_warp) partial = merge_in_warp<32, Config::columns>(partial);
-      if (writes) pairs[row][own * Config::columns + Shape::column()] = partial.pair();
-      if constexpr (same_type<decltype(partial), Moments>) {
-        if (writes && own == 0) counts[row][Shape::column()] = partial.count;
-      }
+    for (int own = 0; own < owned; ++own) all.each[own] = partial_of(own);
+    if constexpr (by_warp) all = merge_in_warp<32, Config::columns>(all);
+    if (writes) {
+#pragma unroll
+      for (int own = 0; own < owned; ++own)
+        pairs[row][own * Config::columns + Shape::column()] = all.each[own].pair();
+      if constexpr (same_type<decltype(partial_of(0)), Moments>)
+        counts[row][Shape::column()] = all.each[0].count;
     }
     __syncthreads();
     constexpr int helpers = at_most(at_most(32, floor_power_of_two(2 * rows - 1)),

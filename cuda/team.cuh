@@ -234,6 +234,8 @@ class Team {
             if (helper == 0) share(slab, index, partial);
           });
     }
+    // The block's own post must not queue behind its prefetches and its polling.
+    if constexpr (meeting == Meeting::mail) __syncthreads();
     meanwhile();
     if constexpr (meeting == Meeting::cluster) read_cluster(width / group);
     if constexpr (meeting == Meeting::mail) read_mail(slab, width / group);

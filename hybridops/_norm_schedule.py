@@ -65,7 +65,6 @@ class NormConfig(NamedTuple):
     ahead: int = 0
     relays: bool = False
     ragged: bool = False
-    cyclic: bool = False
 
     def __str__(self) -> str:
         tile = f"{self.columns}x{self.lanes}x{self.unroll}" + " ragged" * self.ragged
@@ -227,7 +226,6 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             "one_run": view.run == view.positions,
             "unfolded": view != view_of(problem, config.ragged),
             "ragged": config.ragged,
-            "cyclic": config.cyclic,
             "vector": view.vector,
             "columns": tile.columns,
             "lanes": tile.lanes,

@@ -17,7 +17,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
 MASKED = {"residual": True, "activation": "relu"}
 # What makes a kernel a kind of its own, besides its name and its layout.
 TRAITS = (
-    *("stage", "meeting", "relays", "rereads", "takes_turns", "ragged", "cyclic", "records"),
+    *("stage", "meeting", "relays", "rereads", "takes_turns", "ragged", "records"),
     *("has_prologue", "slope", "writes_mask", "window_x", "measures", "selects", "job", "taps"),
 )
 
@@ -30,9 +30,10 @@ def problems():
     yield from norm_problems((2, 24, 9, 9), FP16, "channels_last", "eval", activation="gelu")
     yield from norm_problems((5, 80, 50, 50), BF16, "channels_last", 8, activation="silu")
     yield from norm_problems((2, 12, 160, 160), mode=2, activation="silu")
+    yield from norm_problems((3, 4, 37, 37), FP16, mode="eval", activation="relu")
     yield from norm_problems((16, 16, 7, 7), BF16, **MASKED)
     for layout in (None, "channels_last"):
-        yield from pool_problems((3, 16, 18, 18), layout=layout, groups=4, activation="tanh")
+        yield from pool_problems((3, 16, 26, 26), layout=layout, groups=4, activation="tanh")
         yield from pool_problems((3, 16, 17, 19), BF16, layout, (3, 2, 1), activation="silu")
     yield from other_problems()
 

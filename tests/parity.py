@@ -161,6 +161,7 @@ def force_candidate(monkeypatch, backend, rank):
         exhausted.append(rank >= len(offered) - 1)
         return Executable(problem, offered[min(rank, len(offered) - 1)], index)
 
+    _dispatch.forget()
     monkeypatch.setattr(_dispatch, "_choose", choose)
     return exhausted
 

@@ -152,13 +152,20 @@ def test_first_call_inside_a_capture(backend, tuning, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["cuda", "triton"])
+@pytest.mark.parametrize(
+    ("name", "shape", "layout"),
+    [
+        ("cuda", (67, 264, 55, 55), "channels_last"),
+        ("cuda", (64, 200, 56, 56), "contiguous"),
+        ("triton", (67, 264, 55, 55), "channels_last"),
+    ],
+)
 @pytest.mark.long
-def test_streams_graphs_and_repeats_give_the_same_bits(monkeypatch, launches, name):
-    """Every candidate, on two streams at once, with a graph replay on a third."""
-    x = sample((67, 264, 55, 55), torch.bfloat16, "channels_last")
+def test_streams_graphs_and_repeats_give_the_same_bits(monkeypatch, launches, name, shape, layout):
+    """Every candidate, on two streams at once, with a graph replay on a third and a busy fourth."""
+    x = sample(shape, torch.bfloat16, layout)
     arguments, gradient = arguments_for(x, "untracked", activation="relu"), torch.randn_like(x)
-    streams = [torch.cuda.Stream() for _ in range(3)]
+    streams, matrix = [torch.cuda.Stream() for _ in range(4)], sample((4096, 4096), torch.bfloat16)
     for rank in range(100):
         exhausted, graph = force_candidate(monkeypatch, name, rank), torch.cuda.CUDAGraph()
         with hybridops.use_backend(name):
@@ -166,6 +173,9 @@ def test_streams_graphs_and_repeats_give_the_same_bits(monkeypatch, launches, na
             with torch.cuda.graph(graph):
                 results = [training_step(arguments, gradient)]
             for _ in range(2):
+                with torch.cuda.stream(streams[3]):
+                    torch.cuda._sleep(1_000_000)
+                    torch.linalg.matrix_power(matrix, 8)
                 for stream in streams[:2]:
                     with torch.cuda.stream(stream):
                         results.append(training_step(arguments, gradient))

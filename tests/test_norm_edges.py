@@ -43,6 +43,19 @@ def test_outlier_comes_first(backend, mode, layout, shape):
 
 
 @both_norms
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_long_odd_planes_keep_to_themselves(backend, mode, dtype):
+    """Their vectors straddle planes, and the last one the end of the tensor."""
+    x = sample((3, 2, 19, 15), dtype)
+    check_norm(arguments_for(x, mode, residual=True, activation="relu"))
+    x[:, 1] = torch.nan
+    y = our_norm(**arguments_for(x.requires_grad_(), mode, residual=True, activation="relu"))
+    for result in (y, *torch.autograd.grad(y, x, torch.ones_like(y))):
+        assert result[:, 0].isfinite().all()
+        assert result[:, 1].isnan().all()
+
+
+@both_norms
 def test_constant_input(backend, mode):
     y = our_norm(**arguments_for(torch.full((3, 2, 5, 7), 12345.678, device=DEVICE), mode, "none"))
     assert not y.any()

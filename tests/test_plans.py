@@ -76,10 +76,10 @@ def test_every_plan_fits_its_device(device):
     for problem in random_problems(300):
         if problem.elements > 2**36:
             continue
-        view = view_of(problem)
         assert {each.backend for each in offered(problem, device)} == {"cuda", "triton"}
         for candidate in offered(problem, device):
             config = candidate.config
+            view = view_of(problem, config.ragged)
             assert view.positions - (config.team - 1) * part_of(view, config.team) > 0
             if config.teams:
                 assert config.columns * view.channels_per_column % view.group == 0
@@ -122,7 +122,8 @@ def representative_kernels(backend, device):
             for launch in _backends.plan(problem, candidate, device).launches:
                 constants = dict(launch.kernel.constants)
                 form = tuple(
-                    constants.get(name) for name in ("stage", "planar", "meeting", "has_prologue")
+                    constants.get(name)
+                    for name in ("stage", "planar", "meeting", "has_prologue", "ragged")
                 )
                 traits = [
                     form,
@@ -191,13 +192,15 @@ def test_accesses_are_sixteen_bytes_wide(tmp_path):
 @without_a_gpu
 def test_the_runtime_builds_without_a_toolkit(tmp_path):
     runtime.build(tmp_path)
-    headers = [Path(word) for word in (tmp_path / "runtime.d").read_text().split() if "/" in word]
+    words = {word for file in tmp_path.glob("*.d") for word in file.read_text().split()}
+    headers = [Path(word) for word in words if "/" in word]
     site = Path(torch.__file__).parents[1]
     from_nvidia = [
         each
         for each in headers
         if re.search(
-            "cuda|nvidia", str(each.relative_to(site) if each.is_relative_to(site) else each)
+            "^(?!torch/).*(cuda|nvidia)",
+            str(each.relative_to(site) if each.is_relative_to(site) else each),
         )
     ]
     assert [each.name for each in from_nvidia] == ["cuda.h"]

@@ -69,7 +69,7 @@ def test_right_kernels_pass_and_one_wrong_value_fails(name, line):
     for (problem, *_), runnable in ran.items():
         scratch = trial.Bench(problem, runnable.device)
         assert scratch.fault(runnable) is None, problem
-        for output, values in scratch._outputs.items():
+        for output, values in scratch.outputs.items():
             values[-1] += 1 + values.abs().max() / 2 if values.is_floating_point() else 1
             assert not scratch._expected[output].is_met_by(values), (problem, output)
 

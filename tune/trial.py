@@ -83,11 +83,11 @@ class Bench:
             if name not in inputs
         }
         del results
-        self._outputs = {
+        self.outputs = {
             name: torch.empty(operands[name].elements, dtype=operands[name].dtype, device=device)
             for name in self._expected
         }
-        self._tensors = [(inputs | self._outputs).get(name) for name in problem.operands()]
+        self._tensors = [(inputs | self.outputs).get(name) for name in problem.operands()]
         self._scalars = [_SCALAR] * len(problem.scalars)
 
     def call(self, runnable: Runnable) -> Callable[[], object]:
@@ -95,11 +95,11 @@ class Bench:
 
     def fault(self, runnable: Runnable) -> str | None:
         """Poison leaves nothing of an earlier candidate's work for this one to pass with."""
-        for output in self._outputs.values():
+        for output in self.outputs.values():
             output.fill_(torch.nan if output.is_floating_point() else 0xFF)
         with runnable.poisoning():
             self.call(runnable)()
-        wrong = [n for n, each in self._outputs.items() if not self._expected[n].is_met_by(each)]
+        wrong = [n for n, each in self.outputs.items() if not self._expected[n].is_met_by(each)]
         return f"{WRONG} in {', '.join(wrong)}" if wrong else None
 
 
