@@ -9,9 +9,8 @@
 //   streamed  through the ring; these are read again
 //   the last  `stages`, which stay in the ring
 //
-// Applying goes backwards, so the second read starts with what L2 is most likely to have. As the
-// registers only ever fill and empty slots, the arithmetic is one short loop however much they
-// hold.
+// Applying goes backwards, so the second read starts with what L2 is most likely to have. The
+// registers only ever fill and empty slots, so the arithmetic is one short loop for any number.
 #pragma once
 
 #include "team.cuh"
@@ -245,9 +244,8 @@ class Fused {
       const Way walk(arguments, slab, member);
       // These few loads would be slow behind the fetches.
       const Description<Config, Pass> description(pass, walk);
-      if (slab == first_slab) team.clear_mail(first_slab, teams);
       start_fetching(walk);
-      if (slab == first_slab) team.await_clearing();
+      if (slab == first_slab) team.clear_mail(first_slab, teams);
       const auto describe = [&] {
         if (slab != first_slab) __syncthreads();
         description.enter(pass, walk, member == 0);
@@ -256,7 +254,8 @@ class Fused {
       if constexpr (Pass::reduces_by_table) describe();
       reduce(walk);
       if constexpr (!Pass::reduces_by_table) describe();
-      team.meet(slab, walk.width, [&] { look_ahead(walk, slab + teams, member); });
+      team.meet(slab, walk.width, slab == first_slab,
+                [&] { look_ahead(walk, slab + teams, member); });
       apply(walk);
       pass.end_apply(walk.width, member);
       if (!Config::takes_turns || slab + teams >= arguments.slabs) break;

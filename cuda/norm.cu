@@ -164,6 +164,7 @@ struct Forward {
   template <class Place>
   __device__ void seed(const float (&values)[Config::vector], Place place) {
     if constexpr (Config::ragged) {
+      if (moments.count != 0.f) return;
       const float lowest = -3.4028235e38f;
       float highest = lowest;
 #pragma unroll

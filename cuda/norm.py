@@ -12,7 +12,7 @@ from hybridops.cuda import norm_fused
 
 # Of the fused configurations, in the order of their estimates: how many a first call tries, and how
 # many the thorough level does.
-_LIKELY, _POSSIBLE = 8, 14
+_LIKELY, _POSSIBLE = 8, 13
 
 
 def _is_ragged(problem: NormProblem) -> bool:
@@ -36,7 +36,7 @@ def extra_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     found = [schedule.split(problem, device, *each, ragged) for each in shapes]
     if not problem.frozen:
         found += norm_fused.configs(problem, device, ragged)[_LIKELY:_POSSIBLE]
-        found += norm_fused.configs(problem, device, ragged, depth=2)[:5]
+        found += norm_fused.configs(problem, device, ragged, depth=2)[:8]
     best = configs(problem, device)[:3]
     return found + [each._replace(streaming=not each.streaming) for each in best]
 

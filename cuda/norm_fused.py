@@ -29,12 +29,14 @@ class Form(NamedTuple):
     row_bytes: int = 256
 
 
-_PLANAR_FORMS = Form(256, 2, 4), Form(512, 2, 2), Form(256, 1, 2), Form(256, 3, 4)
+_PLANAR_FORMS = Form(256, 2, 4), Form(512, 2, 2), Form(256, 1, 2), Form(256, 3, 4), Form(128, 4, 2)
 _INTERLEAVED_FORMS = (
     Form(256, 1, 4),
+    Form(256, 1, 4, 128),
     Form(384, 1, 4, 128),
     Form(256, 2, 2, 128),
     Form(384, 1, 4),
+    Form(384, 1, 2),
     Form(512, 1, 2, 128),
     Form(256, 1, 2, 512),
 )
@@ -144,7 +146,7 @@ def estimate(problem: NormProblem, config: NormConfig, device: Device) -> float:
     moved *= math.pow(
         max((8 if view.vector_bytes == 16 and not view.plane else 16) / warps, 1), 0.4
     )
-    pause = {"none": 1.5, "cluster": 2.5}.get(config.meeting, 3.5)
+    pause = {"none": 1.5 if config.teams == slabs else 2.5, "cluster": 2.5}.get(config.meeting, 3.5)
     return (1 + 0.03 * resident) * moved + (1 + (rounds - 1) / resident**2) * pause * microsecond
 
 
@@ -162,12 +164,16 @@ def completed(step: Step, problem: NormProblem, config: NormConfig) -> Step:
     view, tile = view_of(problem, config.ragged), Tile(config.columns, config.lanes)
     groups = 1 if config.relays else tile.columns * view.channels_per_column // view.group
     spare = power_of_two_below(step.threads // groups)
+    cyclic, arguments = config.team > 1 and not config.ragged, dict(step.arguments)
+    arguments |= {"kept": config.kept // config.unroll, "ahead": config.ahead}
+    if cyclic:
+        arguments["part"] = view.positions // (config.team * config.lanes) * config.lanes
     crowded = config.team > 128 if view.planar else config.relays
     constants = {
         "stages": config.stages,
         "held": config.held // config.unroll,
         "relays": config.relays,
-        "cyclic": config.team > 1 and not config.ragged,
+        "cyclic": cyclic,
         # The threads that read one group's mail.
         "readers": min(spare, math.gcd(step.threads, 128 if crowded else 32)),
         # What a small plan does not need is left out of its kernel, which then starts sooner.
@@ -176,6 +182,6 @@ def completed(step: Step, problem: NormProblem, config: NormConfig) -> Step:
     }
     return step._replace(
         constants=step.constants | constants,
-        arguments=step.arguments | {"kept": config.kept // config.unroll, "ahead": config.ahead},
+        arguments=arguments,
         shared_bytes=config.kept * _bytes_per_step(problem, view, tile),
     )

@@ -44,9 +44,9 @@ struct WholePlace {
 
 // An aligned vector of a plane that starts anywhere, so that it may have elements of another.
 //
-// The first positions of a plane's run are the vectors that are whole however the plane lies. The
-// last four, which no part divides, take the rest. So a part's number of values is the same in
-// every channel. Positions between the two are empty.
+// The first positions of a plane's run are the vectors that are whole however the plane lies,
+// rotated to begin on a 128-byte line. The last four, which no part divides, take the rest. So a
+// part's number of values is the same in every channel. Positions between the two are empty.
 template <class Data, class Offset>
 struct RaggedPlace : WholePlace<Data, Offset> {
   using Whole = WholePlace<Data, Offset>;
@@ -58,7 +58,8 @@ struct RaggedPlace : WholePlace<Data, Offset> {
 
   __device__ RaggedPlace(Offset start, Offset position, Offset plane, Offset run, Offset elements) {
     const Offset first = start >> log2_of(size), whole = (plane >> log2_of(size)) - 1;
-    vector = first + 1 + position;
+    const Offset rotated = position + (~first & 7);
+    vector = first + 1 + (rotated < whole ? rotated : rotated - whole);
     if (position < whole) return;
     const Offset edge = position - (run - 4);
     vector = edge == 0 || edge == 1 ? first + 1 + whole + edge : first;

@@ -24,7 +24,7 @@ struct Extents {
   Index positions;  // of one channel; counted in vectors if the layout is planar
   Index run;        // planar: the positions of a channel that lie together
   Index slabs;      // of all domains
-  Index part;       // positions for each member of a team
+  Index part;       // positions for each member of a team; if cyclic, those of whole cycles
   Index team;
   Index group_size;     // in channels
   Index plane;          // ragged: the elements of a run
@@ -45,23 +45,30 @@ __device__ Index size_of_group(const Extents<Index>& extents) {
 template <class Config, class Index>
 __device__ Index share_of(const Extents<Index>& extents, Index member) {
   if constexpr (Config::cyclic) {
-    const Index cycle = extents.team * Config::lanes, first = member * Config::lanes;
-    const Index rest = extents.positions % cycle;
-    return extents.positions / cycle * Config::lanes +
-           min(rest - min(rest, first), Index(Config::lanes));
+    const Index rest = extents.positions - extents.part * extents.team;
+    return extents.part + min(rest - min(rest, member * Config::lanes), Index(Config::lanes));
   }
   return min(extents.part, extents.positions - member * extents.part);
 }
 
-// How many values of one channel those are.
+// A multiplication takes a fifth of the time of a division, and is at most 1 too small.
+template <class Index>
+__device__ Index run_of(const Extents<Index>& extents, Index position) {
+  if constexpr (sizeof(Index) == 8) return position / extents.run;
+  const Index rough = __umulhi(position, extents.inverse_run);
+  return rough + (position - rough * extents.run >= extents.run);
+}
+
+// How many values of one channel a member reduces.
 template <class Config, class Index>
 __device__ float values_of(const Extents<Index>& extents, Index member) {
   constexpr int values_per_position = Config::planar ? Config::vector : 1;
   const Index share = share_of<Config>(extents, member), first = member * extents.part;
   if (!extents.plane) return share * values_per_position;
   const auto values_before = [&](Index position) {
-    const Index whole = min(position % extents.run, extents.plane / values_per_position - 1);
-    return position / extents.run * extents.plane + whole * values_per_position;
+    const Index run = run_of(extents, position);
+    const Index whole = min(position - run * extents.run, extents.plane / values_per_position - 1);
+    return run * extents.plane + whole * values_per_position;
   };
   return values_before(first + share) - values_before(first);
 }
@@ -126,13 +133,6 @@ struct Walk {
       const Index position = domain * extents.positions + first_position;
       origin = (position * extents.channels + channel) / Config::vector + Shape::column();
     }
-  }
-
-  // A multiplication takes a fifth of the time of a division, and is at most 1 too small.
-  __device__ static Index run_of(const Extents<Index>& extents, Index position) {
-    if constexpr (sizeof(Index) == 8) return position / extents.run;
-    const Index rough = __umulhi(position, extents.inverse_run);
-    return rough + (position - rough * extents.run >= extents.run);
   }
 
   __device__ auto place(const Extents<Index>& extents, int step) const {

@@ -109,7 +109,7 @@ class Team {
   __device__ static bool is_doorman() { return threadIdx.x == threads - 1; }
 
   __device__ float2* cell(Index slab, int group, Index writer) const {
-    return extents.mail + (slab * groups + group) * (extents.team + 1) + writer;
+    return extents.mail + (slab * groups + group) * (extents.team + Config::relays) + writer;
   }
 
   __device__ Partial from(Index writer, float2 pair) const {
@@ -192,19 +192,11 @@ class Team {
     }
   }
 
-  // No cell may be read before its owner has cleared it.
-  __device__ void await_clearing() const {
-    if constexpr (meeting == Meeting::mail) {
-      if (is_doorman()) cleared.wait();
-      __syncwarp();
-    }
-  }
-
   // From the threads' partials to the totals in the Pass's table. `meanwhile` runs before any wait.
   template <class Meanwhile>
-  __device__ void meet(Index slab, int width, Meanwhile meanwhile) {
+  __device__ void meet(Index slab, int width, bool first_time, Meanwhile meanwhile) {
     constexpr bool alone = meeting == Meeting::none;
-    // The doorman's wait, and the table, must come before the mail. Wider merges have a barrier.
+    // The clearing, and the table, must come before the posting. Wider merges have a barrier.
     if constexpr (Config::planar && Config::lanes <= 32 && bundles == 1) __syncthreads();
     merge_block<Config, Pass::bundle>(
         width / Pass::bundle, [&](int own) { return pass.partial(own); },
@@ -234,8 +226,12 @@ class Team {
             if (helper == 0) share(slab, index, partial);
           });
     }
-    // The block's own post must not queue behind its prefetches and its polling.
-    if constexpr (meeting == Meeting::mail) __syncthreads();
+    if constexpr (meeting == Meeting::mail) {
+      // No cell may be read before its owner has cleared it. The barrier also keeps the block's own
+      // post from queueing behind its prefetches and its polling.
+      if (first_time && is_doorman()) cleared.wait();
+      __syncthreads();
+    }
     meanwhile();
     if constexpr (meeting == Meeting::cluster) read_cluster(width / group);
     if constexpr (meeting == Meeting::mail) read_mail(slab, width / group);

@@ -181,7 +181,7 @@ def view_of(problem: NormProblem, ragged: bool = False) -> View:
 
     def planes(count: int, runs: int) -> View:
         vector = widest if ragged else math.gcd(widest, spatial)
-        run = round_up(spatial // vector - 1, 4) + 4 if ragged else spatial // vector
+        run = round_up(spatial // vector + 3, 8) if ragged else spatial // vector
         size = vector * problem.dtype.itemsize
         view = View(True, 1, count, runs * run, run, group, vector, size, spatial % 8 == 0)
         return view._replace(plane=spatial) if ragged else view

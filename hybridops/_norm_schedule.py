@@ -318,5 +318,5 @@ def workspaces(problem: NormProblem, config: NormConfig) -> dict[str, Workspace]
         found["counters"] = Workspace(torch.int32, slabs, zeroed=True)
     if config.meeting == "mail":
         groups = slabs * (config.columns * view.channels_per_column // view.group)
-        found["mail"] = Workspace(torch.float32, 2 * groups * (config.team + 1))
+        found["mail"] = Workspace(torch.float32, 2 * groups * (config.team + config.relays))
     return found
