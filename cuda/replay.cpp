@@ -1,6 +1,7 @@
 // Replays what an eager call did the last time that it had the same signature: its allocations, its
 // launches and its autograd nodes. hybridops/_recorder.py writes the tapes. No op is known here.
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -119,12 +120,19 @@ struct Call {
   bool grad_mode;
 };
 
-// Puts an autograd node behind outputs that earlier steps have made. Its backward has tapes too.
-// Where none fits, `backward(signature, tensors)` is asked: the saved ones, then the gradients.
-struct Attach : torch::CustomClassHolder {
-  Slots inputs, outputs, saved;
+// A node's backward has tapes too. Where none fits, `backward(signature, tensors)` is asked: the
+// saved ones, then the gradients.
+struct Derivative {
   std::shared_ptr<Table> table;
   std::shared_ptr<PyObject> backward;
+};
+
+// Puts an autograd node behind outputs that earlier steps have made. Compiled autograd lets a node
+// keep only numbers and tensors, so it gets its Derivative's address, and a tensor that owns that.
+struct Attach {
+  Slots inputs, outputs, saved;
+  int64_t derivative;
+  at::Tensor owner;
 };
 
 struct Drop {
@@ -133,15 +141,16 @@ struct Drop {
 
 struct Backward : torch::autograd::Function<Backward> {
   struct Made {
-    const c10::intrusive_ptr<Attach>& step;
+    const Attach& step;
     const Tensors& tensors;
   };
 
   static variable_list forward(AutogradContext* context, at::TensorList, const Made& made) {
     context->set_materialize_grads(false);
-    context->save_for_backward(gather(made.tensors, made.step->saved));
-    context->saved_data["step"] = at::IValue::make_capsule(made.step);
-    return gather(made.tensors, made.step->outputs);
+    context->save_for_backward(gather(made.tensors, made.step.saved));
+    context->saved_data["derivative"] = made.step.derivative;
+    context->saved_data["owner"] = made.step.owner;
+    return gather(made.tensors, made.step.outputs);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients);
@@ -149,7 +158,7 @@ struct Backward : torch::autograd::Function<Backward> {
 
 class Tape {
  public:
-  using Step = std::variant<Allocate, View, Launch, Call, c10::intrusive_ptr<Attach>, Drop>;
+  using Step = std::variant<Allocate, View, Launch, Call, Attach, Drop>;
 
   // `single` says that the result is a tensor, and no tuple.
   Tape(size_t slots, Slots results, bool single, int device)
@@ -216,10 +225,10 @@ class Tape {
     if (!step.outputs.empty()) scatter(unwrap(result), tensors, step.outputs);
   }
 
-  void take(const c10::intrusive_ptr<Attach>& step, Tensors& tensors) const {
-    const variable_list inputs = gather(tensors, step->inputs);
+  void take(const Attach& step, Tensors& tensors) const {
+    const variable_list inputs = gather(tensors, step.inputs);
     scatter(Backward::apply(at::TensorList(inputs), Backward::Made{step, tensors}), tensors,
-            step->outputs);
+            step.outputs);
   }
 
   void take(const Drop& step, Tensors& tensors) const { tensors[step.slot].reset(); }
@@ -230,19 +239,18 @@ class Tape {
 };
 
 variable_list Backward::backward(AutogradContext* context, const variable_list& gradients) {
-  const auto step =
-      c10::static_intrusive_pointer_cast<Attach>(context->saved_data["step"].toCapsule());
+  const auto derivative = reinterpret_cast<Derivative*>(context->saved_data["derivative"].toInt());
   variable_list tensors = context->get_saved_variables(), found;
   tensors.insert(tensors.end(), gradients.begin(), gradients.end());
   Signature signature;
   bool is_signed = !c10::GradMode::is_enabled() && signature.add_modes();
   for (const at::Tensor& each : tensors) is_signed = is_signed && signature.add(each);
-  if (const auto tape = is_signed ? step->table->find(signature.text()) : nullptr) {
+  if (const auto tape = is_signed ? derivative->table->find(signature.text()) : nullptr) {
     found = tape->replay(signature.tensors);
   } else {
     py::gil_scoped_acquire gil;
     const py::object text = is_signed ? py::object(py::bytes(signature.text())) : py::none();
-    found = unwrap(py::handle(step->backward.get())(text, wrap(tensors)));
+    found = unwrap(py::handle(derivative->backward.get())(text, wrap(tensors)));
   }
   found.emplace_back();  // for `Made`
   return found;
@@ -310,10 +318,12 @@ void bind_replay(py::module_& module) {
       .def("attach",
            [](Tape& tape, Slots inputs, Slots outputs, Slots saved, std::shared_ptr<Table> table,
               py::object backward) {
-             auto step = c10::make_intrusive<Attach>();
-             step->inputs = inputs, step->outputs = outputs, step->saved = saved;
-             step->table = table, step->backward = hold(backward);
-             tape.steps.emplace_back(step);
+             const auto derivative =
+                 std::make_shared<Derivative>(Derivative{table, hold(backward)});
+             const at::Tensor owner = at::from_blob(
+                 derivative.get(), {1}, [derivative](void*) {}, at::TensorOptions(at::kByte));
+             tape.steps.emplace_back(
+                 Attach{inputs, outputs, saved, int64_t(derivative.get()), owner});
            })
       .def("drop", [](Tape& tape, int slot) { tape.steps.emplace_back(Drop{slot}); });
 }

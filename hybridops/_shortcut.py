@@ -100,16 +100,17 @@ class Node:
     def __init__(
         self, name: str, forward: Callable[..., Sequence[Tensor]], backward: Callable[..., Tensors]
     ) -> None:
-        self._forward, self._backward = forward, backward
-        methods = {"forward": staticmethod(self._begin), "backward": staticmethod(self.backward)}
+        # Compiled autograd can trace a plain function, but no method.
+        def padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+            found = () if all(each is None for each in gradients) else backward(ctx, *gradients)
+            return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+
+        self._forward, self.backward = forward, padded
+        methods = {"forward": staticmethod(self._begin), "backward": staticmethod(padded)}
         self._function: Any = type(f"Hybridops{name}", (torch.autograd.Function,), methods)
 
     def __call__(self, *inputs: Any) -> Sequence[Tensor]:
         return cast("Sequence[Tensor]", self._function.apply(*inputs))
-
-    def backward(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = () if all(each is None for each in gradients) else self._backward(ctx, *gradients)
-        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
     def _begin(self, ctx: Any, *inputs: Any) -> Sequence[Tensor]:
         ctx.set_materialize_grads(False)

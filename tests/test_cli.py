@@ -10,6 +10,7 @@ import zipfile
 import pytest
 
 from hybridops._cli import main
+from hybridops.tune import workloads
 from parity import DEVICE, ROOT, output_of, start_python
 
 
@@ -62,6 +63,14 @@ def checkout(tmp_path):
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, copy)
     return copy
+
+
+def test_the_chart_has_every_workload_of_the_benchmark(tmp_path):
+    pytest.importorskip("matplotlib")
+    chart = tmp_path / "chart.svg"
+    output_of(start_python(ROOT / "scripts/chart.py", ROOT / "docs/benchmark.json", chart))
+    for drawn in (chart, ROOT / "docs/benchmark.svg"):
+        assert all(f">{each.name}<" in drawn.read_text() for each in workloads.WORKLOADS)
 
 
 def as_wheel(checkout):

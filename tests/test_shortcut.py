@@ -251,6 +251,34 @@ def test_saved_tensor_hooks(slow_calls, function):
     assert not slow_calls
 
 
+@pytest.mark.xdist_group("tracing")
+def test_compiled_autograd_takes_both_kinds_of_node():
+    results = []
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        backward = torch.compile(lambda loss: loss.backward(), backend="aot_eager")
+        for _ in range(WARM + 1):
+            torch.manual_seed(0)
+            x, *others = norm_tensors()
+            y = norm(x, *others)
+            backward(y.square().sum())
+            results.append(x.grad)
+    assert "CppNode" in y.grad_fn.name()
+    assert_same(results[1:], results[:-1])
+
+
+def test_a_node_outlives_its_tape():
+    expected = seeded(0, norm, norm_tensors)
+    warm(norm, norm_tensors)
+
+    def forgetful(*tensors):
+        y = norm(*tensors)
+        _dispatch.forget()
+        gc.collect()
+        return y
+
+    assert_same(seeded(0, forgetful, norm_tensors), expected)
+
+
 def test_autograd_guards_a_replayed_node():
     warm(norm, norm_tensors)
     x, weight, residual = norm_tensors()
