@@ -37,6 +37,9 @@ def extra_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     if not problem.frozen:
         found += norm_fused.configs(problem, device, ragged)[_LIKELY:_POSSIBLE]
         found += norm_fused.configs(problem, device, ragged, depth=2)[:8]
+        # A block that waits for no other may as well ask for all of its data at once.
+        deep = norm_fused.configs(problem, device, ragged, depth=4)[:_POSSIBLE]
+        found += [each for each in deep if each.team == 1 and not each.held]
     best = configs(problem, device)[:3]
     return found + [each._replace(streaming=not each.streaming) for each in best]
 
