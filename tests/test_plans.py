@@ -207,6 +207,14 @@ def test_the_runtime_builds_without_a_toolkit(tmp_path):
     assert from_nvidia[0].is_relative_to(site / "nvidia")
 
 
+def test_the_grid_barrier_lies_where_cooperative_groups_find_it():
+    """cuda/team.cuh cannot include this header, and relies on the same two facts."""
+    header = runtime._driver_headers() / "cooperative_groups/details/driver_abi.h"
+    text = "".join(header.read_text().split())
+    assert "load_env_reg64<1,2>()" in text
+    assert "structgrid_workspace{unsignedintwsSize;unsignedintbarrier;}" in text
+
+
 def test_the_runtime_loads_without_a_driver():
     with pytest.raises(ValueError, match="a plan needs a launch"):
         runtime.load().Plan([], 0)
