@@ -29,9 +29,10 @@ struct NormArguments : FusedExtents<typename Config::Index> {
   typename Config::Running *next_mean, *next_var;
   unsigned char* mask;  // one bit for each element, in memory order
   float2* statistics;   // [group]: the mean, and the reciprocal of the standard deviation
-  float2* totals;       // [group]: backward's Sums
+  float2* totals;       // [group]: backward's Sums; or forward's message to other ranks
 
-  const float* shift;  // what the input lacks, and the running mean must have
+  const float* population;  // in the place of `values`, if other ranks have added to the totals
+  const float* shift;       // what the input lacks, and the running mean must have
   const float2* prologue_statistics;
   const float *prologue_weight, *prologue_bias;
   float2* prologue_partials;
@@ -217,6 +218,11 @@ struct Forward {
   }
 
   __device__ void record(Index group, Moments total) const {
+    if (arguments.totals) {
+      arguments.totals[group] = total.pair();
+      if (group == 0) arguments.totals[arguments.groups] = {float(arguments.values), 0.f};
+      return;
+    }
     arguments.statistics[group] = {total.mean, rstd_of(total)};
     if (!arguments.running_mean) return;
     const auto blend = [&](typename Config::Running old, float fresh) {
@@ -444,7 +450,8 @@ struct Backward {
 
   __device__ void begin_apply() {
     read_table();
-    const float share = 1.f / float(arguments.values);
+    const float share =
+        1.f / (arguments.population ? *arguments.population : float(arguments.values));
 #pragma unroll
     for (int own = 0; own < channels; ++own) {
       const int slot = Shape::slot(own);

@@ -30,10 +30,17 @@ def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     return sorted(found, key=lambda each: norm_fused.estimate(problem, each, device))
 
 
+def _splits(problem: NormProblem, device: Device, *shapes: tuple[int, int]) -> list[NormConfig]:
+    return [schedule.split(problem, device, *each, _is_ragged(problem)) for each in shapes]
+
+
+def split_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+    return list(dict.fromkeys(_splits(problem, device, (512, 1), (512, 2), (256, 1))))
+
+
 def extra_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     ragged = _is_ragged(problem)
-    shapes = (512, 2), (512, 4), (256, 1)
-    found = [schedule.split(problem, device, *each, ragged) for each in shapes]
+    found = _splits(problem, device, (512, 2), (512, 4), (256, 1))
     if not problem.frozen:
         found += norm_fused.configs(problem, device, ragged)[_LIKELY:_POSSIBLE]
         found += norm_fused.configs(problem, device, ragged, depth=2)[:8]

@@ -7,6 +7,8 @@ from hybridops._bernoulli import bernoulli_nll
 from hybridops._depthwise import depthwise_conv1d
 from hybridops._group_norm import group_norm
 from hybridops._linear import linear, pointwise_conv1d
+from hybridops._patch.model import patch, unpatch
+from hybridops._patch.report import patch_report
 from hybridops._reparameterize import reparameterize
 from hybridops._settings import use_backend
 
@@ -20,7 +22,10 @@ __all__ = [
     "group_norm",
     "linear",
     "nn",
+    "patch",
+    "patch_report",
     "pointwise_conv1d",
     "reparameterize",
+    "unpatch",
     "use_backend",
 ]

@@ -25,6 +25,7 @@ from hybridops._plan import (
 PACKAGES = {"cuda": "hybridops.cuda", "triton": "hybridops.triton_kernels"}
 
 _binaries: dict[tuple[Kernel, int], Binary] = {}
+_compiling: dict[tuple[Kernel, int], threading.Lock] = {}
 
 
 class Candidate(NamedTuple):
@@ -58,10 +59,11 @@ def plan(problem: Problem, candidate: Candidate, device: Device) -> Plan:
 
 def binary(kernel: Kernel, architecture: int, stop: threading.Event | None = None) -> Binary:
     """With `stop`, a slow compiler runs apart, and gives up when that is set."""
-    if (kernel, architecture) not in _binaries:
-        compiler = _module(kernel.backend, "compiler")
-        _binaries[kernel, architecture] = compiler.compile_kernel(kernel, architecture, stop)
-    return _binaries[kernel, architecture]
+    key = kernel, architecture
+    with _compiling.setdefault(key, threading.Lock()):
+        if key not in _binaries:
+            _binaries[key] = _module(kernel.backend, "compiler").compile_kernel(*key, stop)
+    return _binaries[key]
 
 
 def is_compiled(kernel: Kernel, architecture: int) -> bool:

@@ -23,6 +23,7 @@ def check_batch_norm(
     training: bool,
     momentum: float,
     eps: float,
+    whole_batch: bool = True,
 ) -> None:
     check_input(x)
     if x.dim() < 2:
@@ -41,7 +42,7 @@ def check_batch_norm(
         raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
     elif running_mean is not running_var:
         raise ValueError("running_mean and running_var must both be given, or both be None")
-    if training and x.shape[0] * math.prod(x.shape[2:]) == 1:
+    if training and whole_batch and x.shape[0] * math.prod(x.shape[2:]) == 1:
         raise ValueError(
             f"Expected more than 1 value per channel when training, got input size {x.shape}"
         )

@@ -11,12 +11,13 @@ from hybridops import _backends, _log, _recorder, _settings, _shortcut
 from hybridops._backends import Candidate
 from hybridops._executable import Executable, Tensors
 from hybridops._plan import BackendError, Problem, Question
-from hybridops.tune import hints, recording
+from hybridops.tune import foresight, hints, recording
 from hybridops.tune.entry import describe
 from hybridops.tune.search import PlanSearch, Search
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+NO_KERNEL = "no backend runs here"
 _OFF = "tuning is off"
 
 _lock = threading.RLock()
@@ -24,6 +25,7 @@ _Key = tuple[Question, str, int, bool]
 _chosen: dict[_Key, Any] = {}
 # Guesses that stand in while timing is off, or forbidden by a graph capture.
 _provisional: dict[_Key, Any] = {}
+_foreseen: set[_Key] = set()
 
 
 def _has_backend(setting: str, index: int) -> bool:
@@ -34,7 +36,7 @@ def _has_backend(setting: str, index: int) -> bool:
 _has_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _uncovered(x: torch.Tensor, name: str, setting: str) -> str | None:
+def uncovered(x: torch.Tensor, name: str, setting: str) -> str | None:
     if x.dtype not in DTYPES:
         return f"{name} is {x.dtype}, and the kernels take float32, bfloat16 and float16"
     if not x.is_cuda and not (x.is_cpu and setting == "triton" and _settings.interpreting()):
@@ -50,7 +52,7 @@ def kernel_setting(x: torch.Tensor, name: str = "x") -> str | None:
     setting = _settings.backend()
     if setting == "torch":
         return None
-    if cause := _uncovered(x, name, setting):
+    if cause := uncovered(x, name, setting):
         if setting == "auto":
             _log.once(f"PyTorch's own ops run where {cause}")
             return None
@@ -72,6 +74,16 @@ def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[floa
     (_chosen.get(key) or _choose(key))(tensors, scalars)
 
 
+def foresee(problem: Problem, setting: str, index: int) -> None:
+    """Starts to compile for a problem that will soon be run on this GPU."""
+    key = problem, setting, index, torch._C._get_deterministic_algorithms()
+    if key not in _foreseen:
+        _foreseen.add(key)
+        may_tune = not (key[3] or _settings.interpreting() or _ban(index))
+        if may_tune and foresight.spare_cores() and _backends.runtime():
+            PlanSearch(problem, setting, index).prepare()
+
+
 def decide(question: Question, setting: str, index: int, kind: type[Search[Any]]) -> Any:
     """The answer of another search than that for plans, under the same rules."""
     key = question, setting, index, torch._C._get_deterministic_algorithms()
@@ -87,6 +99,7 @@ def forget() -> None:
     """Drops this process's choices. The disk cache stays."""
     _chosen.clear()
     _provisional.clear()
+    _foreseen.clear()
     _shortcut.forget()
 
 

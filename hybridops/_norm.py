@@ -164,9 +164,15 @@ def _save(ctx: Any, inputs: Sequence[Any], saved: Results) -> None:
     needed = residual if activation is not None and not masked else None
     ctx.save_for_backward(x, weight, bias, needed, *saved)
     ctx.options = not dense(x).is_contiguous(), groups, frozen, eps, activation, setting
+    if x.is_cuda and not _operator.is_traced(x):
+        slope: Slope = "mask" if masked else "input" if needed is None else "input_and_residual"
+        for_residual = activation is not None and residual is not None and residual.requires_grad
+        options = groups, frozen, activation, for_residual, slope, None
+        problem = _problem("backward", dense(x), weight, bias, None, *options)
+        _dispatch.foresee(problem, setting, x.get_device())
 
 
-def _unmask(grad_y: Tensor, mask: Tensor, x: Tensor, activation: str) -> Tensor:
+def unmask(grad_y: Tensor, mask: Tensor, x: Tensor, activation: str) -> Tensor:
     bits = mask[:, None] >> torch.arange(8, dtype=torch.uint8, device=mask.device) & 1
     opened = bits.bool().as_strided(x.shape, x.stride())
     return torch.where(opened, grad_y, grad_y * CLOSED_SLOPES[activation])
@@ -180,7 +186,7 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
     for_residual = ctx.needs_input_grad[5]
     if torch.is_grad_enabled():
         if mask is not None:
-            grad_y, activation = _unmask(grad_y, mask, x, activation), None
+            grad_y, activation = unmask(grad_y, mask, x, activation), None
 
         def whole(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None) -> Tensor:
             y = compose(x, weight, bias, groups, eps, statistics if frozen else None)

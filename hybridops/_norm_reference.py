@@ -9,7 +9,7 @@ from hybridops._activations import CLOSED_SLOPES, activate, backpropagate, clear
 from hybridops._norm_problem import NormProblem
 
 
-class _Frame:
+class Frame:
     """Sees the operands with four axes, in the order of memory. Two of them count the channels."""
 
     def __init__(self, problem: NormProblem, given: Mapping[str, Tensor]) -> None:
@@ -64,7 +64,7 @@ def _bits(device: torch.device) -> Tensor:
     return 1 << torch.arange(8, dtype=torch.uint8, device=device)
 
 
-def _forward(frame: _Frame, eps: float, momentum: float) -> dict[str, Tensor]:
+def _forward(frame: Frame, eps: float, momentum: float) -> dict[str, Tensor]:
     problem, found = frame.problem, {}
     if problem.frozen:
         mean, variance = (
@@ -79,6 +79,12 @@ def _forward(frame: _Frame, eps: float, momentum: float) -> dict[str, Tensor]:
         found["next_var"] = frame.per_channel("running_var").lerp(unbiased, momentum)
     rstd = (variance + eps).rsqrt()
     found["statistics"] = torch.stack([mean, rstd], -1).view(-1, 2).expand(problem.statistics, 2)
+    return found | output(frame, mean, rstd)
+
+
+def output(frame: Frame, mean: Tensor, rstd: Tensor) -> dict[str, Tensor]:
+    """y, and the mask if there is one."""
+    problem, found = frame.problem, {}
     if problem.slope == "mask":
         residual = frame.whole("residual")
         clear_of_kinks(residual, frame.before_activation(mean, rstd), problem.activation)
@@ -90,7 +96,7 @@ def _forward(frame: _Frame, eps: float, momentum: float) -> dict[str, Tensor]:
     return found | {"y": activate(value, problem.activation)}
 
 
-def _gated(frame: _Frame, mean: Tensor, rstd: Tensor) -> Tensor:
+def gated(frame: Frame, mean: Tensor, rstd: Tensor) -> Tensor:
     """A float32 copy of the gradient before the activation."""
     problem, activation = frame.problem, frame.problem.activation
     gradient = frame.whole("x" if problem.slope == "one" else "grad_y").to(torch.float32, copy=True)
@@ -106,13 +112,13 @@ def _gated(frame: _Frame, mean: Tensor, rstd: Tensor) -> Tensor:
     return backpropagate(frame.before_activation(mean, rstd), gradient, activation)
 
 
-def _backward(frame: _Frame) -> dict[str, Tensor]:
+def _backward(frame: Frame) -> dict[str, Tensor]:
     problem, axes = frame.problem, frame.channel_axes
     if problem.prologue:
         before = frame.before_prologue_activation
         clear_of_kinks(frame.whole("x"), before(), frame.prologue_activation)
     mean, rstd = frame.known("statistics", frame.group_axes)
-    gradient, normal = _gated(frame, mean, rstd), frame.input().sub_(mean).mul_(rstd)
+    gradient, normal = gated(frame, mean, rstd), frame.input().sub_(mean).mul_(rstd)
     found = {"grad_bias": gradient.sum(axes), "grad_weight": (gradient * normal).sum(axes)}
     if problem.residual:
         found["grad_residual"] = gradient.to(problem.dtype, copy=True)
@@ -137,5 +143,5 @@ def _backward(frame: _Frame) -> dict[str, Tensor]:
 def expected(
     problem: NormProblem, given: Mapping[str, Tensor], **scalars: float
 ) -> dict[str, Tensor]:
-    frame = _Frame(problem, given)
+    frame = Frame(problem, given)
     return _forward(frame, **scalars) if problem.direction == "forward" else _backward(frame)

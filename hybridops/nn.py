@@ -12,8 +12,11 @@ from hybridops import (
     _batch_norm,
     _conv_block,
     _group_norm,
+    _ranks,
     _reparameterize,
     _separable_block,
+    _sync_conversion,
+    _sync_norm,
     _vae,
 )
 
@@ -25,6 +28,7 @@ __all__ = [
     "ConvTransposeNormPool2d",
     "DepthwiseSeparableBlock1d",
     "GroupNorm",
+    "SyncBatchNorm",
 ]
 
 _CONVERTER = torch.nn.SyncBatchNorm.convert_sync_batchnorm.__code__
@@ -53,7 +57,7 @@ class _BatchNorm(_Activated, torch.nn.modules.batchnorm._BatchNorm):
         if converting and self.activation is not None:
             raise TypeError(
                 f"convert_sync_batchnorm would drop the fused {self.activation} of {self}; "
-                "use activation=None and a separate activation layer"
+                "use hybridops.nn.SyncBatchNorm.convert_sync_batchnorm"
             )
         return super().named_children()
 
@@ -68,6 +72,26 @@ class BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):
 
 class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` with `activation=`, and `forward(x, residual=None)`."""
+
+
+class SyncBatchNorm(_BatchNorm, torch.nn.SyncBatchNorm):
+    """`torch.nn.SyncBatchNorm` with `activation=`, and `forward(x, residual=None)`."""
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if not _ranks.has_company(self):
+            return super().forward(x, residual)
+        self._check_input_dim(x)
+        return _sync_norm.step(self, x, residual=residual, activation=self.activation)
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: torch.nn.Module, process_group: Any = None
+    ) -> torch.nn.Module:
+        """Replaces each BatchNorm with one of this class, which shares its tensors and activation.
+
+        One with a forward of its own, such as timm's with its activation, raises a `TypeError`.
+        """
+        return _sync_conversion.convert(cls, module, process_group)
 
 
 class GroupNorm(_Activated, torch.nn.GroupNorm):

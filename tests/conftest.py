@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import threading
+import types
 
 import pytest
 import torch
@@ -119,6 +120,13 @@ def _fresh_dispatcher():
     if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def fusing_anywhere(monkeypatch):
+    """A patched model fuses as on a GPU, and each fused op then runs its PyTorch composition."""
+    covering = types.SimpleNamespace(kernel_setting=lambda x: "auto")
+    monkeypatch.setattr(hybridops._patch.rules, "_dispatch", covering)
 
 
 @pytest.fixture

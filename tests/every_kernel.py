@@ -60,6 +60,8 @@ def traits_of(plan):
     for launch in plan.launches:
         constants = dict(launch.kernel.constants)
         kind = launch.kernel.name, constants.get("planar"), constants.get("stage")
+        taken = {each.name for each in launch.kernel.parameters}
+        yield kind, "totals" in taken, "population" in taken
         yield kind, "held", bool(constants.get("held"))
         yield from ((kind, name, constants.get(name)) for name in TRAITS)
 

@@ -8,9 +8,11 @@ import torch
 from hybridops._bernoulli_problem import BernoulliProblem
 from hybridops._depthwise_problem import DepthwiseProblem
 from hybridops._layout_problem import LayoutProblem
+from hybridops._merge_problem import MergeProblem
 from hybridops._norm_problem import NormProblem
 from hybridops._pool_problem import PoolProblem, Window
 from hybridops._reparameterize_problem import ReparameterizeProblem
+from hybridops._sync_norm_problem import SyncNormProblem
 
 
 def norm_problems(shape, dtype=torch.float32, layout=None, mode="train", **options):
@@ -37,6 +39,12 @@ def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mod
             yield each._replace(prologue=activation or "none")
 
 
+def sync_norm_problems(shape, dtype=torch.float32, layout=None, **options):
+    for whole in norm_problems(shape, dtype, layout, **options):
+        fields = {name: getattr(whole, name) for name in SyncNormProblem._fields[2:]}
+        yield from (SyncNormProblem(whole.direction, s, **fields) for s in ("reduce", "apply"))
+
+
 def other_problems():
     problems = []
     for direction, rows, width in itertools.product(
@@ -53,5 +61,5 @@ def other_problems():
         problems.append(
             ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)
         )
-    problems += [LayoutProblem(4, 64, 289, torch.bfloat16)]
-    return problems
+    problems += [LayoutProblem(4, 64, 289, torch.bfloat16), MergeProblem(5, 70, torch.float32)]
+    return problems + list(sync_norm_problems((5, 24, 90), torch.bfloat16, "channels_last"))

@@ -63,13 +63,18 @@ def _read_twice(problem: NormProblem, view: View, device: Device) -> Iterator[No
             yield config._replace(streaming=schedule.is_streaming(device, reread), stages=stages)
 
 
+def split_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+    found = [schedule.split(problem, device)._replace(stages=3)]
+    if not view_of(problem).planar:
+        found.append(schedule.split(problem, device, row_bytes=128, batches=2))
+    return found
+
+
 def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     view = view_of(problem)
     if problem.frozen:
         return schedule.frozen_configs(problem, device)
-    splits = [schedule.split(problem, device)._replace(stages=3)]
-    if not view.planar:
-        splits.append(schedule.split(problem, device, row_bytes=128, batches=2))
+    splits = split_configs(problem, device)
     fused = list(_read_twice(problem, view, device))
     if view.planar and problem.direction == "forward":
         held = list(_held(view, device))

@@ -322,6 +322,7 @@ def norm_finish_forward(
     shift: tl.tensor,
     partials: tl.tensor,
     counts: tl.tensor,
+    totals: tl.tensor,
     eps: tl.tensor,
     momentum: tl.tensor,
     positions: tl.tensor,
@@ -346,10 +347,15 @@ def norm_finish_forward(
         values,
         config,
     )
-    record_moments(
-        group, group < groups, mean, squares, values,
-        statistics, old, next_mean, next_var, shift, eps, momentum,
-    )  # fmt: skip
+    if totals is None:
+        record_moments(
+            group, group < groups, mean, squares, values,
+            statistics, old, next_mean, next_var, shift, eps, momentum,
+        )  # fmt: skip
+    else:  # the message to other ranks
+        store_pairs(totals, group, mean, squares, group < groups)
+        zero = tl.zeros_like(mean)
+        store_pairs(totals, group + groups, zero + values, zero, group == 0)
 
 
 @triton.jit
@@ -445,6 +451,7 @@ def norm_backward(
     prologue_partials: tl.tensor,
     partials: tl.tensor,
     totals: tl.tensor,
+    population: tl.tensor,
     counters: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
@@ -524,7 +531,9 @@ def norm_backward(
             projected = tl.load(totals + group_of(channel, counts, config) * 2 + 1, mask=present)
 
         if config.stage != "reduce":
-            factor = (rstd if config.per_sample else scale) / values
+            # Where other ranks have added to the totals, only the device knows their count.
+            count = values if population is None else tl.load(population)
+            factor = (rstd if config.per_sample else scale) / count
             level, tilt = spread(plain * factor, config), spread(projected * factor * rstd, config)
             earlier_plain, earlier_projected = zero_tile(config), zero_tile(config)
             for forwards in span(area[2], area[3], config.long_tile, num_stages=config.stages):

@@ -12,7 +12,7 @@ from hybridops import _backends, _log
 from hybridops._backends import Candidate
 from hybridops._executable import Executable
 from hybridops._plan import BackendError, Problem, Question, describe_device, torch_device
-from hybridops.tune import cache, hints, trial
+from hybridops.tune import cache, foresight, hints, trial
 from hybridops.tune.compiling import Compilation
 from hybridops.tune.entry import LATE, LEVELS, Findings, Json, describe, find, nearest
 
@@ -144,6 +144,16 @@ class PlanSearch(Search[Problem]):
 
     def load(self, candidate: Candidate) -> Executable:
         return Executable(self.problem, candidate, self.index)
+
+    def prepare(self) -> None:
+        """Has the kernels compiled, without waiting, that a first call would ask for."""
+        known = next((each for each, _ in self._recollections(may_tune=True) if each), None)
+        plans = (
+            _backends.plan(self.problem, c, self.device)
+            for c in ([known] if known else self._likely)
+        )
+        kernels = dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches)
+        foresight.compile_soon(kernels, self.device.architecture)
 
     def measure(self, level: str, hurried: bool, seed: int) -> Findings:
         tried = self._likely if level == "quick" else self.offered

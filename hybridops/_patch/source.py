@@ -1,0 +1,85 @@
+"""Finds a function's source, and compiles a changed copy of it in the same surroundings."""
+
+import __future__
+
+import ast
+import inspect
+import linecache
+import warnings
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class NotUnderstood(Exception):
+    """Why a method stays as it is."""
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested(constant)
+
+
+def _compile(statements: list[ast.stmt], like: CodeType) -> CodeType:
+    """The function that these statements define in the place of `like`. Nothing is executed."""
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    module = ast.fix_missing_locations(ast.Module(statements, []))
+    whole = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+    place = like.co_name, like.co_firstlineno
+    return next(each for each in _nested(whole) if (each.co_name, each.co_firstlineno) == place)
+
+
+def _locate(function: FunctionType) -> tuple[ast.stmt, ast.FunctionDef]:
+    """The file's statement that holds the definition, and the definition."""
+    code = function.__code__
+    lines = linecache.getlines(code.co_filename, function.__globals__)
+    if not lines:
+        raise NotUnderstood("its source cannot be found")
+    file = ast.parse("".join(lines)).body
+    for statement in file:
+        for node in ast.walk(statement):
+            if not (isinstance(node, ast.FunctionDef) and node.name == code.co_name):
+                continue
+            first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            # Imports change the bytecode, and a notebook compiles each statement without them.
+            if first_line == code.co_firstlineno and any(
+                _compile(each, code) == code for each in ([statement], file)
+            ):
+                return statement, node
+    raise NotUnderstood("its source is not the code that was loaded")
+
+
+def _copy(function: FunctionType, code: CodeType, cells: dict[str, CellType]) -> FunctionType:
+    known = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    closure = tuple((known | cells)[name] for name in code.co_freevars)
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def changed(function: FunctionType, change: Callable[[ast.FunctionDef], None]) -> FunctionType:
+    """It has the same globals, closure, defaults and line numbers."""
+    if function.__code__.co_flags & _RESUMABLE:
+        raise NotUnderstood("it is a generator or a coroutine")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the import has given these
+            statement, definition = _locate(function)
+            change(definition)
+            return _copy(function, _compile([statement], function.__code__), {})
+    except (SyntaxError, RecursionError) as error:
+        raise NotUnderstood(f"its source does not compile: {error}") from error
+
+
+def rewrapped(wrapper: FunctionType, old: object, new: object) -> FunctionType:
+    """A decorator's wrapper around another function. The decorator does not run again."""
+    cells = zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)
+    try:
+        replaced = {name: CellType(new) for name, cell in cells if cell.cell_contents is old}
+    except ValueError:  # an empty cell
+        replaced = {}
+    if not replaced:
+        raise NotUnderstood("its decorator is not understood")
+    return _copy(wrapper, wrapper.__code__, replaced)
