@@ -1,6 +1,7 @@
 """A patched model on the kernels, and with the rest of PyTorch."""
 
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -279,6 +280,44 @@ class TestCompiled:
             torch.testing.assert_close(ours, step(plain, x), **CLOSE)
             assert_ran(launches, backend)
             assert sum(each.problem.direction == "forward" for each in launches) == len(NET_FUSES)
+
+    def test_every_kind_of_callee(self, fusing_anywhere):
+        class Double(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: 2 * x)
+            backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+        class Callable:
+            def __call__(self, x):
+                return x.cos()
+
+            def method(self, x):
+                return x.sin()
+
+        def forward(self, x):
+            def relu(x):
+                return x.abs()
+
+            bound, pair = x.mul, tuple
+            local = relu, bound, lambda x: -x, functools.partial(F.elu, alpha=2), Double.apply
+            for call in (*local, *self.callees, self.thing.method, self.conv.forward):
+                x = call(self.bn(x))
+            size, sizes, nothing = x.size(0), x.shape, None
+            size = size + 1
+            sizes = sizes + (size,)  # noqa: RUF005
+            apply = self.kind.apply
+            nothing = self.skip(nothing)
+            x = self.thing.method(apply(x)) * len(sizes)
+            x = self.checkpoint(self.tail, x, use_reentrant=False)
+            return pair([self.kind.apply(x)])
+
+        model, x = stirred(with_forward(forward)).double(), torch.rand(2, 4, 3, 3).double()
+        model.callees = [Callable(), abs, F.relu, torch.tanh, F.mish, torch.Tensor.sin]
+        model.callees += [torch.ops.aten.cos, functools.partial(F.gelu, approximate="tanh")]
+        model.thing, model.checkpoint, model.kind = Callable(), checkpoint, Double
+        model.tail[1].track_running_stats = False
+        patched = hybridops.patch(copy.deepcopy(model))
+        compiled = torch.compile(patched, fullgraph=True, dynamic=True, backend="eager")
+        torch.testing.assert_close(step(patched, x, call=compiled), step(model, x))
 
     def test_graph_breaks(self, fusing_anywhere):
         def forward(self, x):

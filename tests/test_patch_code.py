@@ -1,5 +1,6 @@
 """What `patch` makes of a forward. These run in float64, where only a wrong fusion can show."""
 
+import copy
 import functools
 import importlib.util
 import random
@@ -255,6 +256,20 @@ def looks_at_its_variables(self, x):
 def test_fuses_what_is_safe(forward, expected):
     patched = assert_patch_keeps(stirred(with_forward(forward)).double(), data())
     assert fuses(patched, data()) == expected
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("forward", [each.values[0] for each in CASES])
+def test_what_compiled_whole_still_does(forward):
+    model, x = stirred(with_forward(forward)).double(), data()
+    patched = hybridops.patch(copy.deepcopy(model))
+    torch.compiler.reset()
+    try:
+        expected = step(model, x, call=torch.compile(model, fullgraph=True, backend="eager"))
+    except torch._dynamo.exc.TorchDynamoException:
+        pytest.skip("the original does not compile whole")
+    compiled = torch.compile(patched, fullgraph=True, backend="eager")
+    torch.testing.assert_close(step(patched, x, call=compiled), expected)
 
 
 class Private(Parts):

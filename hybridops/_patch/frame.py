@@ -38,6 +38,14 @@ class _Listener(threading.local):
 listener = _Listener()
 
 
+def _class_of(value: object) -> Any:
+    """Dynamo refuses `type` and `isinstance` for some values, such as a Function's `apply`."""
+    try:
+        return value.__class__
+    except AttributeError:  # Dynamo's answer for a functools.partial, in torch 2.11
+        return object
+
+
 class Waiting:
     """Stands for the result of an op. Until `shared`, no other code has seen that result."""
 
@@ -105,7 +113,7 @@ class Frame:
 
     def value(self, x: Any, reason: str, subject: object = None) -> Any:
         """What the original code would have in the place of x."""
-        if not isinstance(x, Waiting):
+        if _class_of(x) is not Waiting:
             return x
         if x is self._waiting:
             self.flush(reason, subject)
@@ -117,8 +125,8 @@ class Frame:
         return self.value(result, "")
 
     def call(self, callee: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(callee, Module):
-            kind = rules.kind_of_class(type(callee))
+        if _class_of(callee).__call__ is Module.__call__:
+            kind = rules.kind_of_class(_class_of(callee))
             if kind and rules.is_observed(callee):
                 self.flush(_HOOKED, callee)
                 self._decline(callee, kind, "it has hooks, or a forward of its own")
@@ -126,7 +134,7 @@ class Frame:
                 return self._enter(callee, x, args, kwargs)
             elif kind and not args and not kwargs:
                 return self.forward(kind, callee, callee, x)
-        elif isinstance(callee, MethodType):  # such as super().forward
+        elif _class_of(callee) is MethodType:  # such as super().forward
             kind = rules.kind_of_forward(callee.__func__)
             if kind and kind != "derived" and not args and not kwargs:
                 return self.forward(kind, callee.__self__, callee, x)
@@ -147,7 +155,7 @@ class Frame:
                 x = self.call(each, x)
             return x
         if kind == "identity" or (kind == "dropout" and not (module.training and module.p)):
-            return x if isinstance(x, Waiting) else stock(x)
+            return x if _class_of(x) is Waiting else stock(x)
         if kind in rules.STEPS:
             options = {name: getattr(module, name) for name in rules.STEPS[kind]}
             if self._absorbs(x, kind, options, module):
@@ -163,7 +171,7 @@ class Frame:
         return stock(self.value(x, ""))
 
     def method(self, x: Any, name: str, /, *args: Any) -> Any:
-        if isinstance(x, Waiting):
+        if _class_of(x) is Waiting:
             result = self._function(name.removesuffix("_"), x, args, {})
             if result is not None:
                 return result
@@ -180,7 +188,7 @@ class Frame:
     def add_in_place(self, left: Any, right: Any, right_is_spent: bool) -> Any:
         if self._adds(left, right, right_is_spent):
             return left
-        if isinstance(left, Waiting) and not left.shared and self._adds(right, left, True):
+        if _class_of(left) is Waiting and not left.shared and self._adds(right, left, True):
             return right
         self.flush("an add in place changes a tensor that others may see")
         total = self.value(left, "")
@@ -188,7 +196,7 @@ class Frame:
         return total
 
     def _is_waiting(self, x: Any) -> bool:
-        return isinstance(x, Waiting) and x is self._waiting
+        return _class_of(x) is Waiting and x is self._waiting
 
     def _adds(self, x: Any, other: Any, is_spent: bool) -> bool:
         if not self._is_waiting(x):

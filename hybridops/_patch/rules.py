@@ -68,6 +68,7 @@ _FUNCTIONS: dict[object, str] = {
     for suffix in ("", "_")
     if hasattr(space, name + suffix)
 } | {F.batch_norm: "batch_norm", F.group_norm: "group_norm", torch.add: "add"}
+_FUNCTION_PAIRS = tuple(_FUNCTIONS.items())
 FUNCTION_NAMES = {name + suffix for name in _FUNCTIONS.values() for suffix in ("", "_")}
 METHODS = {name + suffix for name in ("relu", "tanh", "sigmoid", "add") for suffix in ("", "_")}
 
@@ -78,7 +79,7 @@ _MAX_WIDTH = 64
 
 
 def kind_of_class(kind: type[nn.Module]) -> str:
-    ordinary = kind.__call__ is nn.Module.__call__ and kind._call_impl is nn.Module._call_impl
+    ordinary = kind._call_impl is nn.Module._call_impl
     if issubclass(kind, nn.modules.conv._ConvNd):
         stock = (each._conv_forward for each in (nn.Conv1d, nn.Conv2d, nn.Conv3d))
         ordinary = ordinary and kind._conv_forward in stock
@@ -89,13 +90,16 @@ def kind_of_forward(function: object) -> str:
     return FORWARDS.get(function, "") if type(function) is FunctionType else ""
 
 
-def kind_of_function(function: object) -> str:
-    hashable = type(function) in (FunctionType, BuiltinFunctionType)
-    return _FUNCTIONS.get(function, "") if hashable else ""
+def kind_of_function(callee: object) -> str:
+    """Dynamo cannot make a constant of every callable, nor tell every name, but knows identity."""
+    if not torch.compiler.is_compiling():
+        hashable = type(callee) in (FunctionType, BuiltinFunctionType)
+        return _FUNCTIONS.get(callee, "") if hashable else ""
+    return next((kind for function, kind in _FUNCTION_PAIRS if callee is function), "")
 
 
 # What torch.compiler.assume_constant_result sets; calling that would import all of Dynamo.
-for _each in (kind_of_class, kind_of_forward, kind_of_function):
+for _each in (kind_of_class, kind_of_forward):
     _each._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
