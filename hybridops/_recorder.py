@@ -86,6 +86,7 @@ class Recorder(TorchDispatchMode):
         # By slot. Holding them keeps their identities apart.
         self._tensors = list(arguments)
         self._slots = {id(each): slot for slot, each in enumerate(arguments)}
+        self._aliases: list[Tensor] = []
         self._roots: dict[int, int] = {}
         self._steps: list[_Step] = []
 
@@ -154,6 +155,10 @@ class Recorder(TorchDispatchMode):
             self.spoil()
         if self.spoiled:
             return
+        if op is torch.ops.aten.detach.default and self._was_just_made(inputs[0]):
+            self._slots[id(result)] = inputs[0]
+            self._aliases.append(result)
+            return
         outputs = list(map(self._enter, made))
         call = self._call(_caller(op, args, options), inputs, outputs)
         if op._schema.name in _ALLOCATING:
@@ -164,6 +169,15 @@ class Recorder(TorchDispatchMode):
             self._note(call)
         elif result is not given[0]:
             self._note_views(given[0], made, call)
+
+    def _was_just_made(self, slot: int) -> bool:
+        """Torch's factories detach a result that a dispatch mode has kept. That must not make it a
+        view on the tape, because nothing could then change it in place.
+        """
+        last = self._steps[-1] if self._steps else None
+        tensor = self._tensors[slot]
+        fresh = last is not None and slot in last.outputs and slot not in (*last.inputs, *self._roots)
+        return fresh and tensor is not None and not tensor.requires_grad
 
     def _note_views(self, base: Tensor, views: Sequence[Tensor], call: _Step) -> None:
         slot, grad_mode = call.inputs[0], torch.is_grad_enabled()

@@ -266,6 +266,22 @@ def test_compiled_autograd_takes_both_kinds_of_node():
     assert_same(results[1:], results[:-1])
 
 
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("with_gradients", [True, False])
+def test_a_replayed_result_can_be_changed_in_place(name, with_gradients):
+    """A view would refuse that, once a gradient is wanted of it."""
+    function, make = CASES[name]
+    kinds = []
+    for _ in range(WARM + 1):
+        with torch.set_grad_enabled(with_gradients):
+            outputs = torch.utils._pytree.tree_leaves(function(*make()))
+        kinds.append([each._is_view() for each in outputs])
+        for each in outputs:
+            if with_gradients or not each._is_view():
+                each.mul_(leaf(1))
+    assert kinds == [kinds[0]] * len(kinds)
+
+
 def test_a_node_outlives_its_tape():
     expected = seeded(0, norm, norm_tensors)
     warm(norm, norm_tensors)
