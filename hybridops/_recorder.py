@@ -176,7 +176,9 @@ class Recorder(TorchDispatchMode):
         """
         last = self._steps[-1] if self._steps else None
         tensor = self._tensors[slot]
-        fresh = last is not None and slot in last.outputs and slot not in (*last.inputs, *self._roots)
+        fresh = (
+            last is not None and slot in last.outputs and slot not in (*last.inputs, *self._roots)
+        )
         return fresh and tensor is not None and not tensor.requires_grad
 
     def _note_views(self, base: Tensor, views: Sequence[Tensor], call: _Step) -> None:

@@ -54,7 +54,8 @@ def _case_name(case):
 def _needs_full(item):
     """Triton's compiler takes most of a GPU's run, and the interpreter has covered these."""
     slow = HAS_GPU and "triton" in item.name and "HYBRIDOPS_TEST_ONLY" not in os.environ
-    return bool(item.get_closest_marker("full") or (slow and item.get_closest_marker("composite")))
+    needing = {"full": True, "composite": slow, "portable": HAS_GPU}
+    return any(needing.get(marker.name) for marker in item.iter_markers())
 
 
 def pytest_collection_modifyitems(config, items):
@@ -126,7 +127,7 @@ def _fresh_dispatcher():
 def fusing_anywhere(monkeypatch):
     """A patched model fuses as on a GPU, and each fused op then runs its PyTorch composition."""
     covering = types.SimpleNamespace(kernel_setting=lambda x: "auto")
-    monkeypatch.setattr(hybridops._patch.rules, "_dispatch", covering)
+    monkeypatch.setattr(hybridops._patch.calls, "_dispatch", covering)
 
 
 @pytest.fixture

@@ -96,8 +96,8 @@ def step(model, x, *others, call=None):
     given = leaf.clone()
     model.zero_grad()
     outputs = torch.utils._pytree.tree_leaves((model if call is None else call)(given, *others))
-    if torch.is_grad_enabled():
-        sum(each.sin().sum() for each in outputs).backward()
+    if (loss := sum(each.sin().sum() for each in outputs)).requires_grad:
+        loss.backward()
     gradients = {name: each.grad for name, each in model.named_parameters()}
     return outputs, given, leaf.grad, gradients, copy.deepcopy(model.state_dict())
 

@@ -176,6 +176,10 @@ def by_inductor():
     check_model((2, 3), lambda model: torch.compile(model, fullgraph=True, dynamic=True))
 
 
+def compiled_data_parallel():
+    check_model((2, 3), lambda m: torch.compile(nn.parallel.DistributedDataParallel(m)))
+
+
 def data_parallel():
     """The ranks' batches differ, so each tunes other problems, and at other moments."""
     check_model((2, 5), nn.parallel.DistributedDataParallel)

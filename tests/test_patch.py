@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hybridops
+from hybridops import _backends
 from parity import DEVICE, LAYOUTS, assert_ran, sample
 from patching import NET_FUSES, Block, Net, assert_patch_keeps, fuses, step, stirred, with_forward
 
@@ -49,6 +50,20 @@ def test_matches_on_the_kernels(backend, launches, plain, layout):
     assert fuses(assert_patch_keeps(plain, x, **CLOSE), x) == NET_FUSES
     assert_ran(launches, backend)
     assert {each.problem.family for each in launches} == {"norm", "pool", "depthwise"}
+
+
+def test_steps_that_the_host_runtime_replays(monkeypatch):
+    def forward(self, x):
+        y = self.relu(self.bn(self.conv(x)) + x)
+        return F.dropout(self.other(y), 0).add_(y).relu_()
+
+    assert _backends.runtime()
+    monkeypatch.setenv("HYBRIDOPS_BACKEND", "cuda" if DEVICE == "cuda" else "triton")
+    plain = stirred(with_forward(forward)).to(DEVICE)
+    patched = hybridops.patch(copy.deepcopy(plain))
+    for _ in range(4):
+        x = sample((2, 4, 4, 4))
+        torch.testing.assert_close(step(patched, x), step(plain, x), **CLOSE)
 
 
 def test_the_torch_backend_runs_the_original_code(launches, plain, patched, monkeypatch):
@@ -116,7 +131,7 @@ def test_the_model_stays_itself(plain):
     def facts():
         tensors = {name: id(each) for name, each in plain.state_dict(keep_vars=True).items()}
         attributes = [(id(each), sorted(vars(each))) for each in plain.modules()]
-        return tensors, attributes, repr(plain), inspect.signature(plain.forward)
+        return tensors, attributes, repr(plain), inspect.getfullargspec(plain.forward)
 
     def classes():
         return [type(each) for each in plain.modules()]
@@ -166,7 +181,7 @@ def test_copies_stay_patched_and_apart(exact, clone):
 
 def test_the_first_release_of_a_pickle_loads():
     stored = (
-        b"chybridops._patch.model\nrevive\n((Vforward\nVgone\ntccopyreg\n__newobj__\n"
+        b"chybridops._patch.subclass\nrevive\n((Vforward\nVgone\ntccopyreg\n__newobj__\n"
         b"ctorch.nn.modules.container\nSequential\ntR."
     )
     assert type(pickle.loads(stored)) is type(hybridops.patch(nn.Sequential(nn.BatchNorm1d(1))))
@@ -244,6 +259,12 @@ def test_fx_sees_the_original():
     assert torch.fx.symbolic_trace(hybridops.patch(model)).code == expected
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_torchscript_sees_the_original(exact):
+    model, patched, x = exact
+    torch.testing.assert_close(torch.jit.script(patched)(x), model(x))
+
+
 def test_the_report(exact):
     _, patched, x = exact
     patched.stem.append(nn.Dropout())
@@ -281,6 +302,15 @@ class TestCompiled:
             assert_ran(launches, backend)
             assert sum(each.problem.direction == "forward" for each in launches) == len(NET_FUSES)
 
+    @pytest.mark.gpu
+    @pytest.mark.full
+    def test_cuda_graphs(self, plain, patched, tuning):
+        compiled = torch.compile(patched, fullgraph=True, mode="reduce-overhead")
+        for _ in range(4):
+            x = images()
+            torch.testing.assert_close(step(patched, x, call=compiled), step(plain, x), **CLOSE)
+
+    @pytest.mark.portable
     def test_every_kind_of_callee(self, fusing_anywhere):
         class Double(torch.autograd.Function):
             forward = staticmethod(lambda ctx, x: 2 * x)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hybridops
+from parity import run_python
 from patching import Parts, assert_patch_keeps, fuses, step, stirred, with_forward
 
 pytestmark = pytest.mark.usefixtures("fusing_anywhere")
@@ -159,6 +160,14 @@ def leaves_a_block_early(self, x):
     return self.relu(y)
 
 
+@case(bn="relu", other="")
+def returns_from_a_block(self, x):
+    with torch.no_grad():
+        y = self.bn(x)
+        if x is not None:
+            return self.other(self.relu(y))
+
+
 @case(bn="")
 def state_changes(self, x):
     y = self.bn(x)
@@ -258,7 +267,8 @@ def test_fuses_what_is_safe(forward, expected):
     assert fuses(patched, data()) == expected
 
 
-@pytest.mark.full
+@pytest.mark.portable
+@pytest.mark.xdist_group("tracing")
 @pytest.mark.parametrize("forward", [each.values[0] for each in CASES])
 def test_what_compiled_whole_still_does(forward):
     model, x = stirred(with_forward(forward)).double(), data()
@@ -285,6 +295,16 @@ class Child(Private):
         return self.relu(self.other(super().forward(x)))
 
 
+class OldStyle(Private):
+    def forward(self, x):
+        return self.relu(self.other(super(self.__class__, self).forward(x)))
+
+
+class Sealed(Private):
+    def __init_subclass__(cls):
+        raise TypeError("sealed")
+
+
 class Activated(nn.BatchNorm2d):
     def forward(self, x):
         return super().forward(x).relu()
@@ -295,6 +315,8 @@ class Activated(nn.BatchNorm2d):
     [
         (Private, {"bn": "relu"}),
         (Child, {"bn": "relu", "other": "relu"}),
+        (OldStyle, {"bn": "", "other": ""}),
+        (Sealed, {"bn": ""}),
         (lambda: Activated(4), {"": "relu"}),
         (lambda: nn.BatchNorm2d(4), {"": ""}),
     ],
@@ -354,6 +376,18 @@ def test_without_its_true_source_a_norm_runs_alone(tmp_path, text, reason):
     assert reason in site.reason
 
 
+@pytest.mark.portable
+def test_a_program_on_the_command_line():
+    code = """
+import torch, hybridops, patching
+def forward(self, x):
+    return torch.relu(self.bn(x))
+print(patching.fuses(hybridops.patch(patching.with_forward(forward)), torch.ones(2, 4, 2, 2)))
+"""
+    output = run_python(code, TRITON_INTERPRET=1, HYBRIDOPS_BACKEND="triton")
+    assert output == "{'bn': 'relu'}\n"
+
+
 def random_forward(draw, name):
     def expression(depth):
         if depth == 0 or draw.random() < 0.3:
@@ -381,6 +415,7 @@ def random_forward(draw, name):
     return "\n".join([start, *block(1, False), f"    return {expression(2)}, kept\n"])
 
 
+@pytest.mark.portable
 @torch.no_grad()
 def test_random_programs(tmp_path, request):
     """Without gradients, any change in place is allowed, and so all of them can be tried."""

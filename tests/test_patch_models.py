@@ -51,6 +51,7 @@ def assert_all_fused(model, inputs, activated):
     assert sum(bool(set(site.fused) - {"add", "max_pool2d"}) for site in sites) == activated
 
 
+@pytest.mark.portable
 @pytest.mark.xdist_group("models")
 @pytest.mark.parametrize("name", MODELS)
 def test_every_site_is_fused_and_nothing_changes(fusing_anywhere, name):
@@ -87,6 +88,7 @@ def test_on_the_kernels(full_precision, name):
         ("diffusers", "stable_diffusion_decoding", "--batch=1 --size=2", "differ by 0.00%"),
     ],
 )
+@pytest.mark.portable
 def test_examples(package, example, arguments, expected):
     if not importlib.util.find_spec(package):
         pytest.skip(f"needs {package}")

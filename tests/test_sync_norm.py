@@ -36,18 +36,23 @@ def test_two_ranks(setting):
 
 
 @pytest.mark.long
+@pytest.mark.portable
 def test_two_ranks_without_kernels():
     on_two_ranks("auto", CHECKS, CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.mark.long
+@pytest.mark.portable
 def test_two_compiled_ranks():
     on_two_ranks("auto" if DEVICE == "cuda" else "triton", ["compiled"])
 
 
 @pytest.mark.full
 def test_two_ranks_under_inductor():
-    on_two_ranks("auto" if DEVICE == "cuda" else "triton", ["by_inductor"])
+    if DEVICE == "cuda":
+        on_two_ranks("auto", ["by_inductor", "compiled_data_parallel"])
+    else:
+        on_two_ranks("triton", ["by_inductor"])
 
 
 @pytest.mark.gpu

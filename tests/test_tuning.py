@@ -23,6 +23,7 @@ from hybridops.tune import (
     cache,
     compiling,
     entry,
+    foresight,
     hints,
     make_table,
     search,
@@ -382,3 +383,35 @@ def test_a_guess_inside_a_capture_gives_way_to_tuning(tuning, told):
     guessed, tuned = told.messages
     assert guessed.endswith("as a graph is being captured")
     assert ", tuned, at " in tuned
+
+
+@pytest.mark.gpu
+def test_backward_is_compiled_while_forward_goes_on(tuning, monkeypatch):
+    asked = []
+    monkeypatch.setattr(foresight, "spare_cores", lambda: 1)
+    monkeypatch.setattr(foresight, "compile_soon", lambda kernels, _: asked.extend(kernels))
+    x = sample((4, 16, 24, 24)).requires_grad_()
+    with hybridops.use_backend("cuda"):
+        with torch.no_grad():
+            hybridops.group_norm(x, 4, residual=x, activation="relu")
+        assert not asked
+        hybridops.group_norm(x, 4, residual=x, activation="relu").sum().backward()
+    problem, winner = list(_dispatch.winners().items())[-1]
+    launches = _backends.plan(problem, winner, describe_device(0)).launches
+    assert problem.direction == "backward"
+    assert {each.kernel for each in launches} <= set(asked)
+
+
+def test_a_program_ends_without_the_kernels_that_it_foresaw():
+    code = """
+import time
+from hybridops import _backends
+from hybridops.tune import foresight
+foresight.spare_cores = lambda: 1
+_backends.binary = lambda kernel, *_, stop: (print(kernel), time.sleep(0.5), 1 / 0)
+foresight.compile_soon(range(1000), 90)
+time.sleep(0.7)
+"""
+    compiled = run_python(code).split()
+    assert compiled[0] == "0"
+    assert len(compiled) < 1000

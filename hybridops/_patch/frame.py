@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from hybridops._activations import CLOSED_SLOPES, NOT_MONOTONIC
-from hybridops._patch import rules
+from hybridops._patch import calls, rules
 
 _NEXT_OP = "the next op, {}, comes first"
 _HOOKED = "{} has hooks, or a forward of its own"
@@ -49,7 +49,7 @@ def _class_of(value: object) -> Any:
 class Waiting:
     """Stands for the result of an op. Until `shared`, no other code has seen that result."""
 
-    def __init__(self, module: Module, call: rules.Call, x: Tensor) -> None:
+    def __init__(self, module: Module, call: calls.Call, x: Tensor) -> None:
         self.module, self.call = module, call
         self.tensor = x  # the input, and later the result
         self.absorbed: dict[str, Any] = {}
@@ -163,7 +163,7 @@ class Frame:
         elif kind != "dropout":
             self.flush(_CONSUMED if self._is_waiting(x) else _NEXT_OP, module)
             x = self.value(x, "")
-            call = rules.call_of_module(kind, module, x)
+            call = calls.call_of_module(kind, module, x)
             if not isinstance(call, str):
                 return self._start(module, call, x)
             self._decline(module, kind, call, x)
@@ -223,13 +223,13 @@ class Frame:
             return x if options is not None and self._absorbs(x, kind, options, kind) else None
         self.flush(_CONSUMED if self._is_waiting(x) else _NEXT_OP, kind)
         x = self.value(x, "")
-        call = rules.call_of_function(kind, x, args, kwargs)
+        call = calls.call_of_function(kind, x, args, kwargs)
         if not isinstance(call, str):
             return self._start(self._owner, call, x)
         self._decline(self._owner, kind, call, x)
         return None
 
-    def _start(self, module: Module, call: rules.Call, x: Tensor) -> Waiting:
+    def _start(self, module: Module, call: calls.Call, x: Tensor) -> Waiting:
         # For a transposed sequence PyTorch's result is contiguous, and a `view` may rely on that.
         self._waiting = Waiting(module, call, x.contiguous() if x.dim() <= 3 else x)
         return self._waiting

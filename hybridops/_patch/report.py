@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hybridops import _dispatch, _settings
-from hybridops._patch import frame, rules
+from hybridops._patch import frame, rules, subclass
 from hybridops._patch import model as patching
 from hybridops._patch.frame import Note
 
@@ -75,10 +75,10 @@ def _reason(note: Note, names: dict[int, str]) -> str:
 def _unseen(module: nn.Module, owner: nn.Module, root: nn.Module) -> str:
     if _settings.backend() == "torch":
         return "the backend is torch"
-    if not any(type(each) is not patching.original_class(each) for each in root.modules()):
+    if not any(type(each) is not subclass.original_class(each) for each in root.modules()):
         return "the model is not patched"
     for each in (module, owner):
-        if obstacle := patching.obstacle(each):
+        if obstacle := subclass.obstacle(each):
             return f"{type(each).__name__}.forward is not patched: {obstacle}"
     return "no patched code called it in this run"
 
@@ -102,7 +102,7 @@ def _sites(model: nn.Module, notes: list[Note]) -> Iterator[PatchSite]:
         if ran := [note for note in own if note.fused is not None]:
             for note in ran:
                 reason = _reason(note, names)
-                if obstacle := op and patching.obstacle(owner):
+                if obstacle := op and subclass.obstacle(owner):
                     reason = f"{type(owner).__name__}.forward is not patched: {obstacle}"
                 yield PatchSite(name, op or note.op, True, note.fused or (), reason)
         elif own and (op or own[-1].op in rules.OPS):

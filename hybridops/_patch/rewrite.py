@@ -119,8 +119,9 @@ class Rewrite:
         target = liveness.target_of(node)
         later = frozenset() if isinstance(node, ast.Return) else live.difference([target])
         self._spent = frozenset(n for n, k in liveness.reads(node).items() if k == 1) - later
-        if isinstance(node, ast.Return) and node.value and returns_lazily:
-            node.value = self._lazily(node.value)
+        if isinstance(node, ast.Return) and node.value:
+            result = self._lazily(node.value)
+            node.value = result if returns_lazily else _frame("finish", node, result)
         elif target in self._lazy and isinstance(node, ast.AugAssign):
             operands = ast.Name(target, ast.Load()), self._lazily(node.value)
             value = _frame("add_in_place", node, *operands, self._is_spent(node.value))

@@ -3,8 +3,10 @@
 import __future__
 
 import ast
+import dis
 import inspect
 import linecache
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
@@ -36,6 +38,8 @@ def _locate(function: FunctionType) -> tuple[ast.stmt, ast.FunctionDef]:
     """The file's statement that holds the definition, and the definition."""
     code = function.__code__
     lines = linecache.getlines(code.co_filename, function.__globals__)
+    if not lines and code.co_filename == "<string>" and sys.argv[:1] == ["-c"]:
+        lines = sys.orig_argv[-len(sys.argv) :][:1]
     if not lines:
         raise NotUnderstood("its source cannot be found")
     file = ast.parse("".join(lines)).body
@@ -73,6 +77,14 @@ def changed(function: FunctionType, change: Callable[[ast.FunctionDef], None]) -
         raise NotUnderstood(f"its source does not compile: {error}") from error
 
 
+def calls_super_of_own_type(function: FunctionType) -> bool:
+    if "super" not in function.__code__.co_names:
+        return False
+    loaded = [each.argval for each in dis.get_instructions(function)]
+    following = (loaded[i + 1 : i + 3] for i, each in enumerate(loaded) if each == "super")
+    return any(pair[:1] == ["type"] or pair[1:] == ["__class__"] for pair in following)
+
+
 def rewrapped(wrapper: FunctionType, old: object, new: object) -> FunctionType:
     """A decorator's wrapper around another function. The decorator does not run again."""
     cells = zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)
@@ -80,6 +92,6 @@ def rewrapped(wrapper: FunctionType, old: object, new: object) -> FunctionType:
         replaced = {name: CellType(new) for name, cell in cells if cell.cell_contents is old}
     except ValueError:  # an empty cell
         replaced = {}
-    if not replaced:
+    if not replaced or "__code__" in wrapper.__code__.co_names:
         raise NotUnderstood("its decorator is not understood")
     return _copy(wrapper, wrapper.__code__, replaced)
