@@ -1,5 +1,6 @@
 """What needs no GPU: plans are sound, both backends compile, and the host runtime builds."""
 
+import dataclasses
 import itertools
 import random
 import re
@@ -15,6 +16,7 @@ from hybridops import _backends
 from hybridops._norm_problem import view_of
 from hybridops._norm_schedule import part_of
 from hybridops.cuda import runtime
+from hybridops.triton_kernels import compiler
 from parity import ACTIVATIONS, DTYPES, GPUS, run_python
 from problems import norm_problems, other_problems, pool_problems
 from test_norm import LARGE_CASES
@@ -90,6 +92,14 @@ def test_every_plan_fits_its_device(device):
                 assert launch.shared_bytes * resident < device.shared_bytes
                 assert launch.cluster == 1 or device.architecture >= 90
                 assert not launch.cooperative or launch.blocks <= device.multiprocessors * resident
+
+
+def test_a_triton_kernel_refuses_arguments_out_of_order():
+    problem = other_problems()[-1]
+    (launch,) = _backends.plan(problem, offered(problem)[-1], H100).launches
+    swapped = launch.kernel._replace(parameters=launch.kernel.parameters[::-1])
+    with pytest.raises(RuntimeError, match="not in its order"):
+        compiler.launch(dataclasses.replace(launch, kernel=swapped), [])
 
 
 def large_problems():

@@ -58,7 +58,7 @@ def test_two_ranks_under_inductor():
 @pytest.mark.gpu
 @pytest.mark.long
 def test_ranks_tune_under_data_parallel():
-    on_two_ranks("cuda", ["data_parallel"], HYBRIDOPS_AUTOTUNE="1")
+    on_two_ranks("auto", ["data_parallel"], HYBRIDOPS_AUTOTUNE="1")
 
 
 @pytest.mark.gpu

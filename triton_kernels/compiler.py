@@ -50,6 +50,10 @@ def _own_digest() -> str:
 
 
 def _order(kernel: Kernel) -> build.Order:
+    # The host runtime passes arguments by position, where the interpreter would go by name.
+    names = [each.name for each in kernel.parameters]
+    if names != [n for n in build.function(kernel.source, kernel.name).arg_names if n in names]:
+        raise BackendError(f"the arguments of {kernel.name} are not in its order: {names}")
     options = {"num_warps": kernel.threads // 32, "num_stages": 1}
     resident_threads = kernel.threads * kernel.blocks_per_multiprocessor
     if kernel.blocks_per_multiprocessor > 1 and resident_threads > 256:
