@@ -116,7 +116,7 @@ def second_derivatives():
         (slope,) = torch.autograd.grad((norm(x, x.cos()) * weights).sum(), x, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), x)[0]
 
-    for shares, activation in ((2, 3), "relu"), ((0, 4), "tanh"):
+    for shares, activation in ((2, 3), "relu"), ((0, 4), "relu"), ((4, 0), "tanh"):
         x, weights = (sample((sum(shares), 4, 6)) for _ in range(2))
         kinds = hybridops.nn.SyncBatchNorm, hybridops.nn.BatchNorm1d
         ours, whole = (kind(4, activation=activation).to(DEVICE) for kind in kinds)

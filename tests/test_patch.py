@@ -283,7 +283,7 @@ def test_the_report(exact):
     assert {site.reason for site in unpatched.sites} == {"the model is not patched"}
 
 
-@pytest.mark.xdist_group("tracing")
+@pytest.mark.xdist_group("patch")
 class TestCompiled:
     @pytest.fixture(autouse=True)
     def _fresh(self):

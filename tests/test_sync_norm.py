@@ -57,8 +57,9 @@ def test_two_ranks_under_inductor():
 
 @pytest.mark.gpu
 @pytest.mark.long
-def test_ranks_tune_under_data_parallel():
-    on_two_ranks("auto", ["data_parallel"], HYBRIDOPS_AUTOTUNE="1")
+@pytest.mark.parametrize("setting", ["cuda", pytest.param("auto", marks=pytest.mark.full)])
+def test_ranks_tune_under_data_parallel(setting):
+    on_two_ranks(setting, ["data_parallel"], HYBRIDOPS_AUTOTUNE="1")
 
 
 @pytest.mark.gpu
