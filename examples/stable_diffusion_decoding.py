@@ -57,10 +57,11 @@ def main() -> None:
     latents = torch.randn(shape, device=device, dtype=dtype)
     expected = decode("eager", vae, latents)
 
-    # The convolutions are faster channels-last, a layout that PyTorch's GroupNorm would undo.
+    # The convolutions are faster channels-last, a layout that PyTorch's GroupNorm undoes.
     vae = hybridops.patch(vae).to(memory_format=torch.channels_last)
     images = decode("patched", vae, latents)
-    print(f"the images differ by {(images - expected).norm() / expected.norm():.2%}")
+    gap = (images - expected).norm() / expected.norm()
+    print(f"with the roundings of {dtype}, the images differ by {gap:.2%}")
     print(hybridops.patch_report(vae.decoder, latents))
 
 

@@ -82,6 +82,7 @@ def test_options(backend, launches, case):
     layout=LAYOUTS,
     activation=[None, "silu"],
 )
+@pytest.mark.composite
 def test_geometry(backend, launches, case):
     width, dilation = case["taps"]
     check(width=width, dilation=dilation, **{k: v for k, v in case.items() if k != "taps"})

@@ -38,6 +38,7 @@ def test_options(backend, launches, case):
     mode=["train", "eval", "untracked"],
     residual=[False, True],
 )
+@pytest.mark.composite
 def test_batch_norm_shapes(backend, launches, case):
     check_case(**case, activation="relu")
     assert_ran(launches, backend)
@@ -57,6 +58,7 @@ def test_batch_norm_shapes(backend, launches, case):
     layout=LAYOUTS,
     residual=[False, True],
 )
+@pytest.mark.composite
 def test_group_norm_shapes(backend, launches, case):
     (shape, groups), residual = case["geometry"], case["residual"]
     activation = "relu" if residual else "silu"

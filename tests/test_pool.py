@@ -149,6 +149,7 @@ def test_options(backend, launches, case):
     groups=[0, 2],
     activation=["leaky_relu", "silu"],
 )
+@pytest.mark.composite
 def test_windows(backend, launches, case):
     check_pool(**case)
     assert_ran(launches, backend)

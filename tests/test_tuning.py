@@ -402,6 +402,7 @@ def test_backward_is_compiled_while_forward_goes_on(tuning, monkeypatch):
     assert {each.kernel for each in launches} <= set(asked)
 
 
+@pytest.mark.portable
 def test_a_program_ends_without_the_kernels_that_it_foresaw():
     code = """
 import time
