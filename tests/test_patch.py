@@ -179,6 +179,25 @@ def test_copies_stay_patched_and_apart(exact, clone):
     assert patched.stem[1].num_batches_tracked == 0
 
 
+class Delegating(Block):
+    """As wrappers are. While a copy is being made, it has no `conv1` to ask."""
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(self.conv1, name)
+
+    def __setattr__(self, name, value):
+        assert "_modules" in vars(self)
+        super().__setattr__(name, value)
+
+
+def test_a_copy_runs_no_code_of_a_half_made_module(fusing_anywhere):
+    twin = copy.deepcopy(hybridops.patch(Delegating()))
+    assert fuses(twin, torch.randn(2, 8, 3, 3)) == {"bn1": "relu", "bn2": "add relu"}
+
+
 def test_the_first_release_of_a_pickle_loads():
     stored = (
         b"chybridops._patch.subclass\nrevive\n((Vforward\nVgone\ntccopyreg\n__newobj__\n"

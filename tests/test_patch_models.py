@@ -57,7 +57,8 @@ def assert_all_fused(model, inputs, activated):
 def test_every_site_is_fused_and_nothing_changes(fusing_anywhere, name):
     build, side, others, activated = MODELS[name]
     inputs = torch.randn(2, 3, side, side, dtype=torch.float64), *others
-    assert_all_fused(assert_patch_keeps(stirred(build()).double(), *inputs), inputs, activated)
+    patched = assert_patch_keeps(stirred(build()).double(), *inputs)
+    assert_all_fused(copy.deepcopy(patched), inputs, activated)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hybridops._patch import rules
-from hybridops._patch.subclass import Derived, assign, functions, is_from, original_class
+from hybridops._patch.subclass import Derived, assign, functions, is_from, original_class, set_class
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -146,5 +146,5 @@ def unpatch(model: _Model) -> _Model:
     check_model(model)
     for module in model.modules():
         if type(module) is not original_class(module):
-            module.__class__ = original_class(module)
+            set_class(module, original_class(module))
     return model

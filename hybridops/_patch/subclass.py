@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
 from hybridops import _settings
 from hybridops._patch import rules, source
@@ -70,8 +69,15 @@ def original_class(module: nn.Module) -> Any:
     return vars(type(module)).get("_hybridops_base", type(module))
 
 
+def set_class(module: nn.Module, kind: type) -> None:
+    object.__setattr__(module, "__class__", kind)
+
+
 def revive(methods: tuple[str, ...], make: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
-    """Pickles of patched modules hold this function's name and its arguments."""
+    """Pickles of patched modules hold this function's name and its arguments.
+
+    The module has no state yet, so none of its own code may run.
+    """
     module = make(*arguments)
     assign(module, methods)
     return module
@@ -108,7 +114,8 @@ def is_from(package: str, thing: object) -> bool:
 
 
 def _check_class(module: nn.Module) -> None:
-    if isinstance(module, torch.fx.GraphModule) or parametrize.is_parametrized(module):
+    parametrized = "parametrizations" in vars(module).get("_modules", ())
+    if parametrized or isinstance(module, torch.fx.GraphModule):
         raise NotUnderstood("its class is made at run time")
     if hasattr(original_class(module), "_hybridops_base"):
         raise NotUnderstood("its class was replaced after an earlier patch")
@@ -134,7 +141,7 @@ def assign(module: nn.Module, methods: tuple[str, ...]) -> dict[str, Derived | s
     try:
         if chosen:
             _check_class(module)
-        module.__class__ = _subclass(base, chosen) if chosen else base
+        set_class(module, _subclass(base, chosen) if chosen else base)
     except NotUnderstood as error:
         return dict.fromkeys(methods, str(error))
     return found
