@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from hybridops.triton_kernels.activation import sigmoid
-from hybridops.triton_kernels.reduce import Pair, span
+from hybridops.triton_kernels.reduce import Pair, only_if, span
 from hybridops.triton_kernels.rows_kernels import (
     locate,
     locate_edges,
@@ -103,7 +103,7 @@ def bernoulli_backward(
     incoming = tl.zeros(row.shape, tl.float32)
     if grad_elbo is not None:
         incoming -= tl.load(grad_elbo + row, mask=exists)
-        tl.store(grad_kl + row, incoming, mask=exists & (seat[2] == 0))
+        tl.store(grad_kl + row, incoming, mask=only_if(exists, seat[2] == 0))
     if grad_loss is not None:
         incoming += tl.load(grad_loss + row, mask=exists)
     for step in span(tl.zeros([], config.Index), part, config.lanes * config.unroll):

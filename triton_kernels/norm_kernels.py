@@ -15,6 +15,7 @@ from hybridops.triton_kernels.reduce import (
     meet_at,
     merge_moments,
     merge_partial_moments,
+    only_if,
     span,
     store_pairs,
 )
@@ -263,7 +264,7 @@ def norm_forward(
         if config.stage == "fused":
             group = first // config.group + tl.arange(0, config.tile_groups)
             whole = group < (first + width) // config.group
-            old = load_running(running_mean, running_var, group, whole & (member == 0))
+            old = load_running(running_mean, running_var, group, only_if(whole, member == 0))
         if config.stage != "apply":
             if config.holds:
                 places, inside = locate(area, area[2], config.long_tile, 1, config)
@@ -278,7 +279,7 @@ def norm_forward(
                 partials, None, group, whole, positions, part, team, config.group, values, config
             )
             rstd = record_moments(
-                group, whole & (member == 0), center, spread_, values,
+                group, only_if(whole, member == 0), center, spread_, values,
                 statistics, old, next_mean, next_var, None, eps, momentum,
             )  # fmt: skip
             mean, rstd = to_channels(center, config), to_channels(rstd, config)
@@ -289,7 +290,7 @@ def norm_forward(
             else:
                 mean = tl.load(running_mean + group, mask=present).to(tl.float32)
                 rstd = tl.rsqrt(tl.load(running_var + group, mask=present).to(tl.float32) + eps)
-            leads = present & (member == 0) & (channel == group * size_of(group_size, config))
+            leads = only_if(present, member == 0) & (channel == group * size_of(group_size, config))
             store_pairs(statistics, group, mean, rstd, leads)
         elif config.stage == "apply":
             mean = tl.load(statistics + group_of(channel, counts, config) * 2, mask=present)
@@ -524,7 +525,7 @@ def norm_backward(
             whole = group < (first + width) // config.group
             sums = merge_partial_sums(partials, weight, group, whole, team, counts, config)
             if not config.per_sample:
-                write_gradients(grad_weight, grad_bias, group, sums, whole & (member == 0))
+                write_gradients(grad_weight, grad_bias, group, sums, only_if(whole, member == 0))
             plain, projected = to_channels(sums[0], config), to_channels(sums[1], config)
         elif config.stage == "apply":
             plain = tl.load(totals + group_of(channel, counts, config) * 2, mask=present)

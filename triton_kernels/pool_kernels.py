@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from hybridops.triton_kernels.activation import activate
-from hybridops.triton_kernels.reduce import Pair, merge_moments, span, store_pairs
+from hybridops.triton_kernels.reduce import Pair, merge_moments, only_if, span, store_pairs
 from hybridops.triton_kernels.sweep import Area, read
 
 
@@ -101,7 +101,7 @@ def pool_forward(
             if shift is not None:
                 center -= tl.load(shift + channel, mask=present)
             rstd = tl.rsqrt(tl.load(running_var + channel, mask=present).to(tl.float32) + eps)
-            store_pairs(statistics, channel, center, rstd, present & (member == 0))
+            store_pairs(statistics, channel, center, rstd, only_if(present, member == 0))
         else:
             center = tl.load(statistics + 2 * channel, mask=present)
             rstd = tl.load(statistics + 2 * channel + 1, mask=present)
@@ -137,16 +137,17 @@ def pool_forward(
                     own &= (across >= config.padding_x) & (
                         across < config.padding_x + config.stride_x
                     )
-                    mean = tl.where(inside & own & (count == 0.0), value, mean)
-                    distance = tl.where(inside & own, value - mean, 0.0)
+                    counts_here = only_if(inside, own)
+                    mean = tl.where(counts_here & (count == 0.0), value, mean)
+                    distance = tl.where(counts_here, value - mean, 0.0)
                     total += distance
                     squares += distance * distance
-                    count += (inside & own).to(tl.float32)
+                    count += counts_here.to(tl.float32)
                 if config.selects:
                     key = value * sign if config.monotonic else activated(value, affine, config)
                     # As in PyTorch: the first of equals, and the last NaN.
                     wins = inside & ((chosen < 0) | (key > best) | (key != key))
-                    wins &= (down < config.window_y) & (across < config.window_x)
+                    wins = only_if(wins, (down < config.window_y) & (across < config.window_x))
                     best, winner = tl.where(wins, key, best), tl.where(wins, value, winner)
                     chosen = tl.where(wins, down * config.window_x + across, chosen)
         if config.measures:

@@ -23,6 +23,14 @@ span = _interpreted_range if triton.knobs.runtime.interpret else tl.range
 
 
 @triton.jit
+def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    """`mask & condition`, for a scalar condition. The interpreter makes integers of that alone,
+    and from Triton 3.9 refuses those as a mask.
+    """
+    return (mask & condition) != 0
+
+
+@triton.jit
 def load_pairs(pairs: tl.tensor, index: tl.tensor, valid: tl.tensor) -> "Pair":
     """Reads past L1, which would not notice what other programs of this launch have written."""
     words = pairs.to(tl.pointer_type(tl.int64))

@@ -7,7 +7,7 @@ vector length here, which tells the compiler that they allow wide accesses.
 import triton
 import triton.language as tl
 
-from hybridops.triton_kernels.reduce import Pair, span
+from hybridops.triton_kernels.reduce import Pair, only_if, span
 
 # The rows, which of them exist, the member, and the first and the end element of each row's part.
 Seat = tuple[tl.tensor, ...]
@@ -53,7 +53,7 @@ def locate_edges(seat: "Seat", length: tl.tensor, config: tl.constexpr) -> "Pair
     in_head = edge < config.vector
     offset = tl.where(in_head, start + edge, tail + edge - config.vector)
     valid = offset < tl.where(in_head, head_end, stop)
-    return offset, valid & seat[1][:, None] & (seat[2] == 0)
+    return offset, only_if(valid & seat[1][:, None], seat[2] == 0)
 
 
 @triton.jit
