@@ -83,7 +83,8 @@ def _entry_point(kernel: Kernel) -> str:
     )
 
 
-def _compile(source: str, headers: dict[bytes, bytes], options: list[bytes]) -> bytes:
+def _compile(source: str, headers: dict[bytes, bytes], options: list[bytes], form: str) -> bytes:
+    """`form` is CUBIN or PTX."""
     contents, names = list(headers.values()), list(headers)
     create = nvrtc.nvrtcCreateProgram
     (program,) = _call(create, source.encode(), b"entry.cu", len(names), contents, names)
@@ -93,17 +94,28 @@ def _compile(source: str, headers: dict[bytes, bytes], options: list[bytes]) -> 
             log = bytes(*_call(nvrtc.nvrtcGetProgramLogSize, program))
             _call(nvrtc.nvrtcGetProgramLog, program, log)
             raise BackendError(f"NVRTC failed with {status.name}:\n{log[:-1].decode()}")
-        cubin = bytes(*_call(nvrtc.nvrtcGetCUBINSize, program))
-        _call(nvrtc.nvrtcGetCUBIN, program, cubin)
-        return cubin
+        image = bytes(*_call(getattr(nvrtc, f"nvrtcGet{form}Size"), program))
+        _call(getattr(nvrtc, f"nvrtcGet{form}"), program, image)
+        return image
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+@functools.cache
+def _known_architectures() -> list[int]:
+    (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
+    return list(known)
+
+
 def compile_kernel(kernel: Kernel, architecture: int, stop: threading.Event | None) -> Binary:
-    """NVRTC cannot be stopped, but is quick, and lets other threads go on."""
+    """NVRTC cannot be stopped, but is quick, and lets other threads go on.
+
+    A GPU that it does not know gets an earlier one's PTX, which the driver translates.
+    """
+    known = max(each for each in _known_architectures() if each <= architecture)
+    target, form = ("sm", "CUBIN") if known == architecture else ("compute", "PTX")
     source = _entry_point(kernel)
-    options = [f"--gpu-architecture=sm_{architecture}".encode(), b"-std=c++17", b"-default-device"]
+    options = [f"--gpu-architecture={target}_{known}".encode(), b"-std=c++17", b"-default-device"]
     name = f"kernels/{_store.digest(_files_digest(kernel.source), source, options, version())}"
-    cubin = _store.build_once(name, lambda: _compile(source, _files(kernel.source), options))
-    return Binary(cubin, starts_early=architecture >= 90)
+    image = _store.build_once(name, lambda: _compile(source, _files(kernel.source), options, form))
+    return Binary(image, starts_early=known >= 90)

@@ -33,23 +33,28 @@ void check(CUresult result, const char* call) {
   throw std::runtime_error(std::string(call) + " failed: " + message);
 }
 
-// Torch's context for a device. It lives as long as the process.
-CUcontext primary_context(int ordinal) {
+// A device, and the context that torch uses for it by default. That lives as long as the process.
+struct Gpu {
   CUdevice device;
-  CUcontext context;
-  CALL(cuDeviceGet, &device, ordinal);
-  CALL(cuDevicePrimaryCtxRetain, &context, device);
-  return context;
-}
+  CUcontext primary;
 
-// The calling thread may have another device current or, if autograd made it, none.
+  explicit Gpu(int ordinal) {
+    CALL(cuDeviceGet, &device, ordinal);
+    CALL(cuDevicePrimaryCtxRetain, &primary, device);
+  }
+};
+
+// The calling thread may have another device current or, if autograd made it, none. A context of
+// the right device stays current, because a green one confines the work to its multiprocessors.
 class ContextGuard {
  public:
-  explicit ContextGuard(CUcontext context) {
+  explicit ContextGuard(const Gpu& gpu) {
     CUcontext current;
     CALL(cuCtxGetCurrent, &current);
-    pushed_ = current != context;
-    if (pushed_) CALL(cuCtxPushCurrent, context);
+    CUdevice device = gpu.device;
+    if (current && current != gpu.primary) CALL(cuCtxGetDevice, &device);
+    pushed_ = !current || device != gpu.device;
+    if (pushed_) CALL(cuCtxPushCurrent, gpu.primary);
   }
   ~ContextGuard() {
     CUcontext popped;

@@ -79,8 +79,8 @@ class Gemm {
  public:
   Gemm(const std::string& library, int device, int compute_type, const Attributes& operation,
        const Attributes& preferences, const std::array<Layout, 3>& layouts)
-      : cublas_(library), context_(primary_context(device)) {
-    ContextGuard guard(context_);
+      : cublas_(library), gpu_(device) {
+    ContextGuard guard(gpu_);
     RelaxedCapture relaxed;
     static std::map<int, void*> handles;  // guarded by the GIL
     if (!handles[device]) cublas_.call("cublasLtCreate", &handles[device]);
@@ -108,7 +108,7 @@ class Gemm {
   // Adds an algorithm that differs from another in these attributes, if the library can run it.
   void add_variant(size_t rank, const Attributes& changes, size_t max_workspace_bytes) {
     Proposal variant = proposals_.at(rank), checked{};
-    ContextGuard guard(context_);
+    ContextGuard guard(gpu_);
     RelaxedCapture relaxed;
     try {
       for (const auto& [number, value] : changes) {
@@ -147,7 +147,7 @@ class Gemm {
     const auto [a, b, c, bias, d] = operands;
     const Proposal& chosen = proposals_.at(rank);
     const float alpha = 1.f, beta = c ? 1.f : 0.f;
-    ContextGuard guard(context_);
+    ContextGuard guard(gpu_);
     std::lock_guard lock(mutex_);  // the bias's address is part of the operation
     if (bias)
       cublas_.call("cublasLtMatmulDescSetAttribute", operation_.get(), bias_pointer, &operands[3],
@@ -170,7 +170,7 @@ class Gemm {
   };
 
   Cublas cublas_;
-  CUcontext context_;
+  Gpu gpu_;
   void* handle_;
   std::shared_ptr<void> operation_, layouts_[3];
   std::vector<Proposal> proposals_ = std::vector<Proposal>(8);

@@ -12,6 +12,9 @@ from hybridops._plan import Device, Step, divide_up, power_of_two_below, round_u
 
 _RESERVED_SHARED_BYTES = 1024  # the driver's, for each block
 _MAX_STATIC_SHARED_BYTES = 48 << 10
+# The most that a kernel may ask for without opting in. Whether this GPU has room for a cluster,
+# the driver tells when the plan is loaded.
+_MAX_CLUSTER = 8
 # Of a multiprocessor. More bytes in flight than these only delay the meetings.
 _REGISTERS = 1 << 16
 _BYTES_IN_FLIGHT = 40 << 10
@@ -96,7 +99,7 @@ def _in_form(
     blocks, slabs = device.multiprocessors * resident, tile.slabs(view)
     fitting = divide_up(tile.steps(view), (slots + holdable) * unroll)
     # Large clusters of blocks that each fill a multiprocessor leave many others empty.
-    largest_cluster = 0 if device.architecture < 90 else 8 if resident > 1 else 2
+    largest_cluster = 0 if device.architecture < 90 else _MAX_CLUSTER if resident > 1 else 2
     groups = tile.columns * view.channels_per_column // view.group
 
     def config(team: int, teams: int, meeting: schedule.Meeting) -> NormConfig:

@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <variant>
 
+#include "held.h"
 #include "runner.h"
 #include "signature.h"
 
@@ -24,15 +25,6 @@ namespace hybridops {
 using Slots = std::vector<int>;
 using Sizes = std::vector<int64_t>;
 class Tape;
-
-// Autograd frees nodes on any thread, and also after Python has ended.
-std::shared_ptr<PyObject> hold(py::object object) {
-  return {object.release().ptr(), [](PyObject* raw) {
-            if (!Py_IsInitialized()) return;
-            py::gil_scoped_acquire gil;
-            Py_DECREF(raw);
-          }};
-}
 
 template <class List>
 py::tuple wrap(const List& tensors) {

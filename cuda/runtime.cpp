@@ -14,6 +14,7 @@
 
 #include "driver.h"
 #include "gemm.h"
+#include "held.h"
 #include "runner.h"
 
 namespace py = pybind11;
@@ -25,30 +26,45 @@ void bind_replay(py::module_& module);
 
 namespace {
 
-// A kernel on one device. It is never unloaded, because a CUDA graph may outlive its plan.
+// A kernel for any context of one device. It is never unloaded, because a CUDA graph may outlive
+// its plan. The image is a cubin, or PTX.
 struct Function {
-  CUcontext context;
-  CUfunction handle;
+  Gpu gpu;
+  CUkernel kernel;
 
-  Function(const std::string& cubin, const std::string& name, int device)
-      : context(primary_context(device)) {
-    ContextGuard guard(context);
-    CUmodule module;
-    CALL(cuModuleLoadData, &module, cubin.data());
-    CALL(cuModuleGetFunction, &handle, module, name.c_str());
+  Function(const std::string& image, const std::string& name, int device) : gpu(device) {
+    ContextGuard guard(gpu);
+    CUlibrary library;
+    CALL(cuLibraryLoadData, &library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+    CALL(cuLibraryGetKernel, &kernel, library, name.c_str());
     int limit, fixed;
     CALL(cuDeviceGetAttribute, &limit, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-         device);
-    CALL(cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle);
-    CALL(cuFuncSetAttribute, handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-         limit - fixed);
+         gpu.device);
+    CALL(cuKernelGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel, gpu.device);
+    CALL(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit - fixed,
+         kernel, gpu.device);
   }
 
   int blocks_per_multiprocessor(int threads, size_t shared_bytes) const {
-    ContextGuard guard(context);
+    ContextGuard guard(gpu);
     int blocks;
-    CALL(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks, handle, threads, shared_bytes);
+    CALL(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks, loaded(), threads, shared_bytes);
     return blocks;
+  }
+
+  int largest_cluster(unsigned blocks, unsigned threads, unsigned shared_bytes) const {
+    ContextGuard guard(gpu);
+    const CUlaunchConfig config{blocks, 1, 1, threads, 1, 1, shared_bytes};
+    int size;
+    CALL(cuOccupancyMaxPotentialClusterSize, &size, loaded(), &config);
+    return size;
+  }
+
+ private:
+  CUfunction loaded() const {
+    CUfunction function;
+    CALL(cuKernelGetFunction, &function, kernel);
+    return function;
   }
 };
 
@@ -64,11 +80,22 @@ struct Launch {
   std::vector<Argument> arguments;
 };
 
+// Whether the launch asks for more of the GPU at once than this context has.
+bool is_refused(const Launch& launch, CUresult result) {
+  return (launch.cooperative || launch.cluster > 1) &&
+         (result == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE ||
+          result == CUDA_ERROR_INVALID_CLUSTER_SIZE ||
+          result == CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES || result == CUDA_ERROR_NOT_SUPPORTED);
+}
+
 class Plan : public Runner {
  public:
-  // The first `zeroed_words` 32-bit words of the workspace are cleared before each run.
-  Plan(std::vector<Launch> launches, size_t zeroed_words)
-      : launches_(std::move(launches)), zeroed_words_(zeroed_words) {
+  // The first `zeroed_words` 32-bit words of the workspace are cleared before each run. If the
+  // first launch is refused, `stand_in(operands, scalars)` does the work.
+  Plan(std::vector<Launch> launches, size_t zeroed_words, py::object stand_in)
+      : launches_(std::move(launches)),
+        zeroed_words_(zeroed_words),
+        stand_in_(hybridops::hold(std::move(stand_in))) {
     if (launches_.empty()) throw std::invalid_argument("a plan needs a launch");
     for (const Launch& launch : launches_) {
       if (launch.arguments.size() > max_arguments)
@@ -79,7 +106,7 @@ class Plan : public Runner {
   void run(const uint64_t* operands, size_t operand_count, const std::vector<float>& scalars,
            uint64_t workspace, uint64_t stream_handle) override {
     const auto stream = reinterpret_cast<CUstream>(stream_handle);
-    ContextGuard guard(launches_[0].function.context);
+    ContextGuard guard(launches_[0].function.gpu);
     if (zeroed_words_) CALL(cuMemsetD32Async, workspace, 0, zeroed_words_, stream);
     for (const Launch& launch : launches_) {
       // The driver reads as many bytes of a value as the kernel declares: here, the low ones.
@@ -113,13 +140,21 @@ class Plan : public Runner {
       }
       const CUlaunchConfig config{launch.blocks,       1,      1,          launch.threads, 1, 1,
                                   launch.shared_bytes, stream, attributes, count};
-      CALL(cuLaunchKernelEx, &config, launch.function.handle, pointers.data(), nullptr);
+      const auto kernel = reinterpret_cast<CUfunction>(launch.function.kernel);
+      const CUresult result = DRIVER(cuLaunchKernelEx)(&config, kernel, pointers.data(), nullptr);
+      if (&launch == &launches_[0] && is_refused(launch, result)) {
+        py::gil_scoped_acquire gil;
+        py::handle(stand_in_.get())(std::vector(operands, operands + operand_count), scalars);
+        return;
+      }
+      check(result, "cuLaunchKernelEx");
     }
   }
 
  private:
   std::vector<Launch> launches_;
   size_t zeroed_words_;
+  std::shared_ptr<PyObject> stand_in_;
 };
 
 // One algorithm of a Gemm. Its operands are those of a GemmProblem, whose left factor is B.
@@ -149,7 +184,8 @@ PYBIND11_MODULE(hybridops_runtime, module) {
       .value("workspace", Source::workspace);
   py::class_<Function>(module, "Function")
       .def(py::init<const std::string&, const std::string&, int>())
-      .def("blocks_per_multiprocessor", &Function::blocks_per_multiprocessor);
+      .def("blocks_per_multiprocessor", &Function::blocks_per_multiprocessor)
+      .def("largest_cluster", &Function::largest_cluster);
   py::class_<Launch>(module, "Launch")
       .def(py::init<Function, unsigned, unsigned, unsigned, unsigned, bool, bool,
                     std::vector<Argument>>());
@@ -170,7 +206,8 @@ PYBIND11_MODULE(hybridops_runtime, module) {
           },
           py::call_guard<py::gil_scoped_release>());
   py::class_<Plan, Runner, std::shared_ptr<Plan>>(module, "Plan")
-      .def(py::init<std::vector<Launch>, size_t>());
+      .def(py::init<std::vector<Launch>, size_t, py::object>(), py::arg("launches"),
+           py::arg("zeroed_words"), py::arg("stand_in") = py::none());
   py::class_<Product, Runner, std::shared_ptr<Product>>(module, "Product")
       .def(py::init<std::shared_ptr<Gemm>, size_t>());
   hybridops::bind_replay(module);

@@ -1,5 +1,7 @@
 """Builds the host runtime with ninja and the system's compiler, on first use, and imports it."""
 
+import contextlib
+import ctypes
 import functools
 import importlib.machinery
 import importlib.util
@@ -21,6 +23,7 @@ from hybridops._plan import BackendError
 
 _SOURCES = [path for each in ("*.cpp", "*.h") for path in Path(__file__).parent.glob(each)]
 _NAME = "hybridops_runtime"
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _STANDARD = 17 if torch.__version__ < "2.12" else 20  # that of torch's headers
 _FLAGS = (f"-std=c++{_STANDARD}", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-w")
 # Torch has loaded these, so they are found again without a path.
@@ -48,9 +51,13 @@ def _driver_headers() -> Path:
     raise BackendError("cuda.h is in neither torch's NVIDIA wheels nor CUDA_HOME")
 
 
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+
+
 def build(folder: Path) -> Path:
     """Builds in an empty folder, where the .d files then list every header that was read."""
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    compiler = _compiler()
     if not shutil.which(compiler[0]):
         raise BackendError(f"no C++ compiler was found ({compiler[0]}); install g++, or set CXX")
     python_headers = Path(sysconfig.get_path("include"))
@@ -79,22 +86,39 @@ def _build_library() -> bytes:
         return build(Path(folder)).read_bytes()
 
 
-@functools.cache
-def load() -> ModuleType:
-    system = sysconfig.get_config_var("SOABI"), platform.libc_ver(), torch.__version__
-    name = f"runtime/{_store.digest(_store.digest_files(_SOURCES), _FLAGS, system)}"
-    library = _store.read_checked(name)
-    if library is None:
-        with _store.taking_turns(name, patience_seconds=300):
-            library = _store.build_once(name, _build_library)
-
-    # Loading from memory works whether the cache folder is missing, read-only or noexec. The
-    # descriptor stays open, so that no other library is ever loaded under its name.
-    descriptor = os.memfd_create(_NAME)
+def _import(library: bytes) -> ModuleType:
+    """Loading from memory works whether the cache folder is missing, read-only or noexec."""
+    # Some builds of Python, such as conda-forge's, have no os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(_NAME.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    # The descriptor stays open, so that no other library is ever loaded under its name.
     with open(descriptor, "wb", closefd=False) as file:
         file.write(library)
     loader = importlib.machinery.ExtensionFileLoader(_NAME, f"/proc/self/fd/{descriptor}")
     spec = importlib.machinery.ModuleSpec(_NAME, loader, origin=loader.path)
     module = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
+    return module
+
+
+def _import_stored(name: str) -> ModuleType | None:
+    """One that does not load, perhaps as another machine has built it, is a miss."""
+    with contextlib.suppress(ImportError):
+        if library := _store.read_checked(name):
+            return _import(library)
+    return None
+
+
+@functools.cache
+def load() -> ModuleType:
+    system = sysconfig.get_config_var("SOABI"), platform.libc_ver(), torch.__version__
+    name = f"runtime/{_store.digest(_store.digest_files(_SOURCES), _compiler(), _FLAGS, system)}"
+    if module := _import_stored(name):
+        return module
+    with _store.taking_turns(name, patience_seconds=300):
+        if not (module := _import_stored(name)):
+            library = _build_library()
+            module = _import(library)
+            _store.write_checked(name, library)
     return module

@@ -1,6 +1,6 @@
 """Fused PyTorch operators, with a CUDA and a Triton backend behind one autotuning dispatcher."""
 
-from hybridops import nn
+from hybridops import _flops, nn
 from hybridops._batch_norm import batch_norm
 from hybridops._batch_norm_pool import batch_norm_max_pool2d, batch_norm_pool_group_norm
 from hybridops._bernoulli import bernoulli_nll
@@ -11,6 +11,8 @@ from hybridops._patch.model import patch, unpatch
 from hybridops._patch.report import patch_report
 from hybridops._reparameterize import reparameterize
 from hybridops._settings import use_backend
+
+_flops.enter_formulas()
 
 __version__ = "0.1.0"
 __all__ = [

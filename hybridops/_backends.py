@@ -83,8 +83,10 @@ def runtime() -> ModuleType | None:
 def runtime_obstacle() -> str | None:
     try:
         _shortcut.enable(_module("cuda", "runtime").load())
-    except (BackendError, ImportError, OSError) as error:
+    except (BackendError, OSError) as error:
         return f"the host runtime could not be built: {error}"
+    except ImportError as error:
+        return f"the host runtime could not be loaded: {error}"
     return None
 
 
@@ -99,6 +101,8 @@ def obstacle(backend: str, device: Device) -> str | None:
         return f"its compiler could not be loaded: {error}"
     if backend == "cuda":
         return runtime_obstacle()
+    if not _settings.interpreting() and not _module(backend, "compiler").knows(device.architecture):
+        return f"{device.name} is newer than {compiler_version(backend)}"
     compilers = (os.environ.get("CC"),) if "CC" in os.environ else ("gcc", "clang")
     if _settings.interpreting() or runtime() or any(shutil.which(c or "") for c in compilers):
         return None

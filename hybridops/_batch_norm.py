@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops import _dispatch, _norm, _operator
+from hybridops import _dispatch, _norm, _operator, _strides
 from hybridops._activations import activate, check_activation
+from hybridops._modules import parameter
 from hybridops._shortcut import replayed
-from hybridops._tensors import check_input, check_number, check_per_channel, conform_residual
+from hybridops._tensors import as_number, check_input, check_per_channel, conform_residual, is_dense
 
 
 def check_batch_norm(
@@ -24,7 +25,8 @@ def check_batch_norm(
     momentum: float,
     eps: float,
     whole_batch: bool = True,
-) -> None:
+) -> tuple[float, float]:
+    """Returns the momentum and eps as numbers."""
     check_input(x)
     if x.dim() < 2:
         raise ValueError(f"x must be (N, C) or (N, C, *), but has shape {tuple(x.shape)}")
@@ -46,10 +48,12 @@ def check_batch_norm(
         raise ValueError(
             f"Expected more than 1 value per channel when training, got input size {x.shape}"
         )
-    check_number("momentum", momentum)
-    check_number("eps", eps)
+    momentum, eps = as_number("momentum", momentum), as_number("eps", eps)
     if eps < 0 or (training and eps == 0):
         raise ValueError(f"batch_norm eps must be positive, but got {eps}")
+    if x.shape[1] == 0:  # which torch refuses with some of the other arguments
+        F.batch_norm(x, running_mean, running_var, weight, bias, training)
+    return momentum, eps
 
 
 def reference(
@@ -99,40 +103,55 @@ def batch_norm(
     The positional arguments are those of `torch.nn.functional.batch_norm`, and training updates
     the running statistics in the same way. The result has the dtype and the memory format of x.
     """
-    check_batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    state = running_mean, running_var, weight, bias
+    momentum, eps = check_batch_norm(x, *state, training, momentum, eps)
     check_activation(activation)
     residual = conform_residual(residual, x)
-    setting = _dispatch.kernel_setting(x)
+    setting, arguments = _dispatch.kernel_setting(x), (*state, training, momentum, eps)
     if x.numel() == 0:
         return _operator.empty_result(x, weight, bias, residual)
     if setting is None:
-        arguments = running_mean, running_var, weight, bias, training, momentum, eps
         return reference(x, *arguments, residual=residual, activation=activation)
-    tensors = x, running_mean, running_var, weight, bias, residual
-    return _norm.normalize(*tensors, 0, not training, momentum, eps, activation, setting)
+    if not (is_dense(x) or _strides.batch_norm_keeps_order(x, *arguments)):
+        x = _strides.as_suggested(x)
+    y = _norm.normalize(x, *state, residual, 0, not training, momentum, eps, activation, setting)
+    return _strides.in_order_of(x, y)
 
 
-def step(norm: Any, op: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
-    """Calls an op that starts with BatchNorm's arguments, and keeps the module's statistics."""
-    tracking = norm.training and norm.track_running_stats
-    mean, var = norm.running_mean, norm.running_var
-    if norm.training and not tracking:
+class State:
+    """What a BatchNorm module's forward reads, read once and in torch's order.
+
+    `arguments` are those of `batch_norm`. `counter` is there if the call counts a batch.
+    """
+
+    def __init__(self, norm: Any) -> None:
+        training, momentum = norm.training, norm.momentum
+        tracking = training and norm.track_running_stats
+        self.counter = parameter(norm, "num_batches_tracked") if tracking else None
         mean = var = None
-    counter = norm.num_batches_tracked if tracking else None
-    averaging = norm.momentum is None and counter is not None and mean is not None
-    # The cumulative average's weight is on the device, and reading it would synchronise.
-    targets = (mean.clone(), var.clone()) if averaging else (mean, var)
-    momentum = float(averaging) if norm.momentum is None else norm.momentum
-    training = norm.training or (mean is None and var is None)
-    try:
-        return op(x, *targets, norm.weight, norm.bias, training, momentum, norm.eps, **options)
-    except (TypeError, ValueError, RuntimeError):
-        counter = None  # a call that is refused changes nothing
-        raise
-    finally:
-        # A checkpoint ends its recomputation with an exception of its own, after the op has run.
-        if counter is not None:
-            counter.add_(1)
-            if averaging:
-                mean.add_((targets[0] - mean) / counter)
-                var.add_((targets[1] - var) / counter)
+        if tracking or not training:
+            mean, var = parameter(norm, "running_mean"), parameter(norm, "running_var")
+        self._averaging = momentum is None and self.counter is not None and mean is not None
+        momentum = float(self._averaging) if momentum is None else momentum
+        training = training or (mean is None and var is None)
+        weight, bias = parameter(norm, "weight"), parameter(norm, "bias")
+        self.arguments: tuple[Any, ...] = mean, var, weight, bias, training, momentum, norm.eps
+
+    def step(self, op: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
+        """Calls an op that starts with BatchNorm's arguments, and keeps the module's statistics."""
+        arguments, counter = self.arguments, self.counter
+        if self._averaging:
+            # The cumulative average's weight is on the device, and reading it would synchronise.
+            arguments = arguments[0].clone(), arguments[1].clone(), *arguments[2:]
+        try:
+            return op(x, *arguments, **options)
+        except (TypeError, ValueError, IndexError, RuntimeError):
+            counter = None  # a call that is refused changes nothing
+            raise
+        finally:
+            # A checkpoint ends its recomputation with its own exception, after the op has run.
+            if counter is not None:
+                counter.add_(1)
+                if self._averaging:
+                    for running, latest in zip(self.arguments[:2], arguments[:2], strict=True):
+                        running.add_((latest - running) / counter)

@@ -6,25 +6,25 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops import _batch_norm, _dispatch, _group_norm, _operator, _pool
+from hybridops import _batch_norm, _dispatch, _group_norm, _operator, _pool, _strides
 from hybridops._activations import check_activation
 from hybridops._pool_problem import pooled_length
 from hybridops._shortcut import replayed
-from hybridops._tensors import check_input, check_number, check_per_channel, dense, in_layout
+from hybridops._tensors import as_number, check_input, check_per_channel, in_layout, is_dense
 
 Size = int | Sequence[int]
 
 # Kernels count rows, columns and taps in 32 bits.
 _MAX_SIDE = 2**30
-_MAX_WINDOW_SIDE = 2**15
+MAX_WINDOW_SIDE = 2**15
 
 
 def _pair(name: str, value: Size, least: int) -> tuple[int, int]:
     values = tuple(value) if isinstance(value, Sequence) else (value,)
     if len(values) not in (1, 2) or not all(hasattr(each, "__index__") for each in values):
         raise TypeError(f"{name} must be an integer or a pair of integers, not {value!r}")
-    if min(values) < least or max(values) > _MAX_WINDOW_SIDE:
-        raise RuntimeError(f"{name} is {value}, but must be from {least} to {_MAX_WINDOW_SIDE}")
+    if min(values) < least or max(values) > MAX_WINDOW_SIDE:
+        raise RuntimeError(f"{name} is {value}, but must be from {least} to {MAX_WINDOW_SIDE}")
     return operator.index(values[0]), operator.index(values[-1])
 
 
@@ -69,17 +69,24 @@ def norm_and_pool(
     check_input(x)
     if x.dim() != 4:
         raise ValueError(f"x must be (N, C, H, W), but has shape {tuple(x.shape)}")
-    arguments = running_mean, running_var, weight, bias, training, momentum, eps
-    _batch_norm.check_batch_norm(x, *arguments)
+    state = running_mean, running_var, weight, bias
+    momentum, eps = _batch_norm.check_batch_norm(x, *state, training, momentum, eps)
+    arguments = *state, training, momentum, eps
     check_activation(activation)
     window = _window(x, *pooling)
     groups, gn_weight, gn_bias, gn_eps = group_norm or (0, None, None, 0.0)
     if group_norm is not None:
         plane = pooled_length(x.shape[2], *window[0::2]), pooled_length(x.shape[3], *window[1::2])
         groups = _group_norm.check_groups(groups, (*x.shape[:2], *plane))
+        gn_weight, gn_bias = _group_norm.autocast_parameters(x, gn_weight, gn_bias)
         check_per_channel(x, gn_weight=gn_weight, gn_bias=gn_bias)
-        check_number("gn_eps", gn_eps)
+        gn_eps = as_number("gn_eps", gn_eps)
     setting = _dispatch.kernel_setting(x)
+    if groups:
+        x = _strides.for_group_norm(x)
+    elif not is_dense(x):
+        keeps_order = _strides.batch_norm_keeps_order(x, *arguments)
+        x = _strides.as_suggested(x.clone() if keeps_order else x)
 
     parameters = weight, bias, shift, gn_weight, gn_bias
     sizes = window[:2], window[2:4], window[4:]
@@ -92,7 +99,7 @@ def norm_and_pool(
     y = x if shift is None else x + shift.to(x.dtype)[:, None, None]
     y = F.max_pool2d(_batch_norm.reference(y, *arguments, activation=activation), *sizes)
     y = _group_norm.reference(y, groups, gn_weight, gn_bias, gn_eps) if groups else y
-    return in_layout(y, not dense(x).is_contiguous())
+    return in_layout(y, not x.is_contiguous())
 
 
 def batch_norm_max_pool2d(

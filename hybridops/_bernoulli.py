@@ -59,7 +59,7 @@ def _save(ctx: Any, inputs: Sequence[Any], _: Results) -> None:
 
 def _gradients(ctx: Any, grad_loss: Tensor | None, grad_elbo: Tensor | None) -> Results:
     logits, target = ctx.saved_tensors
-    if torch.is_grad_enabled():
+    if _operator.composes_backward():
         return reference.gradients(logits, target, grad_loss, grad_elbo)
     wanted = list(ctx.needs_input_grad[:2])
     return _registered_backward(logits, target, grad_loss, grad_elbo, wanted, ctx.setting)

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops import _batch_norm, _convolution, _dispatch, _layout
+from hybridops import _batch_norm, _convolution, _dispatch, _layout, _strides
 from hybridops._batch_norm_pool import norm_and_pool
 from hybridops._modules import can_fuse, is_plain
-from hybridops._tensors import check_companion, check_input, dense, in_layout
+from hybridops._tensors import check_companion, check_input, in_layout
 
 
 def _check(x: Tensor, conv: torch.nn.ConvTranspose2d) -> None:
@@ -26,7 +26,7 @@ def forward(
     fusible = can_fuse(
         setting, batch_norm=(first, torch.nn.BatchNorm2d), group_norm=(second, torch.nn.GroupNorm)
     )
-    x = dense(x) if x.dim() == 4 else x
+    x = _strides.for_group_norm(x) if x.dim() == 4 else x
     channels_last = not x.is_contiguous()
     plain = is_plain(conv, torch.nn.ConvTranspose2d)
     if plain:
@@ -39,8 +39,7 @@ def forward(
         y, shift = _convolution.convolve(x, conv, setting), conv.bias
     else:
         y, shift = conv(x), None
-    y = _batch_norm.step(
-        first,
+    y = _batch_norm.State(first).step(
         norm_and_pool,
         y,
         activation="tanh",

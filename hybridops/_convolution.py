@@ -123,7 +123,7 @@ class _RouteSearch(search.Search[ConvolutionProblem]):
     def __init__(self, problem: ConvolutionProblem, setting: str, index: int) -> None:
         super().__init__(problem, setting, index)
         self._routes = {Candidate("cudnn", route): route for route in routes(*problem[:3])}
-        self.backends, self.offered = [setting], list(self._routes)
+        self.backends, self.offered = [setting], self.harmless(self._routes)
 
     def load(self, candidate: Candidate) -> _Choice:
         return _Choice(candidate)
@@ -136,9 +136,7 @@ class _RouteSearch(search.Search[ConvolutionProblem]):
             for shape in (problem.shape, problem.weight)
         )
         tensors = x.normal_(generator=generator), weight.normal_(generator=generator)
-        calls = {
-            c: functools.partial(self._run, each, *tensors) for c, each in self._routes.items()
-        }
+        calls = {c: functools.partial(self._run, self._routes[c], *tensors) for c in self.offered}
         with _switched(*problem.switches):
             # An error here is one that the call itself is about to raise.
             stock = torch.convolution(x, weight, None, *problem.geometry)

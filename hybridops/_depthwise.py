@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops import _dispatch, _operator
+from hybridops import _dispatch, _operator, _strides
 from hybridops._activations import activate, check_activation
 from hybridops._depthwise_problem import DepthwiseProblem
 from hybridops._operator import Results
@@ -103,7 +103,7 @@ def _save(ctx: Any, inputs: Sequence[Any], _: Results) -> None:
 
 
 def _gradients(ctx: Any, grad_y: Tensor) -> Results:
-    if torch.is_grad_enabled():
+    if _operator.composes_backward():
 
         def whole(x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor) -> Tensor:
             return reference(x.float(), weight, bias, input_bias, *ctx.options[:2]).to(x.dtype)
@@ -124,8 +124,14 @@ _depthwise = _operator.Operator(
 )
 
 
+def _single(value: Any) -> Any:
+    """A `Conv1d` holds each of its sizes as a tuple of one."""
+    return value[0] if isinstance(value, tuple | list) and len(value) == 1 else value
+
+
 def _geometry(length: int, width: int, padding: str | int, dilation: int) -> list[int]:
     """The dilation, and the zeros on the left and on the right."""
+    padding, dilation = _single(padding), _single(dilation)
     if not hasattr(dilation, "__index__"):
         raise TypeError(f"dilation must be an integer, not {type(dilation).__name__}")
     if dilation < 1:
@@ -192,8 +198,8 @@ def depthwise_conv1d(
     check_per_channel(x, bias=bias, input_bias=input_bias)
     check_activation(activation)
     geometry = _geometry(x.shape[2], weight.shape[-1], padding, dilation)
-    setting = _dispatch.kernel_setting(x)
+    setting, x = _dispatch.kernel_setting(x), _strides.for_convolution(x)
     if setting is None or x.numel() == 0:
         return reference(x, weight, bias, input_bias, geometry, activation)
-    tensors = dense(x), weight, bias, input_bias
+    tensors = x, weight, bias, input_bias
     return _depthwise(_operator.wants_gradient(*tensors), *tensors, geometry, activation, setting)

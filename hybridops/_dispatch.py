@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensor
 
-from hybridops import _backends, _log, _recorder, _settings, _shortcut
+from hybridops import _backends, _log, _recorder, _settings, _sharing, _shortcut
 from hybridops._backends import Candidate
 from hybridops._executable import Executable, Tensors
 from hybridops._plan import BackendError, Problem, Question
+from hybridops._tensors import is_strided
+from hybridops._torch_private import constant
 from hybridops.tune import foresight, hints, recording
 from hybridops.tune.entry import describe
 from hybridops.tune.search import PlanSearch, Search
@@ -20,23 +22,38 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NO_KERNEL = "no backend runs here"
 _OFF = "tuning is off"
 
+# Inputs of ever new sizes would otherwise fill the memory. A dropped winner is still on disk.
+_MAX_CHOICES = 2048
+
 _lock = threading.RLock()
-_Key = tuple[Question, str, int, bool]
+# The question, the setting, the device's index; whether in deterministic mode, and what is barred.
+_Key = tuple[Question, str, int, tuple[bool, tuple[str, ...]]]
 _chosen: dict[_Key, Any] = {}
 # Guesses that stand in while timing is off, or forbidden by a graph capture.
 _provisional: dict[_Key, Any] = {}
-_foreseen: set[_Key] = set()
+_foreseen: dict[_Key, None] = {}
 
 
+def _key(question: Question, setting: str, index: int) -> _Key:
+    rules = torch._C._get_deterministic_algorithms(), _sharing.barred(index)
+    return question, setting, index, rules
+
+
+def _remember(choices: dict[_Key, Any], key: _Key, choice: object) -> None:
+    with _lock:
+        choices[key] = choice
+        if len(choices) > _MAX_CHOICES:
+            del choices[next(iter(choices))]
+
+
+@constant
 def _has_backend(setting: str, index: int) -> bool:
     return bool(_backends.usable(setting, index))
 
 
-# What torch.compiler.assume_constant_result sets; calling that would import all of Dynamo.
-_has_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def uncovered(x: torch.Tensor, name: str, setting: str) -> str | None:
+    if not is_strided(x):
+        return f"{name} is sparse or nested, and the kernels take strided tensors"
     if x.dtype not in DTYPES:
         return f"{name} is {x.dtype}, and the kernels take float32, bfloat16 and float16"
     if not x.is_cuda and not (x.is_cpu and setting == "triton" and _settings.interpreting()):
@@ -70,23 +87,23 @@ def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[floa
     assert first is not None
     if is_fake(first):
         return
-    key = problem, setting, first.get_device(), torch._C._get_deterministic_algorithms()
+    key = _key(problem, setting, first.get_device())
     (_chosen.get(key) or _choose(key))(tensors, scalars)
 
 
 def foresee(problem: Problem, setting: str, index: int) -> None:
     """Starts to compile for a problem that will soon be run on this GPU."""
-    key = problem, setting, index, torch._C._get_deterministic_algorithms()
+    key = _key(problem, setting, index)
     if key not in _foreseen:
-        _foreseen.add(key)
-        may_tune = not (key[3] or _settings.interpreting() or _ban(index))
+        _remember(_foreseen, key, None)
+        may_tune = not (key[3][0] or _settings.interpreting() or _ban(index))
         if may_tune and foresight.spare_cores() and _backends.runtime():
             PlanSearch(problem, setting, index).prepare()
 
 
 def decide(question: Question, setting: str, index: int, kind: type[Search[Any]]) -> Any:
     """The answer of another search than that for plans, under the same rules."""
-    key = question, setting, index, torch._C._get_deterministic_algorithms()
+    key = _key(question, setting, index)
     return _chosen.get(key) or _settle(key, kind)
 
 
@@ -136,14 +153,14 @@ def _ban(index: int) -> str | None:
 
 
 def _settle(key: _Key, kind: type[Search[Any]]) -> Any:
-    question, setting, index, deterministic = key
+    question, setting, index, (deterministic, _) = key
     untimed = deterministic or index < 0 or (setting == "triton" and _settings.interpreting())
     ban = _ban(index)
     # A tape may hold neither a search, nor a guess that lasts only as long as a capture.
     if (ban != _OFF or key not in _provisional) and (recorder := _recorder.current()):
         recorder.spoil(may_retry=True)
-    if ban and key in _provisional:
-        return _provisional[key]
+    if ban and (guess := _provisional.get(key)):
+        return guess
     with _lock:
         if key in _chosen:
             return _chosen[key]
@@ -152,5 +169,5 @@ def _settle(key: _Key, kind: type[Search[Any]]) -> Any:
             recording.note(search)
         found, how, final = _answer(search, untimed, ban)
         _log.once(f"{describe(question)} runs on {found.candidate}, {how}")
-        (_chosen if final else _provisional)[key] = found
+        _remember(_chosen if final else _provisional, key, found)
         return found

@@ -46,6 +46,7 @@ def _settings_in_force() -> Iterator[Finding]:
     readers: dict[str, Callable[[], object]] = {
         "HYBRIDOPS_BACKEND": _settings.backend,
         "HYBRIDOPS_AUTOTUNE": lambda: int(_settings.autotune()),
+        "HYBRIDOPS_COOPERATIVE": lambda: int(_settings.cooperative()),
     }
     for name, read in readers.items():
         try:
@@ -84,12 +85,24 @@ def _runtime() -> Iterator[Finding]:
         yield Finding("host runtime", "built")
 
 
-def _try_kernel(name: str) -> None:
-    x = torch.linspace(-1, 1, 512, device="cuda").view(2, 4, 64)
+def _try_kernels(name: str, device: str) -> None:
+    x = torch.linspace(-1, 1, 512, device=device).view(2, 4, 64).requires_grad_()
     with recording.collecting(), hybridops.use_backend(name):  # so that nothing is tuned
-        y = hybridops.group_norm(x, 2)
-    if not torch.allclose(y, torch.group_norm(x, 2), atol=1e-4):
+        ours, stock = (
+            torch.stack([y, *torch.autograd.grad(y, x, x.cos())])
+            for y in (hybridops.group_norm(x, 2), torch.group_norm(x, 2))
+        )
+    if not torch.allclose(ours, stock, atol=1e-4):
         raise RuntimeError("a kernel gave a wrong result")
+
+
+def _interpreter(subject: str, compiler: str) -> Finding:
+    try:
+        _try_kernels("triton", "cpu")
+    except (RuntimeError, ValueError) as error:
+        return _fault(subject, error, "Install a version of Triton that the README calls tested.")
+    state = "a kernel ran in the interpreter, and matches PyTorch. For speed it needs a GPU"
+    return Finding(subject, f"{compiler}; {state}")
 
 
 def _backend(name: str) -> Finding:
@@ -100,13 +113,15 @@ def _backend(name: str) -> Finding:
         remedy = f"Install a CUDA build of torch, and the {_PACKAGES[name]} that it asks for."
         return _fault(subject, f"its compiler could not be loaded: {error}", remedy)
     if not torch.cuda.is_available():
-        return Finding(subject, f"{compiler}; it needs a GPU")
+        idle = Finding(subject, f"{compiler}; it needs a GPU")
+        return _interpreter(subject, compiler) if name == "triton" else idle
     gpu = describe_device(torch.cuda.current_device())
     if why := _backends.obstacle(name, gpu):
         supported = gpu.architecture >= 80 and not torch.version.hip
-        return _fault(subject, why, "Mend the host runtime." if supported else "Use such a GPU.")
+        remedy = "Mend the host runtime." if _backends.runtime_obstacle() else "Upgrade torch."
+        return _fault(subject, why, remedy if supported else "Use such a GPU.")
     try:
-        _try_kernel(name)
+        _try_kernels(name, "cuda")
     except (RuntimeError, ValueError) as error:
         remedy = "Run `hybridops cache clear`, and check that the driver suits torch's CUDA."
         return _fault(subject, error, remedy)
@@ -128,6 +143,8 @@ def run(_: argparse.Namespace) -> int:
     console = _console.console()
     with console.status("Checking. A first run builds the host runtime."):
         findings = [*_versions(), *_gpus(), *_settings_in_force(), *_cache(), *_runtime()]
+        if not torch.cuda.is_available():
+            os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
         findings += map(_backend, _backends.PACKAGES)
     rows = [(each.subject, f"{each.state}\n{each.remedy}".strip()) for each in findings]
     console.print(_console.table(("", "state"), (), rows))

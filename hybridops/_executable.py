@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hybridops import _backends, _recorder, _settings
+from hybridops import _backends, _recorder, _settings, _sharing
 from hybridops._backends import Candidate
 from hybridops._plan import (
     BackendError,
@@ -52,9 +52,12 @@ class Runnable(abc.ABC):
             self._enqueue(tensors, scalars)
 
     def _enqueue(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        self.run_at([0 if tensor is None else tensor.data_ptr() for tensor in tensors], scalars)
+
+    def run_at(self, addresses: Sequence[int], scalars: Sequence[float]) -> None:
         workspace = self.allocate_workspace() if self._bytes else None
         self._native.run(
-            [0 if tensor is None else tensor.data_ptr() for tensor in tensors],
+            addresses,
             scalars,
             0 if workspace is None else workspace.data_ptr(),
             torch._C._cuda_getCurrentRawStream(self.device.index),
@@ -101,7 +104,9 @@ class Executable(Runnable):
         interpreted = candidate.backend == "triton" and _settings.interpreting()
         runtime = None if interpreted else _backends.runtime()
         self._native = runtime and runtime.Plan(
-            [self._load(runtime, launch) for launch in self.plan.launches], self._zeroed_bytes // 4
+            [self._load(runtime, launch) for launch in self.plan.launches],
+            self._zeroed_bytes // 4,
+            functools.partial(_run_after_refusal, problem, candidate.backend, index),
         )
 
     def _load(self, runtime: ModuleType, launch: Launch) -> Any:
@@ -112,6 +117,9 @@ class Executable(Runnable):
         resident = function.blocks_per_multiprocessor(kernel.threads, shared_bytes)
         if resident * device.multiprocessors < (launch.blocks if launch.cooperative else 1):
             raise BackendError(f"{launch.blocks} blocks of {kernel.name} do not fit {device.name}")
+        size = launch.blocks, kernel.threads, shared_bytes
+        if launch.cluster > 1 and launch.cluster > function.largest_cluster(*size):
+            raise BackendError(f"a cluster of {launch.cluster} blocks does not fit {device.name}")
 
         source, operands = runtime.Source, list(self.problem.operands())
         arguments = []
@@ -124,8 +132,8 @@ class Executable(Runnable):
                 arguments.append((source.operand, operands.index(value)))
             else:
                 arguments.append((source.scalar, self.problem.scalars.index(value)))
-        shape = launch.blocks, kernel.threads, shared_bytes, launch.cluster, launch.cooperative
-        return runtime.Launch(function, *shape, binary.starts_early, arguments)
+        manner = launch.cluster, launch.cooperative, binary.starts_early
+        return runtime.Launch(function, *size, *manner, arguments)
 
     def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None:
         for place in self._wide_inputs:
@@ -150,7 +158,28 @@ class Executable(Runnable):
             values[name] = workspace[place].view(self.plan.workspaces[name].dtype)
         with torch.cuda.device(self.index) if self.index >= 0 else contextlib.nullcontext():
             for launch in self.plan.launches:
-                compiler.launch(launch, [values.get(value, value) for value in launch.arguments])
+                try:
+                    compiler.launch(launch, [values.get(each, each) for each in launch.arguments])
+                except RuntimeError as error:
+                    if not (launch.cooperative and "cooperative launch" in str(error)):
+                        raise
+                    return _after_refusal(self.problem, "triton", self.index)(tensors, scalars)
+
+
+def _after_refusal(problem: Problem, backend: str, index: int) -> Executable:
+    """A plan that runs on any part of the GPU."""
+    _sharing.note_refusal(index)
+    device = describe_device(index)
+    offered = _backends.candidates(problem, backend, device)
+    modest = (c for c in offered if not _sharing.kinds_in(_backends.plan(problem, c, device)))
+    return Executable(problem, next(modest), index)
+
+
+def _run_after_refusal(
+    problem: Problem, backend: str, index: int, addresses: list[int], scalars: list[float]
+) -> None:
+    """The host runtime calls this, perhaps in the middle of a replay."""
+    _after_refusal(problem, backend, index).run_at(addresses, scalars)
 
 
 @functools.cache

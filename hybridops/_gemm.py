@@ -18,7 +18,7 @@ from hybridops.tune import search, trial
 from hybridops.tune.entry import Findings, Json, describe, nearest
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _products(problem: GemmProblem, index: int) -> Sequence[Runnable]:
     """There are none without a GPU or the host runtime, or if cuBLASLt proposes no algorithm."""
     if index < 0 or _backends.runtime() is None:
@@ -66,7 +66,7 @@ class _AlgorithmSearch(search.Search[GemmProblem]):
         if problem.activation == "relu":
             ways.insert(0, _ProductThenRelu(problem, setting, index))
         self._ways = {each.candidate: each for each in ways}
-        self.backends, self.offered = [f"cublas {gemm.version()}"], list(self._ways)
+        self.backends, self.offered = [f"cublas {gemm.version()}"], self.harmless(self._ways)
 
     def load(self, candidate: Candidate) -> Runnable:
         return self._ways[candidate]

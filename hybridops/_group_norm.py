@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops import _dispatch, _norm, _operator
+from hybridops import _dispatch, _norm, _operator, _strides
 from hybridops._activations import activate, check_activation
 from hybridops._shortcut import replayed
 from hybridops._tensors import (
+    as_number,
     check_input,
-    check_number,
     check_per_channel,
     conform_residual,
     dense,
@@ -32,6 +32,18 @@ def check_groups(num_groups: int, shape: Sequence[int]) -> int:
     if math.prod(shape) == num_groups:
         raise ValueError(f"Expected more than 1 value per group, got input size {tuple(shape)}")
     return operator.index(num_groups)
+
+
+def autocast_parameters(x: Tensor, *parameters: Tensor | None) -> Sequence[Tensor | None]:
+    """Autocast lets torch's GroupNorm take parameters of any 16-bit type."""
+
+    def cast(each: Tensor | None) -> Tensor | None:
+        narrow = isinstance(each, Tensor) and each.dtype in (torch.float16, torch.bfloat16)
+        return each.float() if each is not None and narrow and each.dtype != x.dtype else each
+
+    return (
+        [*map(cast, parameters)] if x.is_cuda and torch.is_autocast_enabled("cuda") else parameters
+    )
 
 
 def reference(
@@ -77,13 +89,16 @@ def group_norm(
     if x.dim() < 2:
         raise RuntimeError(f"x must be (N, C) or (N, C, *), but has shape {tuple(x.shape)}")
     num_groups = check_groups(num_groups, x.shape)
+    weight, bias = autocast_parameters(x, weight, bias)
     check_per_channel(x, weight=weight, bias=bias)
-    check_number("eps", eps)
+    eps = as_number("eps", eps)
     check_activation(activation)
     residual = conform_residual(residual, x)
     setting = _dispatch.kernel_setting(x)
     if x.numel() == 0:
+        F.group_norm(x.detach(), num_groups)  # which shapes it refuses depends on torch's version
         return _operator.empty_result(x, weight, bias, residual)
+    x = _strides.for_group_norm(x)
     if setting is None:
         return reference(x, num_groups, weight, bias, eps, residual=residual, activation=activation)
     tensors = x, None, None, weight, bias, residual

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops import _dispatch, _gemm, _norm, _operator
+from hybridops import _dispatch, _gemm, _norm, _operator, _strides
 from hybridops._activations import activate, check_activation
 from hybridops._operator import Results
 from hybridops._settings import allows_tf32
@@ -21,8 +21,8 @@ from hybridops._tensors import (
     check_input,
     check_parameter,
     conform_residual,
-    dense,
     in_layout,
+    is_strided,
 )
 
 
@@ -98,7 +98,7 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
 
 def _gradients(ctx: Any, grad_y: Tensor) -> Results:
     (*inputs, rectified), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    if torch.is_grad_enabled():
+    if _operator.composes_backward():
         gated = grad_y if rectified is None else grad_y.masked_fill(rectified <= 0, 0)
         gradients: Results = _operator.differentiate(_compose, inputs, gated)
     else:
@@ -132,7 +132,7 @@ def _fork_forward(ctx: Any, *inputs: Any) -> Sequence[Tensor]:
 def _fork_backward(ctx: Any, grad_y: Tensor | None, addend: Tensor | None) -> Results:
     if grad_y is None:
         return (addend,)
-    if addend is None or torch.is_grad_enabled() or _operator.is_traced(grad_y):
+    if addend is None or _operator.composes_backward() or _operator.is_traced(grad_y, addend):
         grad_x, *others = _gradients(ctx, grad_y)[:3]
         return grad_x if addend is None else addend.add(cast(Tensor, grad_x)), *others
     (x, weight, bias, y), (convolution, setting) = ctx.saved_tensors, ctx.options
@@ -175,9 +175,14 @@ def linear(
     check_input(x)
     if x.dim() == 0:
         raise RuntimeError("x must have at least one dimension")
+    check_activation(activation)
+    check_input(weight, "weight")
+    for name, each in (("x", x), ("weight", weight)):
+        if not is_strided(each):
+            _dispatch.kernel_setting(each, name)  # a forced backend raises
+            return activate(F.linear(x, weight, bias), activation)
     x, weight, bias = autocast(x), autocast_parameter(weight), autocast_parameter(bias)
     _check(x, x.shape[-1], weight, bias)
-    check_activation(activation)
     setting, weight = _dispatch.kernel_setting(x), weight.to(x.dtype)
     if setting is None or x.numel() == 0 or weight.numel() == 0:
         return activate(F.linear(x, weight, None if bias is None else bias.to(x.dtype)), activation)
@@ -195,7 +200,8 @@ def linear(
 def relu_and_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> Sequence[Tensor]:
     """`linear` with ReLU for a matrix x; and an x for other uses, which spares autograd a sum."""
     setting = _dispatch.kernel_setting(x)
-    usual = not setting or _operator.is_traced(x) or torch.is_autocast_enabled(x.device.type)
+    traced = _operator.is_traced(x, weight, bias)
+    usual = not setting or traced or torch.is_autocast_enabled(x.device.type)
     if usual or not _operator.wants_gradient(x) or 0 in (x.numel(), weight.numel()):
         return linear(x, weight, bias, activation="relu"), x
     _check(x, x.shape[1], weight, bias)
@@ -216,7 +222,8 @@ def pointwise_conv1d(
         return pointwise_conv1d(x[None], weight, bias, residual=residual)[0]
     if x.dim() != 3:
         raise RuntimeError(f"x must be (N, C, L), but has shape {tuple(x.shape)}")
-    x, weight, bias = dense(autocast(x)), autocast_parameter(weight), autocast_parameter(bias)
+    x = _strides.for_convolution(autocast(x))
+    weight, bias = autocast_parameter(weight), autocast_parameter(bias)
     (batch, channels, length), channels_last = x.shape, not x.is_contiguous()
     _check(x, channels, weight, bias, 1)
     outputs = weight.shape[0]

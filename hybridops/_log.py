@@ -7,10 +7,13 @@ import torch
 
 logger = logging.getLogger("hybridops")
 _told: set[str] = set()
+_MAX_TOLD = 8192
 
 
 def once(message: str, level: int = logging.INFO) -> None:
     if not torch.compiler.is_compiling() and logger.isEnabledFor(level) and message not in _told:
+        if len(_told) >= _MAX_TOLD:
+            _told.clear()
         _told.add(message)
         logger.log(level, message)
 

@@ -184,7 +184,7 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
     # The mask follows the memory order that x had, which a saved-tensor hook may have changed.
     x = in_layout(x, channels_last)
     for_residual = ctx.needs_input_grad[5]
-    if torch.is_grad_enabled():
+    if _operator.composes_backward():
         if mask is not None:
             grad_y, activation = unmask(grad_y, mask, x, activation), None
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from hybridops import _recorder
+from hybridops import _flops, _recorder
 from hybridops._shortcut import Node
 
 Results = Sequence[Tensor | None]
@@ -24,14 +24,38 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
-def is_traced(x: Tensor) -> bool:
-    """Whether something watches torch's dispatcher, and so must see a registered op."""
+def composes_backward() -> bool:
+    """Whether the backward that is running is itself differentiated, in either mode."""
+    return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+
+
+def _is_memory(tensor: Tensor) -> bool:
+    """Whether its values are what lies at its address. Those of a batched gradient, of a lazy
+    negation and of autograd's zeros are not.
+    """
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and torch._C._has_storage(tensor)
+        and not (tensor._is_zerotensor() or tensor.is_neg())
+    )
+
+
+def is_traced(*values: object) -> bool:
+    """Whether the call must be a registered op, and pass through torch's dispatcher: either that
+    is being watched, or it must first bring one of the tensors into memory.
+    """
     return (
         torch.compiler.is_compiling()
-        or type(x) not in (Tensor, torch.nn.Parameter)
         or torch._C._len_torch_dispatch_stack() > (_recorder.thread.recorder is not None)
         or torch._C._get_tracing_state() is not None
+        or not all(_is_memory(each) for each in values if isinstance(each, Tensor))
     )
+
+
+def _filled(value: Any) -> Any:
+    """For autograd's zeros, the dispatcher would hand a kernel one element with strides of 0."""
+    is_eager = not torch.compiler.is_compiling() and isinstance(value, Tensor)
+    return value.clone() if is_eager and value._is_zerotensor() else value
 
 
 def _restore_absent(results: Sequence[Tensor]) -> Results:
@@ -57,7 +81,10 @@ class Registered:
         self.op.register_fake(kernel)
 
     def __call__(self, *inputs: Any) -> Results:
-        if is_traced(inputs[0]) or (inputs[1] is not None and is_traced(inputs[1])):
+        if is_traced(*inputs):
+            if not torch.compiler.is_compiling():
+                _flops.enter_formulas()
+                inputs = tuple(map(_filled, inputs))
             found = self.op(*inputs)
             return (found,) if isinstance(found, Tensor) else _restore_absent(found)
         return self.function(*inputs)
@@ -105,7 +132,7 @@ class Operator:
     def outputs(self, recorded: bool, *inputs: Any) -> Sequence[Tensor]:
         """What was saved may follow them."""
         found: Any
-        if is_traced(inputs[0]):
+        if is_traced(*inputs):
             found = self._forward(*inputs)
         else:
             found = self._node(*inputs) if recorded else self._run(*inputs)
@@ -140,8 +167,9 @@ class StatefulOperator(Operator):
         return self._forward.function(*inputs, in_place=True)
 
     def __call__(self, recorded: bool, *inputs: Any) -> Tensor:
-        x, mean, var = inputs[:3]
-        if not is_traced(x) and (mean is None or (mean.is_contiguous() and var.is_contiguous())):
+        mean, var = inputs[1:3]
+        in_place = mean is None or (mean.is_contiguous() and var.is_contiguous())
+        if in_place and not is_traced(*inputs):
             return super().__call__(recorded, *inputs)
         y: Tensor
         y, next_mean, next_var, *_ = self._forward.op(*inputs)
@@ -164,7 +192,7 @@ def differentiate(
     compose: Callable[..., Tensor], inputs: Results, grad_output: Tensor
 ) -> list[Tensor | None]:
     """The gradients of `compose(*inputs)`, by PyTorch's ops, so that they have gradients too."""
-    deeper = torch.is_grad_enabled()
+    deeper, grad_output = torch.is_grad_enabled(), _filled(grad_output)
     with torch.enable_grad(), torch.autocast(grad_output.device.type, enabled=False):
         # Fresh views keep apart inputs that are one tensor, or of which one was made from another.
         views = [None if each is None else each.view_as(each) for each in inputs]

@@ -114,6 +114,8 @@ class Kernel(NamedTuple):
 class Binary(NamedTuple):
     """A compiled kernel. It takes the Kernel's parameters, then `null_parameters` null pointers.
 
+    For a GPU that is newer than the compiler, `cubin` holds PTX.
+
     One that `starts_early` waits by itself for the launch before it, so the stream need not.
     """
 

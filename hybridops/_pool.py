@@ -147,7 +147,7 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
         return (_norm.compose(y, gn[0], gn[1], groups, gn_eps, None) if groups else y).to(x.dtype)
 
     # A program that was exported without gradients has saved no taps.
-    if torch.is_grad_enabled() or taps is None:
+    if _operator.composes_backward() or taps is None:
         return _operator.differentiate(whole, tensors[:6], grad_y)
     x, winners, taps = (in_layout(each, channels_last) for each in (x, winners, taps))
     saved = x, weight, bias, gn_weight, gn_bias, statistics, winners, taps, gn_statistics

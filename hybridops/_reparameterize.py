@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from hybridops import _dispatch, _operator
+from hybridops import _dispatch, _operator, _strides
 from hybridops import _reparameterize_reference as reference
 from hybridops._operator import Results
 from hybridops._reparameterize_problem import ReparameterizeProblem
@@ -109,7 +109,7 @@ def _save(ctx: Any, inputs: Sequence[Any], _: Results) -> None:
 
 def _gradients(ctx: Any, grad_z: Tensor | None, grad_kl: Tensor | None) -> Results:
     mu, logvar, noise = ctx.saved_tensors
-    if not torch.is_grad_enabled():
+    if not _operator.composes_backward():
         options = ctx.needs_input_grad[2], ctx.setting
         return _registered_backward(mu, logvar, noise, grad_z, grad_kl, *options)
     first, second = _halves(mu, logvar)
@@ -156,7 +156,7 @@ def sample(
         return reference.compose(first, second, noise)
     tensors = mu, None if logvar is None else readable(logvar), readable(noise)
     z, kl = _reparameterize.outputs(_operator.wants_gradient(*tensors), *tensors, setting)
-    return z, kl
+    return (z if logvar is None else _strides.in_order_of(mu, z)), kl
 
 
 @replayed

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hybridops._torch_private import constant
+
 BACKENDS = ("auto", "cuda", "triton", "torch")
 
 
@@ -49,19 +51,20 @@ def autotune() -> bool:
     return _read("HYBRIDOPS_AUTOTUNE", ("1", "0")) == "1"
 
 
+def cooperative() -> bool:
+    return _read("HYBRIDOPS_COOPERATIVE", ("1", "0")) == "1"
+
+
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
+@constant
 def allows_tf32(convolution: bool) -> bool:
     """Torch's switch for convolutions, or that for matrix products."""
     backends: Any = torch.backends
     switch = backends.cudnn.conv if convolution else backends.cuda.matmul
     return bool(switch.fp32_precision == "tf32")
-
-
-# What torch.compiler.assume_constant_result sets; calling that would import all of Dynamo.
-allows_tf32._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def cache_dir() -> Path:

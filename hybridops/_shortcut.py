@@ -19,7 +19,7 @@ from hybridops._recorder import Recorder, Tensors
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # A number that changes with every call, such as a momentum, would otherwise fill the memory.
-_MAX_SIGNATURES = 8192
+_MAX_SIGNATURES = 4096
 
 
 class _Library:
@@ -28,10 +28,12 @@ class _Library:
     def __init__(self, runtime: ModuleType, records_at_once: bool) -> None:
         self.runtime, self.table, self._at_once = runtime, runtime.Table(), records_at_once
         self._worth_recording: dict[bytes, bool] = {}
+        self.answers: dict[bytes, Any] = {}
 
     def clear(self) -> None:
         self.table.clear()
         self._worth_recording.clear()
+        self.answers.clear()
 
     def run(self, signature: bytes | None, tensors: Tensors, call: Callable[[], Any]) -> Any:
         # Dynamo, while it watches frames, would compile the recorder.
@@ -89,6 +91,25 @@ def replayed(function: _Function) -> _Function:
     return cast(_Function, functools.wraps(function)(call))
 
 
+def remembered(check: _Function) -> _Function:
+    """For a function whose result is not None, and follows from the signature of its call."""
+    token = next(_tokens)
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or _library is None:
+            return check(*args)
+        signature, _ = _library.runtime.describe(token, _settings.override(), args)
+        if (answer := _library.answers.get(signature)) is None:
+            answer = check(*args)
+            if len(_library.answers) >= _MAX_SIGNATURES:
+                _library.answers.clear()
+            if signature is not None:
+                _library.answers[signature] = answer
+        return answer
+
+    return cast(_Function, functools.wraps(check)(call))
+
+
 class Node:
     """An autograd Function that a tape can hold. Call it where a gradient is wanted.
 
@@ -102,7 +123,11 @@ class Node:
     ) -> None:
         # Compiled autograd can trace a plain function, but no method.
         def padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-            found = () if all(each is None for each in gradients) else backward(ctx, *gradients)
+            # A lookup into the output, as by an embedding, may send a sparse gradient.
+            given = [
+                g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients
+            ]
+            found = () if all(each is None for each in given) else backward(ctx, *given)
             return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
         self._forward, self.backward = forward, padded

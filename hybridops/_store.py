@@ -79,16 +79,20 @@ def write(name: str, content: bytes) -> None:
 
 
 def read_checked(name: str) -> bytes | None:
-    """What `build_once` stored. The driver and the loader would crash on a damaged binary."""
+    """What `write_checked` stored. The driver and the loader would crash on a damaged binary."""
     stored = read(name) or b""
     content = stored[_DIGEST_BYTES:]
     return content if hashlib.sha256(content).digest() == stored[:_DIGEST_BYTES] else None
 
 
+def write_checked(name: str, content: bytes) -> None:
+    write(name, hashlib.sha256(content).digest() + content)
+
+
 def build_once(name: str, build: Callable[[], bytes]) -> bytes:
     if (content := read_checked(name)) is None:
         content = build()
-        write(name, hashlib.sha256(content).digest() + content)
+        write_checked(name, content)
     return content
 
 

@@ -24,6 +24,7 @@ from hybridops._tensors import (
     dense,
     dtype_of,
     in_layout,
+    is_dense,
     laid_out_like,
     new_like,
     widened,
@@ -181,7 +182,7 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
     x, weight, bias, residual, statistics, count, mask = ctx.saved_tensors
     channels_last, eps, activation, group, setting = ctx.options
     x, for_residual = in_layout(x, channels_last), ctx.needs_input_grad[5]
-    if torch.is_grad_enabled():
+    if _operator.composes_backward():
         if mask is not None:
             grad_y, activation = _norm.unmask(grad_y, mask, x, activation), None
 
@@ -241,7 +242,9 @@ def sync_batch_norm(
 ) -> Tensor:
     """`batch_norm` in training, over the batches of all ranks of the group with this name."""
     state = running_mean, running_var, weight, bias
-    _batch_norm.check_batch_norm(x, *state, training, momentum, eps, whole_batch=False)
+    momentum, eps = _batch_norm.check_batch_norm(
+        x, *state, training, momentum, eps, whole_batch=False
+    )
     check_activation(activation)
     if x.shape[1] == 0:
         raise ValueError(f"x must have a channel, but has shape {tuple(x.shape)}")
@@ -249,9 +252,9 @@ def sync_batch_norm(
     recorded = _operator.wants_gradient(x, weight, bias, residual)
     masked = recorded and residual is not None and activation in CLOSED_SLOPES and bool(setting)
     options = momentum, eps, activation, masked, group, setting or "torch"
-    return _sync_norm(recorded, dense(x), *state, residual, *options)
+    return _sync_norm(recorded, x if is_dense(x) else x.contiguous(), *state, residual, *options)
 
 
 def step(norm: Any, x: Tensor, **options: Any) -> Tensor:
     group = _ranks.group_of(norm).group_name
-    return _batch_norm.step(norm, sync_batch_norm, x, group=group, **options)
+    return _batch_norm.State(norm).step(sync_batch_norm, x, group=group, **options)

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -70,6 +70,8 @@ def conform_residual(
     if residual is None:
         return None
     check_companion("residual", residual, x)
+    if not is_strided(residual):
+        residual = residual.to_dense()
     if residual.dtype != x.dtype:
         residual = residual.to(x.dtype)
     return broadcast("residual", residual, x.shape if shape is None else shape)
@@ -109,7 +111,17 @@ def per_sample(values: Tensor, x: Tensor) -> Tensor:
 def _is_channels_last(x: Tensor) -> bool:
     if x.dim() == 4:
         return x.is_contiguous(memory_format=torch.channels_last)
-    return x.movedim(1, -1).is_contiguous()
+    return x.dim() > 1 and x.movedim(1, -1).is_contiguous()
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether it is contiguous or channels-last."""
+    return x.is_contiguous() or _is_channels_last(x)
+
+
+def is_strided(x: Tensor) -> bool:
+    """Whether it is neither sparse nor nested."""
+    return x.layout == torch.strided and not x.is_nested
 
 
 def memory_format(channels_last: bool) -> torch.memory_format:
@@ -120,6 +132,8 @@ def in_layout(x: Tensor, channels_last: bool) -> Tensor:
     """Unlike torch's memory formats, channels-last here holds for any number of dimensions."""
     if not channels_last:
         return x.contiguous()
+    if x.dim() == 4:
+        return x.contiguous(memory_format=torch.channels_last)
     return x if _is_channels_last(x) else x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
@@ -143,9 +157,7 @@ def leans_channels_last(x: Tensor) -> bool:
 
 def dense(x: Tensor) -> Tensor:
     """x if it is contiguous or channels-last; otherwise a copy, in the nearer of the two."""
-    if x.is_contiguous() or _is_channels_last(x):
-        return x
-    return in_layout(x, leans_channels_last(x))
+    return x if is_dense(x) else in_layout(x, leans_channels_last(x))
 
 
 def laid_out_like(tensor: Tensor, x: Tensor) -> Tensor:
@@ -165,6 +177,10 @@ def dtype_of(tensor: Tensor | None) -> torch.dtype | None:
     return None if tensor is None else tensor.dtype
 
 
-def check_number(name: str, value: object) -> None:
+def as_number(name: str, value: Any) -> float:
+    """Like torch, this also takes a tensor without dimensions, and waits for its value."""
+    if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:
+        return float(value)
     if not isinstance(value, float | int | numbers.Real | torch.SymFloat):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return cast(float, value)

@@ -72,7 +72,7 @@ def _heads(hidden: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor | None]:
     if not (alike and cheap and _dispatch.kernel_setting(hidden)):
         mu = linear(hidden, *parameters[:2])
         return mu, broadcast("logvar", linear(hidden, *parameters[2:]), mu.shape)
-    if _operator.is_traced(hidden):
+    if _operator.is_traced(hidden, *parameters):
         return linear(hidden, torch.cat(weights), torch.cat(biases)), None
     join = _join if _operator.wants_gradient(*parameters) else _joined
     return linear(hidden, *join(*weights, *biases)), None
@@ -108,8 +108,9 @@ def decode(z: Tensor, decoder: Any) -> Tensor:
 
 
 def losses(x: Tensor, z: Tensor, kl: Tensor, decoder: Any) -> Sequence[Tensor]:
-    """The reconstruction loss, and the ELBO."""
-    if (hidden := _rectified(z, decoder)) is not None:
+    """The reconstruction loss, and the ELBO. `decoder` is a module, or any function."""
+    is_module = isinstance(decoder, Module)
+    if is_module and (hidden := _rectified(z, decoder)) is not None:
         return loss_and_elbo(linear(hidden, decoder[2].weight, decoder[2].bias), x, kl)
     if is_plain(decoder, Sequential) and is_plain(decoder[-1], Sigmoid):
         for layer in list(decoder)[:-1]:

@@ -47,8 +47,8 @@ class _Activated(torch.nn.Module):
 class _BatchNorm(_Activated, torch.nn.modules.batchnorm._BatchNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(x)
-        return _batch_norm.step(
-            self, _batch_norm.batch_norm, x, residual=residual, activation=self.activation
+        return _batch_norm.State(self).step(
+            _batch_norm.batch_norm, x, residual=residual, activation=self.activation
         )
 
     def named_children(self) -> Iterator[tuple[str, torch.nn.Module]]:
@@ -177,14 +177,20 @@ class VAE(torch.nn.Module):
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Each sample's ELBO, reconstruction loss and KL divergence; `elbo = -(recon + kl)`."""
-        plain = type(self).encode is VAE.encode and not torch.compiler.is_compiling()
+        encodes = type(self).encode is _ENCODE and "encode" not in self.__dict__
+        decodes = type(self).decode is _DECODE and "decode" not in self.__dict__
+        plain = encodes and decodes and not torch.compiler.is_compiling()
         if plain and (parameters := _vae.plain_parameters(self)):
             return _vae.forward(x, noise, self.input_dim, parameters)
         x = _vae.flattened(x, self.input_dim)
-        if type(self).encode is VAE.encode:
+        if encodes:
             mu, logvar, x = _vae.encode(x, self.encoder, self.fc_mu, self.fc_logvar)
             z, kl = _reparameterize.sample(mu, logvar, noise, None)
         else:
             z, kl = _reparameterize.reparameterize(*self.encode(x), noise)
-        recon, elbo = _vae.losses(x, z, kl, self.decoder)
+        recon, elbo = _vae.losses(x, z, kl, self.decoder if decodes else self.decode)
         return elbo, recon, kl
+
+
+# `forward` does the work of these two itself, unless one has been replaced.
+_ENCODE, _DECODE = VAE.encode, VAE.decode

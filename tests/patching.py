@@ -1,6 +1,7 @@
 """Small models for the tests of `patch`, and how a patched model is compared with its original."""
 
 import copy
+import importlib.util
 
 import torch
 import torch.nn.functional as F
@@ -109,3 +110,10 @@ def assert_patch_keeps(model, *inputs, **tolerances):
         results = (step(each.train(training), *inputs) for each in (patched, model))
         torch.testing.assert_close(*results, **tolerances)
     return patched
+
+
+def load(path, text, **options):
+    path.write_text(text, **options)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module

@@ -211,6 +211,28 @@ def test_export_clear_and_import(folder, capsys, tmp_path_factory):
     assert contents(folder) == before
 
 
+def reversed_keys(pairs):
+    return dict(reversed(pairs))
+
+
+@pytest.mark.parametrize(
+    "options", [{"sort_keys": True, "indent": 2}, {}], ids=["sorted", "reversed"]
+)
+def test_an_export_whose_keys_were_reordered_still_hits(folder, capsys, options):
+    file = folder / "winners.json"
+    pool = PoolProblem("forward", 8, 8, 8, 8, False, torch.float32, Window(*[1] * 6), False)
+    for problem in (PROBLEM, pool):
+        save(problem=problem)
+    cache_command(capsys, "export", file)
+    cache_command(capsys, "clear")
+    file.write_text(
+        json.dumps(json.loads(file.read_text(), object_pairs_hook=reversed_keys), **options)
+    )
+    assert "Imported 2 entries" in cache_command(capsys, "import", file)[1]
+    assert load() == load(pool) == OFFERED[1]
+    assert cache.load_bucket(PROBLEM._replace(batch=63), ["cuda"], H100)
+
+
 def test_an_import_replaces_only_what_had_less_effort(folder, capsys):
     for level in LEVELS:
         save(level=level)

@@ -129,7 +129,7 @@ VIEWS = {
 def test_views(backend, mode, view):
     arguments = arguments_for(VIEWS[view](), mode, activation="relu") | {"residual": VIEWS[view]()}
     y = check_norm(arguments)["y"]
-    if view in ("transposed", "chunk of rows"):
+    if view == "transposed":
         assert y.stride(1) == 1
 
 

@@ -279,6 +279,7 @@ def test_fx_sees_the_original():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_sees_the_original(exact):
     model, patched, x = exact
     torch.testing.assert_close(torch.jit.script(patched)(x), model(x))

@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import importlib.util
-import random
 import traceback
 
 import pytest
@@ -13,7 +11,7 @@ from torch import nn
 
 import hybridops
 from parity import run_python
-from patching import Parts, assert_patch_keeps, fuses, step, stirred, with_forward
+from patching import Parts, assert_patch_keeps, fuses, load, step, stirred, with_forward
 
 pytestmark = pytest.mark.usefixtures("fusing_anywhere")
 
@@ -316,7 +314,7 @@ class Activated(nn.BatchNorm2d):
         (Private, {"bn": "relu"}),
         (Child, {"bn": "relu", "other": "relu"}),
         (OldStyle, {"bn": "", "other": ""}),
-        (Sealed, {"bn": ""}),
+        (Sealed, {"bn": "relu"}),
         (lambda: Activated(4), {"": "relu"}),
         (lambda: nn.BatchNorm2d(4), {"": ""}),
     ],
@@ -333,13 +331,6 @@ def test_a_traceback_shows_the_line():
     with pytest.raises(RuntimeError) as caught:
         hybridops.patch(with_forward(forward).double())(data())
     assert "return self.conv(x[:, :1])" in [each.line for each in traceback.extract_tb(caught.tb)]
-
-
-def load(path, text, **options):
-    path.write_text(text, **options)
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 HEAD = "import torch\nimport torch.nn.functional as F\n"
@@ -386,47 +377,6 @@ print(patching.fuses(hybridops.patch(patching.with_forward(forward)), torch.ones
 """
     output = run_python(code, TRITON_INTERPRET=1, HYBRIDOPS_BACKEND="triton")
     assert output == "{'bn': 'relu'}\n"
-
-
-def random_forward(draw, name):
-    def expression(depth):
-        if depth == 0 or draw.random() < 0.3:
-            return draw.choice("abc")
-        forms = (
-            *("self.bn({})", "self.other({})", "self.gn({})", "self.tail({})", "self.conv({})"),
-            *("self.relu({})", "self.relu_({})", "F.silu({})", "({}).tanh()", "self.skip({})"),
-            *("({} + {})", "({} + {})", "({}).add_({})", "({} * 0.5)", "({} if flag else {})"),
-        )
-        return draw.choice(forms).format(expression(depth - 1), expression(depth - 1))
-
-    def block(indent, in_loop):
-        for _ in range(draw.randint(1, 6 - indent)):
-            opening = draw.choice(["if flag:", "for _ in range(2):", "with torch.no_grad():"])
-            if indent < 3 and draw.random() < 0.2:
-                yield "    " * indent + opening
-                yield from block(indent + 1, in_loop or opening.startswith("for"))
-                continue
-            forms = ["{v} = {e}"] * 8 + ["{v} += {e}", "{v} += {e}", "{v} *= 0.5", "{e}"]
-            forms += ["kept.append({v})", "flag = not flag", "if flag: return {e}, kept"]
-            forms += ["if flag: break", "if flag: continue"] * in_loop
-            yield "    " * indent + draw.choice(forms).format(v=draw.choice("abc"), e=expression(2))
-
-    start = f"def {name}(self, a):\n    b, c, kept, flag = a * 2, a * 3, [], self.training"
-    return "\n".join([start, *block(1, False), f"    return {expression(2)}, kept\n"])
-
-
-@pytest.mark.portable
-@torch.no_grad()
-def test_random_programs(tmp_path, request):
-    """Without gradients, any change in place is allowed, and so all of them can be tried."""
-    draw, count = random.Random(0), 3000 if request.config.getoption("full") else 150
-    fused = 0
-    for number in range(count):
-        text = HEAD + random_forward(draw, "forward")
-        model = stirred(with_forward(load(tmp_path / f"f{number}.py", text).forward)).double()
-        patched = assert_patch_keeps(model, data(), msg=text)
-        fused += any(fuses(patched, data()).values())
-    assert fused > count / 5
 
 
 def test_a_module_that_may_change_the_input_ends_the_wait():

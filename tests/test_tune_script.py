@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from hybridops import _cli_tune
+from hybridops import _cli_tune, _executable
 from hybridops._cli import main
 from hybridops.tune import archive, cache, entry, recording, script, search, spec
 from parity import DEVICE, ROOT, start_python
@@ -58,6 +58,8 @@ def test_a_file_means_the_same_however_it_is_saved(capsys, tmp_path, save):
         ("layer_norm shape=2x4", "'layer_norm' is not an op"),
         ("bn-9", "no workload matches 'bn-9'"),
         ("group_norm shape=2x4", "group_norm needs groups"),
+        pytest.param("a" * 100_000, "the limit of 1000 characters", id="letters"),
+        pytest.param("a" + "\u0301\u0316" * 100_000, "the limit of 1000 characters", id="accents"),
         ("group_norm 2x4 groups=2", "a line is a workload's name, or an op"),
         ("group_norm shape=2x4 groups=3", "num_groups"),
         ("batch_norm shape=2x4 groups=2", "batch_norm has no option 'groups'"),
@@ -205,6 +207,16 @@ def test_doctor_reports_what_works(capsys):
     output = capsys.readouterr().out
     assert str(torch.__version__) in output
     assert output.count("a kernel ran" if DEVICE == "cuda" else "it needs a GPU") == 2
+    assert ("a kernel ran in the interpreter" in output) == (DEVICE == "cpu")
+
+
+def test_doctor_notices_a_kernel_that_fails(capsys, monkeypatch):
+    def failing(*_):
+        raise RuntimeError("mask has unsupported dtype")
+
+    monkeypatch.setattr(_executable.Executable, "__call__", failing)
+    assert main(["doctor"]) == 1
+    assert "mask has unsupported dtype" in capsys.readouterr().out
 
 
 @pytest.mark.long

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 from hybridops import _settings, _store
 from hybridops._plan import BackendError, Binary, Kernel, Launch, Step
@@ -29,6 +30,7 @@ _TYPES = {
     torch.int64: "i64",
 }
 _REGISTERS_PER_MULTIPROCESSOR = 65536
+_KNOWN_TO_EVERY_TRITON = 90
 # An empty module stands in for the package, whose own would import torch.
 _WORKER = """
 import sys, types
@@ -44,6 +46,14 @@ def version() -> str:
     return f"Triton {triton.__version__}"
 
 
+def knows(architecture: int) -> bool:
+    """Triton's compiler ends the process if it is asked for a GPU that is newer than itself."""
+    if architecture <= _KNOWN_TO_EVERY_TRITON:
+        return True
+    usage = subprocess.check_output([get_ptxas(architecture).path, "--help"], text=True)
+    return f"'sm_{architecture}a'" in usage
+
+
 @functools.cache
 def _own_digest() -> str:
     return _store.digest_files([Path(__file__), Path(build.__file__)])
@@ -54,7 +64,8 @@ def _order(kernel: Kernel) -> build.Order:
     names = [each.name for each in kernel.parameters]
     if names != [n for n in build.function(kernel.source, kernel.name).arg_names if n in names]:
         raise BackendError(f"the arguments of {kernel.name} are not in its order: {names}")
-    options = {"num_warps": kernel.threads // 32, "num_stages": 1}
+    # Fused multiply-adds are not the default of every Triton.
+    options = {"num_warps": kernel.threads // 32, "num_stages": 1, "enable_fp_fusion": True}
     resident_threads = kernel.threads * kernel.blocks_per_multiprocessor
     if kernel.blocks_per_multiprocessor > 1 and resident_threads > 256:
         options["maxnreg"] = _REGISTERS_PER_MULTIPROCESSOR // resident_threads // 8 * 8

@@ -5,8 +5,19 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from hybridops import _settings, _store
+from hybridops._bernoulli_problem import BernoulliProblem
+from hybridops._convolution import ConvolutionProblem
+from hybridops._depthwise_problem import DepthwiseProblem
+from hybridops._gemm_problem import GemmProblem
+from hybridops._layout_problem import LayoutProblem
+from hybridops._merge_problem import MergeProblem
+from hybridops._norm_problem import NormProblem
+from hybridops._pool_problem import PoolProblem
+from hybridops._reparameterize_problem import ReparameterizeProblem
+from hybridops._sync_norm_problem import SyncNormProblem
 from hybridops.tune import cache
 from hybridops.tune.entry import Json
 
@@ -15,9 +26,22 @@ _MAX_IMPORT_BYTES = 1 << 30
 # For each folder, how its files' names go on after their 32 hexadecimal digits.
 _ENDINGS = {
     "tuning/buckets": r"\.json",
+    "tuning/fatal": r"\.json",
     "tuning": r"\.json",
     "kernels": "",
     "runtime": r"(\.lock)?",
+}
+_PROBLEMS: dict[str, Any] = {
+    "bernoulli": BernoulliProblem,
+    "convolution": ConvolutionProblem,
+    "depthwise": DepthwiseProblem,
+    "gemm": GemmProblem,
+    "layout": LayoutProblem,
+    "merge": MergeProblem,
+    "norm": NormProblem,
+    "pool": PoolProblem,
+    "reparameterize": ReparameterizeProblem,
+    "sync_norm": SyncNormProblem,
 }
 
 
@@ -65,7 +89,17 @@ def _read_export(file: Path) -> list[Json]:
     for number, entry in enumerate(content["entries"], 1):
         if not cache.is_entry(entry):
             raise ValueError(f"entry {number} of {file} is damaged, so nothing was imported")
-    return list(content["entries"])
+    return list(map(_in_order, content["entries"]))
+
+
+def _in_order(entry: Json) -> Json:
+    """An entry's file is named after its problem's fields in their order, which an editor or a
+    JSON tool may have changed.
+    """
+    key = entry["key"]
+    fields = _PROBLEMS[key["family"]]._fields if key["family"] in _PROBLEMS else ()
+    ordered = {name: None for name in fields if name in key["problem"]} | key["problem"]
+    return entry | {"key": key | {"problem": ordered}}
 
 
 def import_(file: Path) -> tuple[list[Json], list[Json]]:

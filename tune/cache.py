@@ -13,6 +13,7 @@ import torch
 
 import hybridops
 from hybridops import _store
+from hybridops._backends import Candidate
 from hybridops._plan import Device, Question
 from hybridops.tune.entry import (
     LATE,
@@ -158,3 +159,19 @@ def make_entry(
         "level": level,
         "bucket": bucket_of(problem),
     }
+
+
+def _fatal_file(problem: Question, device: Device) -> str:
+    key = _key(problem, (), device) | {"problem": bucket_of(problem)}
+    return f"tuning/fatal/{_store.digest(key)}.json"
+
+
+def fatal(problem: Question, device: Device) -> list[Json]:
+    """The candidates whose trial has ended a CUDA context, on some problem of this bucket."""
+    found = read(_fatal_file(problem, device)).get("candidates")
+    return list(filter(is_record, found)) if isinstance(found, list) else []
+
+
+def add_fatal(problem: Question, device: Device, candidate: Candidate) -> None:
+    content = {"format": FORMAT, "candidates": [*fatal(problem, device), record(candidate)]}
+    _store.write(_fatal_file(problem, device), json.dumps(content).encode())

@@ -3,22 +3,24 @@
 import abc
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from hybridops import _backends, _log
+from hybridops import _backends, _log, _sharing
 from hybridops._backends import Candidate
 from hybridops._executable import Executable
 from hybridops._plan import BackendError, Problem, Question, describe_device, torch_device
 from hybridops.tune import cache, foresight, hints, trial
 from hybridops.tune.compiling import Compilation
-from hybridops.tune.entry import LATE, LEVELS, Findings, Json, describe, find, nearest
+from hybridops.tune.entry import LATE, LEVELS, Findings, Json, describe, find, nearest, record
 
 # While a call waits: the seconds after which no candidate is waited for, and none is tried.
 COMPILE_SECONDS = 2.0
 TRIAL_SECONDS = 3.5
+
+_FATAL = "its trial ended the CUDA context of an earlier process"
 
 _Question = TypeVar("_Question", bound=Question)
 
@@ -38,6 +40,13 @@ class Search(abc.ABC, Generic[_Question]):
         self.problem, self.setting, self.index = problem, setting, index
         self.device = describe_device(index)
         self._began = time.monotonic()
+        self._fatal: list[Candidate] = []
+
+    def harmless(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """Leaves out those that are known to end the CUDA context."""
+        given, known = list(candidates), cache.fatal(self.problem, self.device)
+        self._fatal = [each for each in given if known and record(each) in known]
+        return [each for each in given if each not in self._fatal]
 
     @abc.abstractmethod
     def load(self, candidate: Candidate) -> Any:
@@ -62,9 +71,13 @@ class Search(abc.ABC, Generic[_Question]):
         entry = cache.load(self.problem, self.backends, self.device)
         return entry if entry and find(entry["winner"], self.offered) else None
 
-    def _recollections(self, may_tune: bool) -> Iterator[tuple[Candidate | None, str]]:
+    def _cached(self) -> Iterator[Candidate | None]:
         if entry := self.stored():
-            yield find(entry["winner"], self.offered), "from the cache"
+            yield find(entry["winner"], self.offered)
+
+    def _recollections(self, may_tune: bool) -> Iterator[tuple[Candidate | None, str]]:
+        for candidate in self._cached():
+            yield candidate, "from the cache"
         for hint in hints.load(self.problem, self.device):
             yield find(hint, self.offered), "from the shipped table"
         if entry := cache.load_bucket(self.problem, self.backends, self.device):
@@ -109,11 +122,21 @@ class Search(abc.ABC, Generic[_Question]):
                 if not found.times:
                     # A late one may be right. And a lone sum that cancels by chance fails all.
                     found = self.measure(level, hurried=False, seed=1)
+        except trial.ContextLost as error:
+            if error.candidate is None:  # a trial inside this one has recorded it
+                raise
+            cache.add_fatal(self.problem, self.device, error.candidate)
+            raise trial.ContextLost(
+                f"the trial of {error.candidate} for {describe(self.problem)} has ended this "
+                f"process's CUDA context ({error}). Start the program again: that candidate is "
+                "recorded in the cache, and will be left out."
+            ) from error
         except RuntimeError as error:
             short = isinstance(error, torch.OutOfMemoryError)
             self.obstacle = "there is too little free memory" if short else str(error)
             _log.once(f"{describe(self.problem)} cannot be tuned: {self.obstacle}")
             return None
+        found.rejected |= dict.fromkeys(self._fatal, _FATAL)
         for candidate, why in found.rejected.items():
             self._tell(candidate, why)
         if not found.times:
@@ -135,12 +158,32 @@ class PlanSearch(Search[Problem]):
 
     def __init__(self, problem: Problem, setting: str, index: int) -> None:
         super().__init__(problem, setting, index)
-        self.backends = _backends.usable(setting, index)
-        self._likely, extra = (
-            [c for name in self.backends for c in ask(problem, name, self.device)]
+        self._names = _backends.usable(setting, index)
+        self._gather()
+
+    def _gather(self) -> None:
+        def is_allowed(candidate: Candidate) -> bool:
+            plan = _backends.plan(self.problem, candidate, self.device)
+            return _sharing.kinds_in(plan).isdisjoint(self._barred)
+
+        likely, extra = (
+            [c for name in self._names for c in ask(self.problem, name, self.device)]
             for ask in (_backends.candidates, _backends.extra_candidates)
         )
-        self.offered = list(dict.fromkeys(self._likely + extra))
+        self._barred, every = (
+            _sharing.barred(self.index),
+            self.harmless(dict.fromkeys(likely + extra)),
+        )
+        self.offered = list(filter(is_allowed, every)) if self._barred else every
+        self._likely = [each for each in likely if each in self.offered]
+        # The best of fewer candidates is stored apart from the best of all.
+        self._marks = [f"no {kind}" for kind in self._barred] if self.offered != every else []
+        self.backends = [*self._names, *self._marks]
+
+    def _cached(self) -> Iterator[Candidate | None]:
+        yield from super()._cached()
+        if self._marks and (entry := cache.load(self.problem, self._names, self.device)):
+            yield from (find(each, self.offered) for each in entry["timed"])
 
     def load(self, candidate: Candidate) -> Executable:
         return Executable(self.problem, candidate, self.index)
@@ -174,14 +217,20 @@ class PlanSearch(Search[Problem]):
         calls = {candidate: bench.call(each) for candidate, each in loaded.items()}
         deadline = self.deadline(TRIAL_SECONDS, hurried)
         found = trial.race(calls, lambda each: bench.fault(loaded[each]), level, deadline)
+        if self._barred != _sharing.barred(self.index):
+            # The driver has refused a candidate, so what was timed in its place was another.
+            self._gather()
+            return self.measure(level, hurried, seed)
         found.rejected |= rejected
         return found
 
     def save(self, found: Findings, level: str) -> None:
         super().save(found, level)
         # The same trial settles what each backend would choose by itself.
-        for name in self.backends if len(self.backends) > 1 else ():
+        for name in self._names if len(self._names) > 1 else ():
             own = found.of_backend(name)
             if own.times and LATE not in own.rejected.values():
-                entry = cache.make_entry(self.problem, [name], self.device, own, level)
+                entry = cache.make_entry(
+                    self.problem, [name, *self._marks], self.device, own, level
+                )
                 cache.put(entry, replaces_up_to=cache.effort(entry))

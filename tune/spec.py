@@ -1,5 +1,6 @@
 """One op with its shape and options, as flags or a line of a workload file give them."""
 
+import functools
 import json
 import math
 import re
@@ -16,6 +17,7 @@ from hybridops.tune import calls, workloads
 
 FORMAT = 1
 _MAX_FILE_BYTES = 1 << 20
+_MAX_LINE_LETTERS = 1000
 _MAX_ELEMENTS = 1 << 40
 _MAX_DIMENSIONS = 8
 
@@ -117,6 +119,10 @@ Source = Spec | workloads.Workload
 
 
 def _normal(text: str) -> str:
+    """Normalising a line, and splitting it, take time that grows with the square of its length."""
+    text = " ".join(text.split())
+    if len(text) > _MAX_LINE_LETTERS:
+        raise ValueError(f"it is longer than the limit of {_MAX_LINE_LETTERS} characters")
     return unicodedata.normalize("NFKC", text).lower().strip()
 
 
@@ -172,11 +178,11 @@ def read(file: Path) -> list[Source]:
         raise ValueError(f"{file} is larger than the limit of 1 MiB")
     # Only a comment has any use for a letter outside ASCII.
     text = content.decode(json.detect_encoding(content), errors="replace")
-    found = []
+    found, parse_once = [], functools.cache(parse_line)
     for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
         try:
             if content_of_line := _normal(line.partition("#")[0].strip("\ufeff\x1a")):
-                found += parse_line(content_of_line)
+                found += parse_once(content_of_line)
         except ValueError as error:
             raise ValueError(f"{file}, line {number}: {error}") from error
     if not found:

@@ -1,17 +1,18 @@
 """Checks candidates against the reference, and times those that are right, on scratch tensors."""
 
+import contextlib
 import functools
 import importlib
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from hybridops._backends import Candidate
 from hybridops._executable import Runnable
-from hybridops._plan import Operand, Problem
+from hybridops._plan import BackendError, Operand, Problem
 from hybridops.tune.entry import LATE, Findings
 from hybridops.tune.timing import Timer
 
@@ -25,6 +26,14 @@ _SCALAR = 0.1
 _FLOAT32_TOLERANCE = 5e-4
 # Comparing in pieces needs little memory.
 _PIECE = 1 << 25
+
+
+class ContextLost(BackendError):
+    """A fault has ended the CUDA context, and with it all further work of this process."""
+
+    def __init__(self, message: str, candidate: Candidate | None = None) -> None:
+        super().__init__(message)
+        self.candidate = candidate
 
 
 def _scratch(operand: Operand, generator: torch.Generator) -> Tensor:
@@ -103,6 +112,26 @@ class Bench:
         return f"{WRONG} in {', '.join(wrong)}" if wrong else None
 
 
+def _wait_for_the_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+
+
+@contextlib.contextmanager
+def _on_trial(candidate: Candidate) -> Iterator[None]:
+    """After most errors the GPU goes on. After a stray access, every call fails."""
+    try:
+        yield
+    except ContextLost:
+        raise
+    except RuntimeError:
+        try:
+            _wait_for_the_gpu()
+        except RuntimeError as lasting:
+            raise ContextLost(str(lasting).partition("\n")[0], candidate) from lasting
+        raise
+
+
 def race(
     calls: Mapping[Candidate, Callable[[], object]],
     fault: Callable[[Candidate], str | None],
@@ -114,14 +143,21 @@ def race(
     def overdue() -> bool:
         return deadline is not None and bool(found.times) and time.monotonic() > deadline
 
+    def microseconds(candidate: Candidate, repeats: int) -> float:
+        with _on_trial(candidate):
+            return timer.device_microseconds(calls[candidate], repeats)
+
+    _wait_for_the_gpu()  # so that no candidate is blamed for the fault of earlier work
     found, timer, (brief, rounds, long) = Findings(), Timer(), _REPEATS[level]
-    for candidate, call in calls.items():
+    for candidate in calls:
         try:
-            if why := LATE if overdue() else fault(candidate):
+            with _on_trial(candidate):
+                why = LATE if overdue() else fault(candidate)
+            if why:
                 found.rejected[candidate] = why
             else:
-                found.times[candidate] = timer.device_microseconds(call, brief)
-        except torch.OutOfMemoryError:
+                found.times[candidate] = microseconds(candidate, brief)
+        except (torch.OutOfMemoryError, ContextLost):
             raise
         except RuntimeError as error:
             found.rejected[candidate] = f"it does not launch: {error}"
@@ -134,6 +170,6 @@ def race(
     ]
     if not overdue():
         # Taking turns spreads a drift of the clock over all of them.
-        turns = [[timer.device_microseconds(calls[c], long) for c in close] for _ in range(rounds)]
+        turns = [[microseconds(each, long) for each in close] for _ in range(rounds)]
         found.times |= zip(close, map(statistics.median, zip(*turns, strict=True)), strict=True)
     return found

@@ -1,7 +1,7 @@
 """What a patched method calls. One op at a time waits, and absorbs what follows it.
 
-A new op makes the one before it run. So ops keep their order, as running statistics and collectives
-need, and all that runs while one waits is known to change no tensor.
+A new op makes the one before it run, so ops keep their order, as running statistics and collectives
+need. So does any code that purity.py does not vouch for.
 """
 
 import threading
@@ -9,16 +9,18 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
-from hybridops._activations import CLOSED_SLOPES, NOT_MONOTONIC
-from hybridops._patch import calls, rules
+from hybridops._modules import is_observed
+from hybridops._patch import calls, purity, rules, views
+from hybridops._patch.purity import class_of
+from hybridops._patch.waiting import Waiting
 
 _NEXT_OP = "the next op, {}, comes first"
 _HOOKED = "{} has hooks, or a forward of its own"
 _CONSUMED = "its result goes to {}"
 _UNKNOWN = "the call of {} might change its input"
+_IMPURE = "{} might change its input, or read its statistics"
 
 
 class Note(NamedTuple):
@@ -38,84 +40,34 @@ class _Listener(threading.local):
 listener = _Listener()
 
 
-def _class_of(value: object) -> Any:
-    """Dynamo refuses `type` and `isinstance` for some values, such as a Function's `apply`."""
-    try:
-        return value.__class__
-    except AttributeError:  # Dynamo's answer for a functools.partial, in torch 2.11
-        return object
-
-
-class Waiting:
-    """Stands for the result of an op. Until `shared`, no other code has seen that result."""
-
-    def __init__(self, module: Module, call: calls.Call, x: Tensor) -> None:
-        self.module, self.call = module, call
-        self.tensor = x  # the input, and later the result
-        self.absorbed: dict[str, Any] = {}
-        self.shared = False
-        self.keeps_residual = True
-
-    def refusal_of_add(self, other: Any) -> str | None:
-        x = self.tensor
-        if self.absorbed or self.call.op == "depthwise_conv1d":
-            return "its kernel has no add in this place"
-        if not rules.is_plain(other):
-            return "what is added is not a plain tensor"
-        if other.dtype != x.dtype or other.device != x.device:
-            return "the add promotes"
-        if other.shape != x.shape:
-            return "the add broadcasts"
-        return None if other.is_contiguous() == x.is_contiguous() else "the add mixes layouts"
-
-    def absorb(self, kind: str, options: dict[str, Any]) -> str | None:
-        """Takes in an activation or a pool, or tells why not."""
-        absorbed = self.absorbed
-        if kind == "max_pool2d":
-            fits = self.call.op == "batch_norm" and self.tensor.dim() == 4
-            if not fits or "residual" in absorbed or "pooling" in absorbed:
-                return "its kernel has no pool in this place"
-            if (pooling := rules.pooling_of(options)) is None:
-                return "{} has a dilation, ceil_mode or return_indices"
-            absorbed["pooling"] = pooling
-            return None
-        if (activation := rules.activation_of(kind, options)) is None:
-            return "no kernel has the options of {}"
-        if "activation" in absorbed or ("pooling" in absorbed and activation in NOT_MONOTONIC):
-            return "its kernel has no activation in this place"
-        if not (self.keeps_residual or activation in CLOSED_SLOPES) and torch.is_grad_enabled():
-            return "the gradient of {} would need the added tensor, which may yet be changed"
-        absorbed["activation"] = activation
-        return None
-
-    def steps(self) -> tuple[str, ...]:
-        names = {"residual": "add", "pooling": "max_pool2d"}
-        return tuple(names.get(name) or value for name, value in self.absorbed.items())
-
-
 class Frame:
-    """Serves one call of a patched method, and the patched modules that it enters."""
+    """Serves one call of a patched method, and the patched modules that it enters.
 
-    def __init__(self, owner: Module) -> None:
-        self._owner = owner
-        self._waiting: Waiting | None = None
+    A `line` is a place in the user's source, such as "resnet.py:96".
+    """
+
+    def __init__(self, owner: Module, line: str) -> None:
+        self.waiting: Waiting | None = None
+        self._owner, self._line = owner, line
+        self._copies: list[views.Copy] = []
         self._notes = None if torch.compiler.is_compiling() else listener.notes
 
     def flush(self, reason: str, subject: object = None) -> None:
         """Runs the op that waits, if any."""
-        if (op := self._waiting) is None:
+        if self._copies:
+            self._reconcile()
+        if (op := self.waiting) is None:
             return
-        self._waiting = None
+        self.waiting = None
         if self._notes is not None:
             self._notes.append(Note(op.module, op.call.op, op.steps(), reason, subject))
-        op.tensor = op.call.function(op.tensor, *op.call.arguments, **op.absorbed)
-        op.absorbed = {}
+        op.run()
 
     def value(self, x: Any, reason: str, subject: object = None) -> Any:
         """What the original code would have in the place of x."""
-        if _class_of(x) is not Waiting:
+        if class_of(x) is not Waiting:
             return x
-        if x is self._waiting:
+        if x is self.waiting:
             self.flush(reason, subject)
         x.shared = True
         return x.tensor
@@ -124,54 +76,107 @@ class Frame:
         self.flush("{} returns", self._owner)
         return self.value(result, "")
 
-    def call(self, callee: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _class_of(callee).__call__ is Module.__call__:
-            kind = rules.kind_of_class(_class_of(callee))
-            if kind and rules.is_observed(callee):
+    # Each of the next six comes before a use of x, and first runs the op unless that use is pure.
+
+    def reading(self, x: Any, name: str, line: str) -> Any:
+        if self.waiting is not None and not purity.is_plain_attribute(x, name):
+            self.flush(_IMPURE, line)
+        return x
+
+    def looking_up(self, line: str, x: Any, name: str, *default: Any) -> tuple[Any, ...]:
+        """The arguments of `getattr` or `hasattr`."""
+        if class_of(name) is not str:
+            self.flush(_IMPURE, line)
+        return self.reading(x, name, line), name, *default
+
+    def operand(self, x: Any, line: object) -> Any:
+        if self._copies:
+            self._reconcile()
+        if self.waiting is not None and not self.waiting.permits(x):
+            self.flush(_IMPURE, line)
+        return x
+
+    def container(self, x: Any, line: str) -> Any:
+        """For a test, a length, an index or an unpacking, which do not look into the items."""
+        if self.waiting is not None and purity.is_transparent(class_of(x)):
+            return x
+        return self.operand(x, line)
+
+    def iterating(self, x: Any, doubts: list[str], line: str) -> Any:
+        """Leaves a doubt, if a loop over x may run the user's code at each turn."""
+        if not purity.is_transparent(class_of(x)):
+            doubts.append(line)
+        self.turning(doubts)
+        return x
+
+    def turning(self, doubts: list[str]) -> None:
+        if doubts:
+            self.flush(_IMPURE, doubts[0])
+
+    def view(self, x: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_views() or torch.compiler.is_compiling():
+            return getattr(x, name)(*args, **kwargs)
+        try:
+            return getattr(x, name)(*args, **kwargs)
+        except RuntimeError:
+            if not views.may_be_our_layout(x):
+                raise
+        self._copies.append(copy := views.Copy(x))
+        return getattr(copy.tensor, name)(*args, **kwargs)
+
+    def call(self, line: str, callee: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._line = line
+        if (cls := class_of(callee)).__call__ is Module.__call__:
+            kind = rules.kind_of_class(cls)
+            if kind and is_observed(callee):
                 self.flush(_HOOKED, callee)
                 self._decline(callee, kind, "it has hooks, or a forward of its own")
             elif kind == "derived":
                 return self._enter(callee, x, args, kwargs)
             elif kind and not args and not kwargs:
                 return self.forward(kind, callee, callee, x)
-        elif _class_of(callee) is MethodType:  # such as super().forward
-            kind = rules.kind_of_forward(callee.__func__)
-            if kind and kind != "derived" and not args and not kwargs:
+        elif cls is MethodType:  # such as super().forward
+            if not args and not kwargs and (kind := rules.kind_of_method(callee)):
                 return self.forward(kind, callee.__self__, callee, x)
         elif kind := rules.kind_of_function(callee):
             result = self._function(kind, x, args, kwargs)
             if result is not None:
                 return result
-        return self._run(callee, x, args, kwargs)
+        self.flush(_CONSUMED if self._is_waiting(x) else _UNKNOWN, callee)
+        return callee(self.value(x, ""), *args, **kwargs)
 
     def forward(self, kind: str, module: Any, stock: Any, x: Any) -> Any:
         """Does the work of one of torch's modules, or else has `stock(x)` do it."""
         if kind == "conv1d" and not rules.is_depthwise(module):
             kind = "harmless"
         if kind == "harmless":
-            return stock(self.value(x, _CONSUMED, module))
+            x = self.value(x, _CONSUMED, module)
+            if self.waiting is not None or self._copies:
+                self.operand((x, rules.weights_of(module)), module)
+            return stock(x)
         if kind == "sequential":
+            line = self._line
             for each in module:
-                x = self.call(each, x)
+                x = self.call(line, each, x)
             return x
         if kind == "identity" or (kind == "dropout" and not (module.training and module.p)):
-            return x if _class_of(x) is Waiting else stock(x)
+            return x if class_of(x) is Waiting else stock(self.operand(x, module))
         if kind in rules.STEPS:
             options = {name: getattr(module, name) for name in rules.STEPS[kind]}
             if self._absorbs(x, kind, options, module):
                 return x
-        elif kind != "dropout":
-            self.flush(_CONSUMED if self._is_waiting(x) else _NEXT_OP, module)
-            x = self.value(x, "")
-            call = calls.call_of_module(kind, module, x)
-            if not isinstance(call, str):
-                return self._start(module, call, x)
-            self._decline(module, kind, call, x)
+        elif kind not in ("dropout", ""):
+            x = self._before_an_op(x, module)
+            call = calls.call_of_module(kind, module, x, self._keeps_layout())
+            if isinstance(call, calls.Call):
+                return self._start(module, call)
+            self._decline(module, kind, call.reason, x)
+            return stock(x) if call.run is None else call.run()
         self.flush(_CONSUMED if self._is_waiting(x) else _UNKNOWN, module)
         return stock(self.value(x, ""))
 
     def method(self, x: Any, name: str, /, *args: Any) -> Any:
-        if _class_of(x) is Waiting:
+        if class_of(x) is Waiting:
             result = self._function(name.removesuffix("_"), x, args, {})
             if result is not None:
                 return result
@@ -183,36 +188,46 @@ class Frame:
             return left
         if self._adds(right, left, left_is_spent):
             return right
-        return self.value(left, "") + self.value(right, "")
+        left, right = self.operand((self.value(left, ""), self.value(right, "")), "an add")
+        return left + right
 
     def add_in_place(self, left: Any, right: Any, right_is_spent: bool) -> Any:
         if self._adds(left, right, right_is_spent):
             return left
-        if _class_of(left) is Waiting and not left.shared and self._adds(right, left, True):
+        if class_of(left) is Waiting and not left.shared and self._adds(right, left, True):
             return right
         self.flush("an add in place changes a tensor that others may see")
         total = self.value(left, "")
         total += self.value(right, "")
         return total
 
+    def _reconcile(self) -> None:
+        self._copies = [each for each in self._copies if each.reconcile()]
+
+    def _has_views(self) -> bool:
+        return hasattr(class_of(self._owner), views.MARK)
+
+    def _keeps_layout(self) -> bool:
+        """Compiled code cannot find out that a view fails, and then take a copy."""
+        return not (torch.compiler.is_compiling() and self._has_views())
+
     def _is_waiting(self, x: Any) -> bool:
-        return _class_of(x) is Waiting and x is self._waiting
+        return self.waiting is not None and class_of(x) is Waiting and x is self.waiting
 
     def _adds(self, x: Any, other: Any, is_spent: bool) -> bool:
         if not self._is_waiting(x):
             return False
         residual = self.value(other, "it is added to itself")
-        if refusal := x.refusal_of_add(residual):
+        if self.waiting is not None and (refusal := x.add(residual, is_spent)):
             self.flush(refusal)
-        if not self._is_waiting(x):
-            return False
-        x.absorbed["residual"], x.keeps_residual = residual, is_spent
-        return True
+        return self.waiting is not None
 
     def _absorbs(self, x: Any, kind: str, options: dict[str, Any], subject: object) -> bool:
-        if self._is_waiting(x) and (refusal := x.absorb(kind, options)):
+        if not self._is_waiting(x):
+            return False
+        if refusal := x.absorb(kind, options):
             self.flush(refusal, subject)
-        return self._is_waiting(x)
+        return not refusal
 
     def _function(self, kind: str, x: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The Waiting that has taken the call, or None."""
@@ -221,18 +236,21 @@ class Frame:
         if kind in rules.STEPS:
             options = rules.bind((*rules.STEPS[kind], "inplace"), args, kwargs)
             return x if options is not None and self._absorbs(x, kind, options, kind) else None
-        self.flush(_CONSUMED if self._is_waiting(x) else _NEXT_OP, kind)
-        x = self.value(x, "")
-        call = calls.call_of_function(kind, x, args, kwargs)
-        if not isinstance(call, str):
-            return self._start(self._owner, call, x)
-        self._decline(self._owner, kind, call, x)
+        x = self._before_an_op(x, kind)
+        call = calls.call_of_function(kind, x, args, kwargs, self._keeps_layout())
+        if isinstance(call, calls.Call):
+            return self._start(self._owner, call)
+        self._decline(self._owner, kind, call.reason, x)
         return None
 
-    def _start(self, module: Module, call: calls.Call, x: Tensor) -> Waiting:
-        # For a transposed sequence PyTorch's result is contiguous, and a `view` may rely on that.
-        self._waiting = Waiting(module, call, x.contiguous() if x.dim() <= 3 else x)
-        return self._waiting
+    def _before_an_op(self, x: Any, subject: object) -> Any:
+        if self.waiting is not None or self._copies:
+            self.flush(_CONSUMED if self._is_waiting(x) else _NEXT_OP, subject)
+        return self.value(x, "")
+
+    def _start(self, module: Module, call: calls.Call) -> Waiting:
+        self.waiting = Waiting(module, call, self._line)
+        return self.waiting
 
     def _decline(self, module: Module, kind: str, reason: str, x: object = None) -> None:
         if self._notes is not None:
@@ -248,7 +266,3 @@ class Frame:
         if not self._is_waiting(result):
             self.flush("{} returns", module)
         return result
-
-    def _run(self, callee: Any, x: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.flush(_CONSUMED if self._is_waiting(x) else _UNKNOWN, callee)
-        return callee(self.value(x, ""), *args, **kwargs)

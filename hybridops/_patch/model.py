@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from hybridops._patch import rules
-from hybridops._patch.subclass import Derived, assign, functions, is_from, original_class, set_class
+from hybridops._modules import is_observed
+from hybridops._patch import rules, views
+from hybridops._patch.derive import Derived
+from hybridops._patch.subclass import assign, functions, is_from, original_class, set_class
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -49,18 +51,32 @@ def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name, child
 
 
+def _own_methods(module: nn.Module) -> dict[str, FunctionType]:
+    found = functions(original_class(module)).items()
+    return {n: each for n, each in found if not (n.startswith("__") or is_from("torch", each))}
+
+
+def _has_views(model: nn.Module) -> bool:
+    """Whether a method may take a view of what our GroupNorm has left channels-last."""
+    examples = {original_class(each): each for each in model.modules() if not is_closed(each)}
+    names = {n for m in examples.values() for f in _own_methods(m).values() for n in _names_in(f)}
+    normalises = "group_norm" in names or any(issubclass(each, nn.GroupNorm) for each in examples)
+    return normalises and not views.METHODS.isdisjoint(names)
+
+
 class _Patcher:
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._marks = model, (views.MARK,) if _has_views(model) else ()
         # By the identities of modules: how many owners lie between one and the nearest op.
         self._distances: dict[int, float] = {}
         # Ops that some code calls past any frame.
         self._unreached: dict[int, nn.Module] = {}
 
-    def run(self, model: nn.Module) -> None:
-        self._visit(model)
-        self._pass_by(model)
+    def run(self) -> None:
+        self._visit(self._model)
+        self._pass_by(self._model)
         for module in self._unreached.values():
-            assign(module, ("forward",))
+            assign(module, ("forward", *self._marks))
 
     def _pass_by(self, module: nn.Module) -> None:
         """Nothing routes the calls of this module, so an op needs a subclass to get its kernel."""
@@ -80,9 +96,9 @@ class _Patcher:
         distance = min(distances.values(), default=float("inf"))
         distance += not isinstance(module, _CONTAINERS)
 
-        outcomes = assign(module, methods) if (methods := _worth(module, near)) else {}
-        derived = {name: each for name, each in outcomes.items() if not isinstance(each, str)}
-        named = {name for each in derived.values() for name in _names_in(each.method)}
+        methods = _worth(module, near, with_views=bool(self._marks))
+        derived = assign(module, (*methods, *self._marks)) if methods else {}
+        named = {name for each in derived.values() for name in _names_in(each.original)}
         self._find_unreached(module, derived, named)
         if op_of(module):
             distance = 0
@@ -95,9 +111,9 @@ class _Patcher:
         self, module: nn.Module, derived: dict[str, Derived], named: set[str]
     ) -> None:
         # One rank's hook must not change what the ranks send each other.
-        if isinstance(module, nn.SyncBatchNorm) or rules.is_observed(module):
+        if isinstance(module, nn.SyncBatchNorm) or is_observed(module):
             self._pass_by(module)
-        in_turn = derived and rules.kind_of_forward(type(module).forward) == "sequential"
+        in_turn = derived and rules.kind_of_class(type(module)) == "sequential"
         if in_turn or isinstance(module, nn.ModuleList | nn.ModuleDict):
             return
         called = {name for each in derived.values() for name in each.called}
@@ -106,8 +122,11 @@ class _Patcher:
                 self._pass_by(child)
 
 
-def _worth(module: nn.Module, near: set[str]) -> tuple[str, ...]:
-    """The methods that may call an op. `near` are the children that are one, or may end in one."""
+def _worth(module: nn.Module, near: set[str], with_views: bool) -> tuple[str, ...]:
+    """The methods that may call an op, and perhaps those that take a view.
+
+    `near` are the children that are an op, or may end in one.
+    """
 
     def is_worth(name: str, function: FunctionType) -> bool:
         if name == "forward" and rules.kind_of_forward(function) == "sequential":
@@ -118,6 +137,8 @@ def _worth(module: nn.Module, near: set[str]) -> tuple[str, ...]:
             return True
         names = _names_in(function)
         functional = (names & _NORM_FUNCTIONS) - {*vars(module), *module._modules}
+        if with_views and names & views.METHODS:
+            return True
         return bool(names & near or (functional and name == "forward"))
 
     if is_from("torch", original_class(module)) and not isinstance(module, nn.Sequential):
@@ -134,10 +155,17 @@ def patch(model: _Model) -> _Model:
     """Runs the model's norms and depthwise convolutions on the kernels, fused with what follows.
 
     It changes the model in place, and returns it. Parameters, buffers and hooks stay as they are.
+    If it raises, it has changed nothing.
     """
     check_model(model)
-    if not is_closed(model):
-        _Patcher().run(model)
+    before = [(module, type(module)) for module in model.modules()]
+    try:
+        if not is_closed(model):
+            _Patcher(model).run()
+    except BaseException:
+        for module, kind in before:
+            set_class(module, kind)
+        raise
     return model
 
 

@@ -3,18 +3,19 @@
 A module counts by its class's `forward`, so a subclass that keeps that is understood too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.nn.modules import module as hooks
+from torch import nn
 
 from hybridops._activations import LEAKY_SLOPE
+from hybridops._batch_norm_pool import MAX_WINDOW_SIDE
+from hybridops._modules import has_torchs_forward, is_torchs
+from hybridops._patch import purity
+from hybridops._torch_private import constant
 
 # These wait for what follows them.
 OPS = ("batch_norm", "sync_batch_norm", "group_norm", "depthwise_conv1d")
@@ -33,87 +34,130 @@ STEPS: dict[str, tuple[str, ...]] = {
     "max_pool2d": ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices"),
 }
 
-_MODULES = {
-    "batch_norm": ("BatchNorm2d",),  # all ranks share one forward
-    "sync_batch_norm": ("SyncBatchNorm",),
-    "group_norm": ("GroupNorm",),
-    "conv1d": ("Conv1d",),
-    "sequential": ("Sequential",),
-    "identity": ("Identity",),
-    "dropout": ("Dropout", "Dropout2d"),
+# For each kind, its classes, each with the function of F that its forward calls, if any.
+_MODULES: dict[str, dict[str, str]] = {
+    "batch_norm": {"BatchNorm2d": "batch_norm"},  # all ranks share one forward
+    "sync_batch_norm": {"SyncBatchNorm": "batch_norm"},
+    "group_norm": {"GroupNorm": "group_norm"},
+    "conv1d": {"Conv1d": "conv1d"},
+    "sequential": {"Sequential": ""},
+    "identity": {"Identity": ""},
+    "dropout": {"Dropout": "dropout", "Dropout2d": "dropout2d"},
     # These change no tensor, so an op can go on waiting while one runs on something else.
-    "harmless": ("Conv2d", "Conv3d", "Linear", "AvgPool1d", "AvgPool2d", "AvgPool3d", "Upsample"),
-    "relu": ("ReLU",),
-    "hardtanh": ("Hardtanh",),
-    "leaky_relu": ("LeakyReLU",),
-    "silu": ("SiLU",),
-    "gelu": ("GELU",),
-    "tanh": ("Tanh",),
-    "sigmoid": ("Sigmoid",),
-    "hardswish": ("Hardswish",),
-    "max_pool2d": ("MaxPool2d",),
+    "harmless": {"Linear": "linear", "Upsample": "interpolate"}
+    | {f"Conv{n}d": f"conv{n}d" for n in (2, 3)}
+    | {f"AvgPool{n}d": f"avg_pool{n}d" for n in (1, 2, 3)},
+    "relu": {"ReLU": "relu"},
+    "hardtanh": {"Hardtanh": "hardtanh"},
+    "leaky_relu": {"LeakyReLU": "leaky_relu"},
+    "silu": {"SiLU": "silu"},
+    "gelu": {"GELU": "gelu"},
+    "tanh": {"Tanh": ""},
+    "sigmoid": {"Sigmoid": ""},
+    "hardswish": {"Hardswish": "hardswish"},
+    "max_pool2d": {"MaxPool2d": "max_pool2d"},
 }
-# The forwards of patched classes join these. One that the frame may enter is "derived".
-FORWARDS: dict[object, str] = {
-    getattr(nn, name).forward: kind for kind, names in _MODULES.items() for name in names
+
+
+class _Stock(NamedTuple):
+    """One of torch's forwards: its kind, its class, and what it calls in F and in that class."""
+
+    kind: str
+    owner: type[nn.Module]
+    name: str
+    function: object
+    helper: object
+
+
+class StandIn(NamedTuple):
+    """A method of a patched class. It `is_current` until the original is replaced or changed."""
+
+    original: FunctionType
+    is_rewritten: bool
+    is_current: Callable[[], bool]
+
+
+_FORWARDS: dict[object, _Stock] = {
+    owner.forward: _Stock(
+        kind, owner, name, getattr(F, name, None), vars(owner).get("_conv_forward")
+    )
+    for kind, classes in _MODULES.items()
+    for owner, name in ((getattr(nn, each), name) for each, name in classes.items())
+    if has_torchs_forward(owner) and (not name or is_torchs(getattr(F, name)))
 }
+_FORWARD_FUNCTIONS = tuple(_FORWARDS)
+STAND_INS: dict[object, StandIn] = {}
 _FUNCTIONS: dict[object, str] = {
-    getattr(space, name + suffix): name
-    for name in STEPS
-    for space in (F, torch)
-    for suffix in ("", "_")
-    if hasattr(space, name + suffix)
-} | {F.batch_norm: "batch_norm", F.group_norm: "group_norm", torch.add: "add"}
+    function: name
+    for name in (*STEPS, "batch_norm", "group_norm", "add")
+    for space in ((F,) if name.endswith("norm") else (F, torch))
+    for function in (getattr(space, name, None), getattr(space, f"{name}_", None))
+    if is_torchs(function)
+}
 _FUNCTION_PAIRS = tuple(_FUNCTIONS.items())
 FUNCTION_NAMES = {name + suffix for name in _FUNCTIONS.values() for suffix in ("", "_")}
 METHODS = {name + suffix for name in ("relu", "tanh", "sigmoid", "add") for suffix in ("", "_")}
-
-_PLAIN_TENSORS = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
-
-
-def kind_of_class(kind: type[nn.Module]) -> str:
-    ordinary = kind._call_impl is nn.Module._call_impl
-    if issubclass(kind, nn.modules.conv._ConvNd):
-        stock = (each._conv_forward for each in (nn.Conv1d, nn.Conv2d, nn.Conv3d))
-        ordinary = ordinary and kind._conv_forward in stock
-    return FORWARDS.get(kind.forward, "") if ordinary else ""
+# What a frame reads of a module of this kind, if it runs while an op waits.
+_READ = STEPS | {"dropout": ("p", "training")}
 
 
 def kind_of_forward(function: object) -> str:
-    return FORWARDS.get(function, "") if type(function) is FunctionType else ""
+    stock = _FORWARDS.get(function) if type(function) is FunctionType else None
+    return stock.kind if stock else ""
+
+
+@constant
+def kind_in(cls: Any, forward: object) -> str:
+    """The kind of one of torch's forwards, unless the class or another library has changed it."""
+    if (stock := _FORWARDS.get(forward)) is None:
+        return ""
+    kind, owner, name, function, helper = stock
+    if name and getattr(F, name) is not function:
+        return ""
+    if helper is not None and cls._conv_forward is not helper:
+        return ""
+    if cls is owner:
+        return kind
+    if kind == "sequential" and not purity.is_transparent(cls):
+        return ""
+    return "" if any(purity.is_computed(cls, each) for each in _READ.get(kind, ())) else kind
+
+
+@constant
+def kind_of_class(cls: type[nn.Module]) -> str:
+    """A patched class whose forward a frame may enter is "derived"."""
+    forward: object = cls.forward
+    if cls._call_impl is not nn.Module._call_impl or type(forward) is not FunctionType:
+        return ""
+    if (stand_in := STAND_INS.get(forward)) is None:
+        return kind_in(cls, forward)
+    if not stand_in.is_current():
+        return ""
+    return "derived" if stand_in.is_rewritten else kind_in(cls, stand_in.original)
+
+
+def kind_of_method(method: Any) -> str:
+    """Dynamo cannot make a constant of every callable, nor tell every name, but knows identity."""
+    function = method.__func__
+    if torch.compiler.is_compiling():
+        function = next((each for each in _FORWARD_FUNCTIONS if function is each), None)
+    return kind_in(type(method.__self__), function) if type(function) is FunctionType else ""
 
 
 def kind_of_function(callee: object) -> str:
-    """Dynamo cannot make a constant of every callable, nor tell every name, but knows identity."""
     if not torch.compiler.is_compiling():
         hashable = type(callee) in (FunctionType, BuiltinFunctionType)
         return _FUNCTIONS.get(callee, "") if hashable else ""
     return next((kind for function, kind in _FUNCTION_PAIRS if callee is function), "")
 
 
-# What torch.compiler.assume_constant_result sets; calling that would import all of Dynamo.
-for _each in (kind_of_class, kind_of_forward):
-    _each._dynamo_marked_constant = True  # type: ignore[union-attr]
-
-
-def is_observed(module: nn.Module) -> bool:
-    """Whether calling it does more than to call its class's `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-        or module._compiled_call_impl is not None
-        or "forward" in module.__dict__
-    )
-
-
-def is_plain(tensor: object) -> bool:
-    return type(tensor) in _PLAIN_TENSORS
+def weights_of(module: nn.Module) -> object:
+    """What a harmless module reads; or, if reading that may run code, the module itself."""
+    if not (
+        purity.is_plain_attribute(module, "weight") and purity.is_plain_attribute(module, "bias")
+    ):
+        return module
+    return getattr(module, "weight", None), getattr(module, "bias", None)
 
 
 def is_depthwise(conv: Any) -> bool:
@@ -137,7 +181,10 @@ def pooling_of(options: dict[str, Any]) -> tuple[Any, Any, Any] | None:
         return None
     if options.get("dilation", 1) not in (1, (1, 1), [1, 1]):
         return None
-    return options["kernel_size"], options.get("stride"), options.get("padding", 0)
+    sizes = options["kernel_size"], options.get("stride"), options.get("padding", 0)
+    numbers = (n for each in sizes for n in (each if isinstance(each, tuple | list) else [each]))
+    usual = all(n is None or (isinstance(n, int) and n <= MAX_WINDOW_SIDE) for n in numbers)
+    return sizes if usual else None
 
 
 def bind(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

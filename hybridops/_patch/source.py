@@ -34,9 +34,16 @@ def _compile(statements: list[ast.stmt], like: CodeType) -> CodeType:
     return next(each for each in _nested(whole) if (each.co_name, each.co_firstlineno) == place)
 
 
+def _essence(code: CodeType) -> CodeType:
+    """Without the table of lines and columns, in which the micro versions of one Python differ."""
+    constants = (_essence(each) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_linetable=b"", co_consts=tuple(constants))
+
+
 def _locate(function: FunctionType) -> tuple[ast.stmt, ast.FunctionDef]:
     """The file's statement that holds the definition, and the definition."""
     code = function.__code__
+    linecache.checkcache(code.co_filename)  # the module may have been edited and reloaded
     lines = linecache.getlines(code.co_filename, function.__globals__)
     if not lines and code.co_filename == "<string>" and sys.argv[:1] == ["-c"]:
         lines = sys.orig_argv[-len(sys.argv) :][:1]
@@ -50,7 +57,7 @@ def _locate(function: FunctionType) -> tuple[ast.stmt, ast.FunctionDef]:
             first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             # Imports change the bytecode, and a notebook compiles each statement without them.
             if first_line == code.co_firstlineno and any(
-                _compile(each, code) == code for each in ([statement], file)
+                _essence(_compile(each, code)) == _essence(code) for each in ([statement], file)
             ):
                 return statement, node
     raise NotUnderstood("its source is not the code that was loaded")

@@ -1,68 +1,102 @@
 """Gives a module a subclass of its own class, of the same name, whose methods open a Frame."""
 
+import contextlib
 import functools
-import inspect
-import types
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, SupportsIndex
 
 import torch
 from torch import nn
 
-from hybridops import _settings
-from hybridops._patch import rules, source
-from hybridops._patch.frame import Frame
-from hybridops._patch.rewrite import Rewrite
+from hybridops._modules import is_torchs
+from hybridops._patch import rules, source, views
+from hybridops._patch.derive import Derived, derive, disguised
 from hybridops._patch.source import NotUnderstood
+from hybridops._torch_private import constant
+
+# What tells where a class is from. `inspect.getsource` needs the first line from Python 3.13.
+_IDENTITY = "__module__", "__doc__", "__firstlineno__", "__static_attributes__"
 
 
-class Derived(NamedTuple):
-    """A method's stand-in; what a frame may call in its place; the attributes that it calls."""
+def _install(patched: Any, name: str, derived: Derived) -> None:
+    """Gives the class a method that steps aside whenever its base has another than the original."""
+    base, original, fused = patched._hybridops_base, derived.original, derived.method
 
-    method: FunctionType
-    body: FunctionType | None = None
-    called: frozenset[str] = frozenset()
+    @constant
+    def is_current() -> bool:
+        return getattr(base, name, None) is original and derived.is_fresh()
 
-
-def _entry(original: FunctionType, body: Callable[..., Any]) -> FunctionType:
-    read_setting, open_frame = _settings.backend, Frame
+    @constant
+    def is_installed() -> bool:
+        return vars(patched).get(name) is method
 
     def template(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if read_setting() == "torch":
-            return original(self, *args, **kwargs)
-        frame = open_frame(self)
-        return frame.finish(body(self, *args, _hybridops_frame=frame, **kwargs))
+        if is_current():
+            return fused(self, *args, **kwargs)
+        # One that is no longer installed is being called by the wrapper that has replaced it.
+        run = inherited(self) if is_installed() else original.__get__(self)
+        return run(*args, **kwargs)
 
-    # Dynamo counts recompilations for each code object. TorchScript compiles the original's source
-    # with this function's globals.
-    code = template.__code__.replace(co_name=original.__name__)
-    method = FunctionType(code, original.__globals__, None, None, template.__closure__)
-    functools.update_wrapper(method, original)
-    vars(method)["__signature__"] = inspect.signature(original)  # getfullargspec reads only this
-    return method
+    def inherited(self: nn.Module) -> Any:
+        return getattr(super(patched, self), name)
+
+    method = disguised(template, original)
+    rules.STAND_INS[method] = rules.StandIn(original, derived.body is not None, is_current)
+    type.__setattr__(patched, name, method)
+
+
+class _Passing(type):
+    """Hands on to the original class whatever is set on our subclass, as by `type(self).n += 1`."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if (base := vars(cls).get("_hybridops_base")) is None:
+            return super().__setattr__(name, value)
+        stand_in = rules.STAND_INS.get(value) if type(value) is FunctionType else None
+        setattr(base, name, stand_in.original if stand_in else value)
+        if derived := vars(cls)["_hybridops_derived"].get(name):
+            _install(cls, name, derived)
+
+    def __delattr__(cls, name: str) -> None:
+        if (base := vars(cls).get("_hybridops_base")) is None:
+            return super().__delattr__(name)
+        delattr(base, name)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        if (base := vars(cls).get("_hybridops_base")) is None:
+            return super().__subclasscheck__(other)
+        return type.__subclasscheck__(base, other)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return issubclass(type(value), cls)
 
 
 @functools.cache
-def _derive(original: FunctionType) -> Derived:
-    if kind := rules.kind_of_forward(original):
+def _metaclass(original: type) -> Any:
+    return (
+        original if issubclass(original, _Passing) else type("_Passing", (_Passing, original), {})
+    )
 
-        def stock(self: nn.Module, input: Any, *, _hybridops_frame: Frame) -> Any:
-            return _hybridops_frame.forward(kind, self, functools.partial(original, self), input)
 
-        derived = Derived(_entry(original, stock))
-    elif isinstance(inner := getattr(original, "__wrapped__", None), FunctionType):
-        within = _derive(inner)
-        wrapper = source.rewrapped(original, inner, within.method)
-        functools.update_wrapper(wrapper, original)
-        derived = Derived(wrapper, None, within.called)
-    else:
-        rewrite = Rewrite(original)
-        body, kind = source.changed(original, rewrite), "derived"
-        derived = Derived(_entry(original, body), body, frozenset(rewrite.called))
-    if kind:
-        rules.FORWARDS[derived.method] = kind
-    return derived
+class _Unannounced(nn.Module):
+    """Ahead of a class among the bases, it keeps that class's `__init_subclass__` from running."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+def _new_class(base: Any, members: dict[str, Any]) -> Any:
+    """Neither the base nor its metaclass hears of it, so it enters none of their registries."""
+    members = members | {name: vars(base)[name] for name in _IDENTITY if name in vars(base)}
+    members |= {"__qualname__": base.__qualname__, "__slots__": ()}
+    try:
+        made = type.__new__(
+            _metaclass(base.__class__), base.__name__, (_Unannounced, base), members
+        )
+        type.__setattr__(made, "__bases__", (base,))
+    except TypeError as error:
+        raise NotUnderstood(f"its class cannot have a subclass: {error}") from error
+    return made
 
 
 def original_class(module: nn.Module) -> Any:
@@ -84,23 +118,21 @@ def revive(methods: tuple[str, ...], make: Callable[..., nn.Module], *arguments:
 
 
 @functools.cache
-def _subclass(base: Any, originals: tuple[tuple[str, FunctionType], ...]) -> type:
+def _subclass(base: Any, methods: tuple[tuple[str, Derived], ...], has_views: bool) -> type:
     def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
         found = base.__reduce_ex__(self, max(int(protocol), 2))
         if type(self) is not patched or isinstance(found, str):
             return found
         making = (base if each is patched else each for each in (found[0], *found[1]))
-        return revive, (tuple(name for name, _ in originals), *making), *found[2:]
+        return revive, ((*derived, *marks), *making), *found[2:]
 
-    members: dict[str, Any] = {name: _derive(each).method for name, each in originals}
-    if "forward" in members:
-        members["_hybridops_forward"] = _derive(dict(originals)["forward"]).body
-    members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"__slots__": (), "__reduce_ex__": reduce, "_hybridops_base": base}
-    try:
-        patched = types.new_class(base.__name__, (base,), None, lambda space: space.update(members))
-    except Exception as error:  # a metaclass or an __init_subclass__ may raise anything
-        raise NotUnderstood(f"its class cannot have a subclass: {error}") from error
+    derived, marks = dict(methods), {views.MARK: True} if has_views else {}
+    members = {"__reduce_ex__": reduce, "_hybridops_base": base, "_hybridops_derived": derived}
+    if "forward" in derived:
+        members["_hybridops_forward"] = derived["forward"].body
+    patched: type = _new_class(base, members | marks)
+    for name, each in methods:
+        _install(patched, name, each)
     return patched
 
 
@@ -126,24 +158,21 @@ def _check_class(module: nn.Module) -> None:
             )
 
 
-def assign(module: nn.Module, methods: tuple[str, ...]) -> dict[str, Derived | str]:
-    """Patches those of the methods that it can. Gives each one's stand-in, or why there is none."""
-    base, found = original_class(module), dict[str, Derived | str]()
+def assign(module: nn.Module, methods: tuple[str, ...]) -> dict[str, Derived]:
+    """Patches the methods that it can, and returns those. `views.MARK` may be among the names."""
+    base, found = original_class(module), {}
     known = functions(base)
     for name in methods:
-        try:
-            if name not in known or name in vars(module):
-                raise NotUnderstood("it is not a plain method of the class")
-            found[name] = _derive(known[name])
-        except NotUnderstood as error:
-            found[name] = str(error)
-    chosen = tuple((name, known[name]) for name in methods if type(found[name]) is not str)
+        if name in known and name not in vars(module):
+            with contextlib.suppress(NotUnderstood):
+                found[name] = derive(known[name])
     try:
-        if chosen:
+        if found:
             _check_class(module)
-        set_class(module, _subclass(base, chosen) if chosen else base)
-    except NotUnderstood as error:
-        return dict.fromkeys(methods, str(error))
+        chosen = _subclass(base, tuple(found.items()), views.MARK in methods) if found else base
+    except NotUnderstood:
+        return {}
+    set_class(module, chosen)
     return found
 
 
@@ -153,9 +182,10 @@ def obstacle(module: nn.Module) -> str | None:
         forward = functions(original_class(module)).get("forward")
         if forward is None or "forward" in vars(module):
             return "it is not a plain method of the class"
-        if not is_from("torch", forward):
-            _derive(forward)
+        if not is_torchs(forward):
+            derive(forward)
         _check_class(module)
     except NotUnderstood as error:
         return str(error)
-    return None
+    stand_in = rules.STAND_INS.get(vars(type(module)).get("forward"))
+    return "it was replaced after `patch`" if stand_in and not stand_in.is_current() else None

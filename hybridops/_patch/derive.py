@@ -1,0 +1,104 @@
+"""Makes the stand-in of a method: a function like it, which opens a Frame."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import PurePath
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from hybridops import _settings
+from hybridops._patch import rules, source
+from hybridops._patch.frame import Frame
+from hybridops._patch.rewrite import Rewrite
+
+
+def _signature(function: FunctionType) -> inspect.Signature:
+    """From Python 3.14 this evaluates annotations, whose names need not exist."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    else:
+        return inspect.signature(function)
+
+
+def disguised(template: Any, original: FunctionType) -> FunctionType:
+    """A copy of the template, which may use no global, that looks like the original."""
+    # Dynamo counts recompilations for each code object. TorchScript compiles the original's source
+    # with this function's globals.
+    code = template.__code__.replace(co_name=original.__name__)
+    method = FunctionType(code, original.__globals__, None, None, template.__closure__)
+    functools.update_wrapper(method, original)
+    vars(method)["__signature__"] = _signature(original)  # getfullargspec reads only this
+    return method
+
+
+def _entry(original: FunctionType, body: Callable[..., Any]) -> FunctionType:
+    read_setting, open_frame, failure = _settings.backend, Frame, Exception
+    line = f"{PurePath(original.__code__.co_filename).name}:{original.__code__.co_firstlineno}"
+
+    def template(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if read_setting() == "torch":
+            return original(self, *args, **kwargs)
+        frame = open_frame(self, line)
+        try:
+            result = body(self, *args, _hybridops_frame=frame, **kwargs)
+        except failure:
+            frame.finish(None)  # PyTorch would have updated the statistics by now
+            raise
+        return frame.finish(result)
+
+    return disguised(template, original)
+
+
+class Derived:
+    """`method` does what `original` does. A frame may call `body`, if any, in its place.
+
+    `called` names the attributes that it calls through its frame.
+    """
+
+    def __init__(self, original: FunctionType) -> None:
+        self.original, self.called = original, frozenset[str]()
+        self.body: FunctionType | None = None
+        self._within: Derived | None = None
+        self._code = original.__code__
+        self._defaults = original.__defaults__, original.__kwdefaults__
+        if rules.kind_of_forward(original):
+            kind_in = rules.kind_in
+
+            def stock(self: nn.Module, input: Any, *, _hybridops_frame: Frame) -> Any:
+                kind, run = kind_in(type(self), original), functools.partial(original, self)
+                return _hybridops_frame.forward(kind, self, run, input)
+
+            self.method = _entry(original, stock)
+        elif isinstance(inner := getattr(original, "__wrapped__", None), FunctionType):
+            self._within = derive(inner)
+            self.method = source.rewrapped(original, inner, self._within.method)
+            self.called = self._within.called
+        else:
+            rewrite = Rewrite(original)
+            self.body = source.changed(original, rewrite)
+            self.method, self.called = _entry(original, self.body), frozenset(rewrite.called)
+
+    def is_fresh(self) -> bool:
+        """A notebook's autoreload changes a function in place."""
+        original = self.original
+        return (
+            original.__code__ is self._code
+            and original.__defaults__ is self._defaults[0]
+            and original.__kwdefaults__ is self._defaults[1]
+            and (self._within is None or self._within.is_fresh())
+        )
+
+
+_derived: dict[FunctionType, Derived] = {}
+
+
+def derive(original: FunctionType) -> Derived:
+    if original not in _derived or not _derived[original].is_fresh():
+        _derived[original] = Derived(original)
+    return _derived[original]

@@ -1,0 +1,254 @@
+"""While an op waits, no code runs that could tell. These are in float64, on PyTorch's ops."""
+
+import contextlib
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+
+import hybridops
+from patching import Parts, assert_patch_keeps, fuses, load, step, stirred
+
+pytestmark = pytest.mark.usefixtures("fusing_anywhere")
+
+
+class Counting(nn.Module):
+    """A parametrisation whose result tells how often it has run, and draws a random number."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("runs", torch.zeros(()))
+
+    def forward(self, weight):
+        return weight * (self.runs.add_(1).cos() + 2 + torch.rand(()))
+
+
+class Halving:
+    """Whatever is done with it halves its tensor."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def _halve(self, *_):
+        self.tensor.mul_(0.5)
+        return 1
+
+    __mul__ = __radd__ = __getitem__ = __len__ = __neg__ = __lt__ = __index__ = __hash__ = _halve
+    __contains__ = __getattr__ = _halve
+
+    def __iter__(self):
+        try:
+            for _ in range(2):
+                yield self._halve()
+        finally:
+            self._halve()
+
+    def __format__(self, _):
+        return str(self._halve())
+
+
+class Meddling(Parts):
+    def __init__(self):
+        super().__init__()
+        self.wavering = nn.ModuleList([nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 1)])
+        for each in self.wavering:
+            parametrize.register_parametrization(each, "weight", Counting())
+        self.linear, self.held = nn.Linear(4, 4), None
+
+    @property
+    def halved(self):
+        return self.held.mul_(0.5)
+
+    @property
+    def spread(self):
+        return self.bn.running_var.sqrt()[:, None, None]
+
+
+HEAD = """\
+import contextlib
+import torch
+import torch.nn.functional as F
+from test_patch_purity import Halving
+def forward(self, a):
+"""
+
+
+def model_of(folder, body, name="written"):
+    text = HEAD + "".join(f"    {line}\n" for line in body)
+    forward = load(folder / f"{name}.py", text).forward
+    return stirred(type("Model", (Meddling,), {"forward": forward})()).double(), text
+
+
+def data():
+    return torch.randn(3, 4, 6, 6, dtype=torch.float64)
+
+
+SETTING_UP = "self.held, h, var = a, Halving(a), self.bn.running_var.detach()[None]"
+IMPURE = [
+    *("z = self.halved", "z = self.spread", "z = getattr(self, 'halved')"),
+    *("z = hasattr(self, 'halved')", "z = h.anything", "z = h * 2", "z = a + h", "z = -h"),
+    *("z = h[0]", "z = [1, 2][h]", "z = [1, 2][:h]", "z = len(h)", "z = h < 1", "z = 1 in h"),
+    *("z = not h", "z = h and 1", "z = 1 if h else 2", "if h: pass", "z = [*h]", "z = {h: 1}"),
+    *("z = f'{h}'", "z = [1 for _ in h]", "for _ in h: pass", "for _, _ in [h]: pass"),
+    *("z = self.bn.running_mean * 2", "z = var ** 0.5", "z = self.linear(var)", "z = var + var"),
+    *("z = self.bn.num_batches_tracked + 0", "z = 1 if self.bn.num_batches_tracked else 2"),
+    *("z = self.wavering[2](a)", "z = self.wavering[0].weight", "z = F.relu(*[a], h and False)"),
+]
+PURE = [
+    *("z = self.conv.weight * 2", "z = a[:, :2] / -a.shape[0]", "z = self.layers[0].eps < 1"),
+    *("z = len(self.layers) > 1 and not self.training", "z = getattr(self, 'absent', 1)"),
+    *("z = self.conv(a)", "z = self.other.running_var ** 0.5", "for z in self.layers: pass"),
+    "for z, _ in enumerate(self.layers): pass",
+]
+
+
+@pytest.mark.parametrize("line", IMPURE + PURE)
+@torch.no_grad()
+def test_between_a_norm_and_its_activation(tmp_path, line):
+    ending = "return self.relu(y), [each for each in [z] if torch.is_tensor(each)]"
+    body = SETTING_UP, "z = 0", "y = self.bn(a)", line, ending
+    if "1 if" in line:
+        body = *body[:-1], "return self.relu(y) * z"
+    patched = assert_patch_keeps(model_of(tmp_path, body)[0], data())
+    assert fuses(patched, data())["bn"] == ("relu" if line in PURE else "")
+
+
+@pytest.mark.parametrize("leaving", ["pass", "break", "continue", "return total"])
+@pytest.mark.parametrize("loop", ["_ in Halving(a)", "_, _ in enumerate(Halving(a))"])
+@torch.no_grad()
+def test_an_iterator_that_changes_the_input(tmp_path, loop, leaving):
+    body = "total = a * 0", f"for {loop}:", "    total = self.gn(a) + total", f"    {leaving}"
+    assert_patch_keeps(model_of(tmp_path, (*body, "return total"))[0], data())
+
+
+def test_an_error_loses_no_statistic(tmp_path):
+    body = "y = self.bn(a)", "z = self.conv(a[:, :1])", "return self.relu(y)"
+    model, x = model_of(tmp_path, body)[0], data()
+    patched = hybridops.patch(copy.deepcopy(model))
+    for each in (model, patched):
+        with pytest.raises(RuntimeError, match="channels"):
+            each(x)
+    assert patched.bn.num_batches_tracked == 1
+    torch.testing.assert_close(patched.state_dict(), model.state_dict())
+
+
+def test_a_change_that_the_rule_misses_is_an_error(tmp_path):
+    def meddling(self, name):
+        if name == "relu":
+            x.mul_(2)
+        return nn.Module.__getattr__(self, name)
+
+    model, x = model_of(tmp_path, ("y = self.bn(a)", "return self.relu(y)"))[0], data()
+    type(model).__getattr__ = meddling
+    with pytest.raises(RuntimeError, match=r"batch_norm at written\.py:6 .* changed in place"):
+        hybridops.patch(model)(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: parametrizations.spectral_norm(nn.Conv1d(4, 4, 3, groups=4)),
+        lambda: parametrize.register_parametrization(
+            nn.Conv1d(4, 4, 3, groups=4), "bias", Counting()
+        ),
+        lambda: parametrize.register_parametrization(nn.BatchNorm1d(4), "weight", Counting()),
+        lambda: parametrize.register_parametrization(nn.GroupNorm(2, 4), "bias", Counting()),
+    ],
+)
+@pytest.mark.parametrize("batch", [3, 0], ids=["fused", "declined"])
+def test_a_parametrised_tensor_is_read_once(make, batch):
+    x = torch.randn(batch, 4, 6, dtype=torch.float64)
+    patched = assert_patch_keeps(nn.Sequential(make(), nn.SiLU()).double(), x, equal_nan=True)
+    assert fuses(patched, x) == ({"0": "silu"} if batch else {})
+
+
+def outcome(model, x):
+    with contextlib.suppress(TypeError, ValueError, IndexError, RuntimeError):
+        return step(model, x)
+    return "refused"
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.BatchNorm1d(4, momentum=torch.tensor(0.3)), (2, 4, 3)),
+        (lambda: nn.BatchNorm1d(4, eps=torch.tensor(0.3)), (2, 4, 3)),
+        (lambda: nn.BatchNorm1d(4, eps=0).eval(), (2, 4, 3)),
+        (lambda: nn.BatchNorm1d(4).double(), (2, 4, 3)),
+        (lambda: nn.BatchNorm1d(0), (2, 0, 3)),
+        (lambda: nn.GroupNorm(2, 4, eps=torch.tensor(0.3)), (2, 4, 3)),
+        (lambda: nn.GroupNorm(torch.tensor(2), 4), (2, 4, 3)),
+        (lambda: nn.GroupNorm(1, 0, affine=False), (1, 0, 2)),
+        (lambda: nn.GroupNorm(1, 2, affine=False), (1, 2, 0)),
+        (lambda: nn.Conv1d(4, 4, 3, groups=4), (4, 5)),
+        (lambda: nn.Conv1d(4, 4, 3, groups=4), (2, 4, 2)),
+        (lambda: nn.Conv1d(4, 4, 3, groups=4).half(), (2, 4, 5)),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.MaxPool2d(1, 2**16)), (2, 4, 3, 3)),
+    ],
+)
+def test_torch_decides_what_is_an_error(layer, shape):
+    model, x = nn.Sequential(layer(), nn.ReLU()), torch.randn(shape)
+    ours, stock = (outcome(each, x) for each in (hybridops.patch(copy.deepcopy(model)), model))
+    assert (ours == "refused") == (stock == "refused")
+    if stock != "refused":
+        torch.testing.assert_close(ours, stock)
+
+
+def test_a_function_that_another_library_replaces(monkeypatch):
+    model, stock = nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()).double(), F.silu
+    monkeypatch.setattr(F, "silu", lambda x, inplace: 2 * stock(x))
+    assert fuses(assert_patch_keeps(model, data()), data()) == {"0": ""}
+
+
+def random_body(draw):
+    def expression(depth):
+        if depth == 0 or draw.random() < 0.3:
+            return draw.choice("abc")
+        usual = (
+            *("self.bn({})", "self.other({})", "self.gn({})", "self.tail({})", "self.conv({})"),
+            *("self.relu({})", "self.relu_({})", "F.silu({})", "({}).tanh()", "self.skip({})"),
+            *("({} + {})", "({} + {})", "({}).add_({})", "({} * 0.5)", "({} if flag else {})"),
+        )
+        meddling = (
+            *("({} + self.halved)", "({} * self.spread)", "({} - mean)", "(mean * {})"),
+            *("({} * self.other.running_var[:, None, None])", "({} + (h * 1))"),
+            *(f"self.wavering[{i}]({{}})" for i in range(3)),
+        )
+        form = draw.choice(usual if draw.random() < 0.8 else meddling)
+        return form.format(expression(depth - 1), expression(depth - 1))
+
+    def block(indent, in_loop):
+        for _ in range(draw.randint(1, 5 - indent)):
+            loops = "for _ in range(2):", "for _ in h:", "for c in (a.mul_(k) for k in (2, 0.5)):"
+            opening = draw.choice(["if flag:", "if flag:", "with torch.no_grad():", *loops])
+            if indent < 2 and draw.random() < 0.2:
+                yield "    " * indent + opening
+                yield from block(indent + 1, in_loop or opening in loops)
+                continue
+            forms = ["{v} = {e}"] * 8 + ["{v} += {e}", "{v} += {e}", "{v} *= 0.5", "{e}"]
+            forms += ["kept.append({v})", "flag = not flag", "if flag: return {e}, kept"]
+            forms += ["self.held = {v}", "{v} = self.halved", "flag = flag and h[0]"]
+            forms += ["if flag: break", "if flag: continue"] * in_loop
+            yield "    " * indent + draw.choice(forms).format(v=draw.choice("abc"), e=expression(2))
+
+    yield "b, c, kept, flag = a * 2, a * 3, [], self.training"
+    yield "self.held, h, mean = b, Halving(a), self.bn.running_mean[:, None, None]"
+    yield from block(0, False)
+    yield f"return {expression(2)}, kept"
+
+
+@pytest.mark.portable
+@torch.no_grad()
+def test_random_programs(tmp_path, request):
+    """Without gradients, any change in place is allowed, and so all of them can be tried."""
+    draw, count = random.Random(0), 3000 if request.config.getoption("full") else 200
+    fused = 0
+    for number in range(count):
+        model, text = model_of(tmp_path, random_body(draw), f"f{number}")
+        patched = assert_patch_keeps(model, data(), msg=text)
+        fused += any(fuses(patched, data()).values())
+    assert fused > count / 6
