@@ -1,18 +1,20 @@
 """Fused PyTorch operators, with a CUDA and a Triton backend behind one autotuning dispatcher."""
 
-from hybridops import _flops, nn
-from hybridops._batch_norm import batch_norm
-from hybridops._batch_norm_pool import batch_norm_max_pool2d, batch_norm_pool_group_norm
-from hybridops._bernoulli import bernoulli_nll
-from hybridops._depthwise import depthwise_conv1d
-from hybridops._group_norm import group_norm
-from hybridops._linear import linear, pointwise_conv1d
+import sys as _sys
+
+from hybridops import nn
+from hybridops._dispatch import flops as _flops
+from hybridops._ops import registry as _registry  # noqa: F401
+from hybridops._ops.bernoulli.op import bernoulli_nll
+from hybridops._ops.depthwise.op import depthwise_conv1d
+from hybridops._ops.gemm.op import linear, pointwise_conv1d
+from hybridops._ops.norm.batch_norm import batch_norm
+from hybridops._ops.norm.group_norm import group_norm
+from hybridops._ops.pool.functions import batch_norm_max_pool2d, batch_norm_pool_group_norm
+from hybridops._ops.reparameterize.op import reparameterize
 from hybridops._patch.model import patch, unpatch
 from hybridops._patch.report import patch_report
-from hybridops._reparameterize import reparameterize
-from hybridops._settings import use_backend
-
-_flops.enter_formulas()
+from hybridops._runtime.override import use_backend
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,3 +33,15 @@ __all__ = [
     "unpatch",
     "use_backend",
 ]
+
+_flops.enter_formulas()
+
+# A pickle names a function by its module. That is now this one, wherever the code may move, and
+# these are the modules that pickles of format 1 name.
+for _name in set(__all__) - {"nn"}:
+    globals()[_name].__module__ = __name__
+for _name in (
+    *("batch_norm", "batch_norm_pool", "bernoulli", "depthwise"),
+    *("group_norm", "linear", "reparameterize", "settings"),
+):
+    _sys.modules[f"{__name__}._{_name}"] = _sys.modules[__name__]

@@ -22,7 +22,11 @@ if "HYBRIDOPS_BACKEND" in os.environ:
     os.environ["HYBRIDOPS_TEST_ONLY"] = os.environ.pop("HYBRIDOPS_BACKEND").strip().lower()
 
 import hybridops  # noqa: E402
-from hybridops import _backends, _dispatch, _executable  # noqa: E402
+from hybridops._dispatch import dispatcher  # noqa: E402
+from hybridops._runtime import (  # noqa: E402
+    backends,
+    executable,
+)
 from parity import pairwise, product  # noqa: E402
 
 
@@ -37,7 +41,7 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     if HAS_GPU and not hasattr(config, "workerinput"):
         # The workers would all wait for this build; it can run while they collect.
-        threading.Thread(target=_backends.runtime).start()
+        threading.Thread(target=backends.runtime).start()
 
 
 def pytest_generate_tests(metafunc):
@@ -52,10 +56,11 @@ def _case_name(case):
 
 
 def _needs_full(item):
-    """Triton's compiler takes most of a GPU's run, and the interpreter has covered these."""
-    slow = HAS_GPU and "triton" in item.name and "HYBRIDOPS_TEST_ONLY" not in os.environ
-    needing = {"full": True, "composite": slow, "portable": HAS_GPU}
-    return any(needing.get(marker.name) for marker in item.iter_markers())
+    """Triton's compiler would take most of a GPU's run, and the interpreter has covered these."""
+    marks = {marker.name for marker in item.iter_markers()}
+    slow = "triton" in item.name and "HYBRIDOPS_TEST_ONLY" not in os.environ
+    beside_a_gpu = marks & {"portable", "slow_on_a_gpu"} or (slow and "triton_too" not in marks)
+    return "full" in marks or (HAS_GPU and beside_a_gpu)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -88,8 +93,8 @@ def backend(request, launches):
 def launches(monkeypatch):
     """Lists the executables that ran. Each finds its outputs and its workspace poisoned."""
     ran = []
-    call = _executable.Executable.__call__
-    allocate = _executable.Executable.allocate_workspace
+    call = executable.Executable.__call__
+    allocate = executable.Executable.allocate_workspace
 
     def poisoned_call(self, tensors, scalars):
         pairs = list(zip(self.problem.operands().values(), tensors, strict=True))
@@ -105,18 +110,38 @@ def launches(monkeypatch):
         ran.append(self)
         call(self, tensors, scalars)
 
-    monkeypatch.setattr(_executable.Executable, "__call__", poisoned_call)
+    monkeypatch.setattr(executable.Executable, "__call__", poisoned_call)
     monkeypatch.setattr(
-        _executable.Executable, "allocate_workspace", lambda self: allocate(self).fill_(0xFF)
+        executable.Executable, "allocate_workspace", lambda self: allocate(self).fill_(0xFF)
     )
     return ran
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """One backend, for what they all share: CUDA if there is a GPU."""
+    monkeypatch.setenv("HYBRIDOPS_BACKEND", "cuda" if HAS_GPU else "triton")
+
+
+@pytest.fixture
+def dispatched(monkeypatch, kernels):
+    """Loads the host runtime. Lists the problems that reach the dispatcher; a replay's do not."""
+    problems, run = [], dispatcher.run
+
+    def listing(problem, *arguments):
+        problems.append(problem)
+        run(problem, *arguments)
+
+    assert backends.runtime()
+    monkeypatch.setattr(dispatcher, "run", listing)
+    return problems
 
 
 @pytest.fixture(autouse=True)
 def _fresh_dispatcher():
     torch.manual_seed(0)
     yield
-    _dispatch.forget()
+    dispatcher.forget()
     # The workers share one GPU, and the largest tests need most of it.
     if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:
         gc.collect()
@@ -127,7 +152,7 @@ def _fresh_dispatcher():
 def fusing_anywhere(monkeypatch):
     """A patched model fuses as on a GPU, and each fused op then runs its PyTorch composition."""
     covering = types.SimpleNamespace(kernel_setting=lambda x: "auto")
-    monkeypatch.setattr(hybridops._patch.calls, "_dispatch", covering)
+    monkeypatch.setattr(hybridops._patch.calls, "dispatcher", covering)
 
 
 @pytest.fixture
@@ -142,7 +167,7 @@ def tuning(monkeypatch):
 
     monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "1")
     unique = os.urandom(8).hex()
-    monkeypatch.setattr(cache, "_kernel_digest", lambda: unique)
+    monkeypatch.setattr(cache, "_kernel_digest", lambda _: unique)
     # The other workers slow every compiler down.
     monkeypatch.setattr(search, "COMPILE_SECONDS", 600)
     monkeypatch.setattr(search, "TRIAL_SECONDS", 600)

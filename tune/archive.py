@@ -5,19 +5,9 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from hybridops import _settings, _store
-from hybridops._bernoulli_problem import BernoulliProblem
-from hybridops._convolution import ConvolutionProblem
-from hybridops._depthwise_problem import DepthwiseProblem
-from hybridops._gemm_problem import GemmProblem
-from hybridops._layout_problem import LayoutProblem
-from hybridops._merge_problem import MergeProblem
-from hybridops._norm_problem import NormProblem
-from hybridops._pool_problem import PoolProblem
-from hybridops._reparameterize_problem import ReparameterizeProblem
-from hybridops._sync_norm_problem import SyncNormProblem
+from hybridops._base import settings, store
+from hybridops._ops.registry import FAMILIES
 from hybridops.tune import cache
 from hybridops.tune.entry import Json
 
@@ -31,24 +21,12 @@ _ENDINGS = {
     "kernels": "",
     "runtime": r"(\.lock)?",
 }
-_PROBLEMS: dict[str, Any] = {
-    "bernoulli": BernoulliProblem,
-    "convolution": ConvolutionProblem,
-    "depthwise": DepthwiseProblem,
-    "gemm": GemmProblem,
-    "layout": LayoutProblem,
-    "merge": MergeProblem,
-    "norm": NormProblem,
-    "pool": PoolProblem,
-    "reparameterize": ReparameterizeProblem,
-    "sync_norm": SyncNormProblem,
-}
 
 
 def own_files(folder: str) -> Iterator[Path]:
     """Also the drafts that killed writers have left."""
     pattern = re.compile(rf"[0-9a-f]{{32}}{_ENDINGS[folder]}|\.[0-9a-f]{{32}}\.tmp")
-    for path in sorted((_settings.cache_dir() / folder).glob("*")):
+    for path in sorted((settings.cache_dir() / folder).glob("*")):
         if pattern.fullmatch(path.name) and path.is_file() and not path.is_symlink():
             yield path
 
@@ -70,7 +48,7 @@ def unreadable() -> int:
 def export(file: Path) -> int:
     found = entries()
     lines = ",\n".join(map(json.dumps, found))
-    _store.replace(file, f'{{"format": {FORMAT}, "entries": [\n{lines}\n]}}\n'.encode())
+    store.replace(file, f'{{"format": {FORMAT}, "entries": [\n{lines}\n]}}\n'.encode())
     return len(found)
 
 
@@ -97,7 +75,7 @@ def _in_order(entry: Json) -> Json:
     JSON tool may have changed.
     """
     key = entry["key"]
-    fields = _PROBLEMS[key["family"]]._fields if key["family"] in _PROBLEMS else ()
+    fields = FAMILIES[key["family"]].problem._fields if key["family"] in FAMILIES else ()
     ordered = {name: None for name in fields if name in key["problem"]} | key["problem"]
     return entry | {"key": key | {"problem": ordered}}
 
@@ -105,10 +83,10 @@ def _in_order(entry: Json) -> Json:
 def import_(file: Path) -> tuple[list[Json], list[Json]]:
     """Returns what it added, and what it left out for an entry here that is at least as good."""
     found = _read_export(file)
-    _store.check_writable()
+    store.check_writable()
     added = [cache.put(entry, replaces_up_to=cache.effort(entry) - 1) for entry in found]
-    if _store.has_unwritten():
-        raise OSError(f"{_settings.cache_dir()} did not take every entry")
+    if store.has_unwritten():
+        raise OSError(f"{settings.cache_dir()} did not take every entry")
     return (
         [entry for entry, new in zip(found, added, strict=True) if new],
         [entry for entry, new in zip(found, added, strict=True) if not new],
@@ -124,5 +102,5 @@ def clear() -> int:
         removed += len(paths)
         with contextlib.suppress(OSError):
             if paths:
-                (_settings.cache_dir() / folder).rmdir()
+                (settings.cache_dir() / folder).rmdir()
     return removed

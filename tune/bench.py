@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import hybridops
-from hybridops import _dispatch
+from hybridops._base.workload import Instance, Model, Workload
+from hybridops._dispatch import dispatcher
 from hybridops.tune.timing import Timer, copy_microseconds, wall_microseconds
-from hybridops.tune.workloads import Instance, Model, Workload
 
 FORMAT = 1
 PASSES = ("forward", "forward+backward")
@@ -34,12 +34,16 @@ def passes(workload: Workload) -> tuple[str, ...]:
 
 
 def as_call(model: Model, instance: Instance, backward: bool) -> Callable[[], Sequence[Tensor]]:
-    """A call that returns the output, and then the gradients of the inputs and the parameters."""
+    """A call that returns the outputs, and then the gradients of the inputs and the parameters."""
     leaves = [each.requires_grad_() for each in instance.leaves]
+
+    def outputs() -> Sequence[Tensor]:
+        found = model(instance.x)
+        return found if isinstance(found, tuple) else (found,)
 
     @torch.no_grad()
     def forward() -> Sequence[Tensor]:
-        return (model(*instance.inputs),)
+        return outputs()
 
     if not backward:
         return forward
@@ -52,8 +56,9 @@ def as_call(model: Model, instance: Instance, backward: bool) -> Callable[[], Se
         return values.new_empty_strided(shape, strides, dtype=dtype).copy_(values)
 
     def both() -> Sequence[Tensor]:
-        y = model(*instance.inputs)
-        return y, *torch.autograd.grad(y, leaves, gradient(y.shape, y.stride(), y.dtype))
+        found = outputs()
+        incoming = [gradient(y.shape, y.stride(), y.dtype) for y in found]
+        return *found, *torch.autograd.grad(found, leaves, incoming)
 
     return both
 
@@ -63,7 +68,7 @@ def _contender(name: str, instance: Instance) -> Iterator[Model]:
     searching, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
         if name not in PEERS:
-            _dispatch.forget()
+            dispatcher.forget()
             with hybridops.use_backend(name):
                 yield instance.ours
         elif mode := PEERS[name]:
@@ -80,7 +85,7 @@ def measure(workload: Workload, contenders: Sequence[str]) -> list[dict[str, Any
     timer, instance = Timer(), workload.build("cuda")
     rows = []
     for number, name in enumerate(passes(workload)):
-        moved = workload.crossings and workload.crossings[number] * instance.inputs[0].nbytes
+        moved = workload.crossings and workload.crossings[number] * instance.x.nbytes
         row: dict[str, Any] = {
             "workload": workload.name,
             "pass": name,
@@ -97,6 +102,6 @@ def measure(workload: Workload, contenders: Sequence[str]) -> list[dict[str, Any
                 calls = 20 if row["device_us"][contender] < 1000 else 3
                 row["wall_us"][contender] = round(wall_microseconds(call, calls), 1)
             if contender not in PEERS:
-                row["winners"][contender] = [str(each) for each in _dispatch.winners().values()]
+                row["winners"][contender] = [str(each) for each in dispatcher.winners().values()]
         rows.append(row)
     return rows

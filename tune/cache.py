@@ -7,14 +7,13 @@ import functools
 import importlib.metadata
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
-import hybridops
-from hybridops import _store
-from hybridops._backends import Candidate
-from hybridops._plan import Device, Question
+from hybridops._base import sources, store
+from hybridops._base.family import FAMILIES
+from hybridops._base.plan import Device, Tunable
+from hybridops._runtime.backends import Candidate
 from hybridops.tune.entry import (
     LATE,
     LEVELS,
@@ -40,11 +39,9 @@ _KEY_TYPES = {
 
 
 @functools.cache
-def _kernel_digest() -> str:
+def _kernel_digest(family: str) -> str:
     """Covers the kernels, and the code that turns a configuration into launches."""
-    package = Path(hybridops.__file__).parent
-    patterns = ("cuda/*.cu*", "cuda/*.py", "triton_kernels/*.py", "*_schedule.py", "*_problem.py")
-    return _store.digest(*(_store.digest_files(package.glob(each)) for each in patterns))
+    return store.digest_files(sources.of_family(family))
 
 
 @functools.cache
@@ -58,14 +55,16 @@ def _compilers() -> str:
 
 def is_current(entry: Json) -> bool:
     """Whether it was made with today's kernels and compilers."""
-    return (entry["key"]["kernels"], entry["key"]["compilers"]) == (_kernel_digest(), _compilers())
+    key = entry["key"]
+    is_known = key["family"] in FAMILIES and key["kernels"] == _kernel_digest(key["family"])
+    return is_known and key["compilers"] == _compilers()
 
 
-def _key(problem: Question, backends: Sequence[str], device: Device) -> Json:
+def _key(problem: Tunable, backends: Sequence[str], device: Device) -> Json:
     return {
         "gpu": device.name,
         "multiprocessors": device.multiprocessors,
-        "kernels": _kernel_digest(),
+        "kernels": _kernel_digest(problem.family),
         "compilers": _compilers(),
         "backends": list(backends),
         "family": problem.family,
@@ -74,12 +73,12 @@ def _key(problem: Question, backends: Sequence[str], device: Device) -> Json:
 
 
 def _file(key: Json) -> str:
-    return f"tuning/{_store.digest({name: key[name] for name in _KEY_TYPES})}.json"
+    return f"tuning/{store.digest({name: key[name] for name in _KEY_TYPES})}.json"
 
 
 def _bucket_file(key: Json, bucket: Json) -> str:
     shared = {name: key[name] for name in _KEY_TYPES} | {"problem": sorted(bucket.items())}
-    return f"tuning/buckets/{_store.digest(shared)}.json"
+    return f"tuning/buckets/{store.digest(shared)}.json"
 
 
 def is_entry(value: object) -> bool:
@@ -108,19 +107,19 @@ def effort(entry: Json) -> int:
 def read(name: str) -> Json:
     """A file's object, which need not be an entry."""
     try:
-        found = json.loads(_store.read(name) or b"")
+        found = json.loads(store.read(name) or b"")
     except (ValueError, RecursionError):
         return {}
     return found if isinstance(found, dict) else {}
 
 
-def load(problem: Question, backends: Sequence[str], device: Device) -> Json | None:
+def load(problem: Tunable, backends: Sequence[str], device: Device) -> Json | None:
     key = _key(problem, backends, device)
     entry = read(_file(key))
     return entry if is_entry(entry) and entry["key"] == key else None
 
 
-def load_bucket(problem: Question, backends: Sequence[str], device: Device) -> Json | None:
+def load_bucket(problem: Tunable, backends: Sequence[str], device: Device) -> Json | None:
     """The entry of some problem in the same bucket."""
     key, bucket = _key(problem, backends, device), bucket_of(problem)
     entry = read(_bucket_file(key, bucket))
@@ -134,7 +133,7 @@ def _put(name: str, entry: Json, replaces_up_to: int) -> bool:
         return False  # a newer release shares this folder
     if is_entry(found) and effort(found) > replaces_up_to:
         return False
-    _store.write(name, json.dumps(entry).encode())
+    store.write(name, json.dumps(entry).encode())
     return True
 
 
@@ -147,7 +146,7 @@ def put(entry: Json, replaces_up_to: int) -> bool:
 
 
 def make_entry(
-    problem: Question, backends: Sequence[str], device: Device, findings: Findings, level: str
+    problem: Tunable, backends: Sequence[str], device: Device, findings: Findings, level: str
 ) -> Json:
     ranked, times = findings.ranked(), findings.times
     return {
@@ -161,17 +160,17 @@ def make_entry(
     }
 
 
-def _fatal_file(problem: Question, device: Device) -> str:
+def _fatal_file(problem: Tunable, device: Device) -> str:
     key = _key(problem, (), device) | {"problem": bucket_of(problem)}
-    return f"tuning/fatal/{_store.digest(key)}.json"
+    return f"tuning/fatal/{store.digest(key)}.json"
 
 
-def fatal(problem: Question, device: Device) -> list[Json]:
+def fatal(problem: Tunable, device: Device) -> list[Json]:
     """The candidates whose trial has ended a CUDA context, on some problem of this bucket."""
     found = read(_fatal_file(problem, device)).get("candidates")
     return list(filter(is_record, found)) if isinstance(found, list) else []
 
 
-def add_fatal(problem: Question, device: Device, candidate: Candidate) -> None:
+def add_fatal(problem: Tunable, device: Device, candidate: Candidate) -> None:
     content = {"format": FORMAT, "candidates": [*fatal(problem, device), record(candidate)]}
-    _store.write(_fatal_file(problem, device), json.dumps(content).encode())
+    store.write(_fatal_file(problem, device), json.dumps(content).encode())

@@ -1,19 +1,82 @@
-"""Compiles the kernels of many candidates at once, for as long as the caller can wait."""
+"""Compiles many kernels at once: for a call that waits, and ahead of one that is yet to come."""
 
+import contextlib
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
 from types import TracebackType
 
-from hybridops import _backends
-from hybridops._backends import Candidate
-from hybridops._plan import Kernel, Plan
+from hybridops._base.plan import Binary, Kernel, Plan
+from hybridops._runtime import backends
+from hybridops._runtime.backends import Candidate
 from hybridops.tune.entry import LATE
 
 # A call has waited in vain for these, and no other call of this process will.
 _too_slow: set[Kernel] = set()
+
+
+def _cores() -> int:
+    return min(len(os.sched_getaffinity(0)), 16)
+
+
+def spare_cores() -> int:
+    """A call that waits may want all the others. There are none once the program has ended."""
+    cores = len(os.sched_getaffinity(0))
+    return min(cores // 2, 16) if cores >= 4 and threading.main_thread().is_alive() else 0
+
+
+class _Queue:
+    """Up to `width()` threads take the latest batch first, as backward takes the layers."""
+
+    def __init__(self, width: Callable[[], int]) -> None:
+        self._width, self._lock, self._threads = width, threading.Lock(), 0
+        self._jobs: list[tuple[futures.Future[Binary], Kernel, int, threading.Event]] = []
+
+    def add(
+        self, kernels: Iterable[Kernel], architecture: int, stop: threading.Event
+    ) -> dict[Kernel, futures.Future[Binary]]:
+        batch = {kernel: futures.Future[Binary]() for kernel in kernels}
+        with self._lock:
+            self._jobs += [(batch[each], each, architecture, stop) for each in reversed(batch)]
+            for _ in range(min(len(self._jobs), self._width() - self._threads)):
+                threading.Thread(target=self._work, name="hybridops-compiler", daemon=False).start()
+                self._threads += 1
+        return batch
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not (self._jobs and self._width()):
+                    self._threads -= 1
+                    return
+                future, kernel, architecture, stop = self._jobs.pop()
+            try:
+                if not stop.is_set() and future.set_running_or_notify_cancel():
+                    future.set_result(backends.binary(kernel, architecture, stop))
+            except Exception as error:  # each compiler has exceptions of its own
+                future.set_exception(error)
+
+
+def _start_afresh() -> None:
+    """A forked process has none of its parent's threads."""
+    global _urgent, _ahead
+    _urgent, _ahead = _Queue(_cores), _Queue(lambda: spare_cores())
+
+
+_urgent: _Queue
+_ahead: _Queue
+_start_afresh()
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+def precompile(kernels: Iterable[Kernel], architecture: int) -> None:
+    """A program that ends waits only for those that have begun. An error is left to the call that
+    needs the kernel.
+    """
+    with contextlib.suppress(RuntimeError):  # no thread may be had
+        _ahead.add(kernels, architecture, threading.Event())
 
 
 class Compilation:
@@ -24,21 +87,16 @@ class Compilation:
     ) -> None:
         def is_hopeless(plan: Plan) -> bool:
             kernels = _too_slow.intersection(each.kernel for each in plan.launches)
-            return not all(_backends.is_compiled(each, architecture) for each in kernels)
+            return not all(backends.is_compiled(each, architecture) for each in kernels)
 
-        self._deadline = deadline
+        self._deadline, self._stop = deadline, threading.Event()
         self._skipped = {c: LATE for c in plans if deadline is not None and is_hopeless(plans[c])}
         plans = {each: plan for each, plan in plans.items() if each not in self._skipped}
         names = [candidate.backend for candidate in plans]
         ranks = {candidate: names[:i].count(names[i]) for i, candidate in enumerate(plans)}
         by_rank = sorted(plans, key=ranks.__getitem__)
-        kernels = dict.fromkeys(each.kernel for c in by_rank for each in plans[c].launches)
-        self._pool = futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
-        self._stop = threading.Event()
-        self._started = {
-            kernel: self._pool.submit(_backends.binary, kernel, architecture, self._stop)
-            for kernel in kernels
-        }
+        kernels = (each.kernel for c in by_rank for each in plans[c].launches)
+        self._started = _urgent.add(kernels, architecture, self._stop)
         self._needs = {c: [self._started[each.kernel] for each in plans[c].launches] for c in plans}
 
     def __enter__(self) -> "Compilation":
@@ -46,7 +104,6 @@ class Compilation:
 
     def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
         self._stop.set()
-        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _obstacle(self, candidate: Candidate) -> str | None:
         needs = self._needs[candidate]

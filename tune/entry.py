@@ -1,13 +1,15 @@
 """What one tuning found, in the JSON that the cache, exported files and shipped tables hold."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hybridops._backends import Candidate
-from hybridops._plan import Question
+from hybridops._base.family import FAMILIES
+from hybridops._base.plan import Tunable
+from hybridops._runtime.backends import Candidate
 
 LEVELS = ("quick", "thorough")
 # The reason for passing over a candidate that a waiting call had no time for.
@@ -51,12 +53,23 @@ def _plain(fields: Mapping[str, Any]) -> Json:
     return dict(json.loads(text))
 
 
-def fields_of(question: Question) -> Json:
-    return _plain(question._asdict())
+def without_defaults(family: str, fields: Json) -> Json:
+    """So that a problem can gain a field, with a default, and keep its stored winners."""
+    defaults = _defaults(FAMILIES[family].problem)
+    return {name: v for name, v in fields.items() if name not in defaults or v != defaults[name]}
 
 
-def bucket_of(question: Question) -> Json:
-    return _plain(question._asdict() | question.bucket())
+@functools.cache
+def _defaults(kind: Any) -> Json:
+    return _plain(kind._field_defaults)
+
+
+def fields_of(problem: Tunable) -> Json:
+    return without_defaults(problem.family, _plain(problem._asdict()))
+
+
+def bucket_of(problem: Tunable) -> Json:
+    return without_defaults(problem.family, _plain(problem._asdict() | problem.bucket()))
 
 
 def record(candidate: Candidate) -> Json:
@@ -84,8 +97,13 @@ def is_ranking(value: object) -> bool:
 
 
 def find(timing: Json, offered: Sequence[Candidate]) -> Candidate | None:
-    wanted = {name: timing[name] for name in ("backend", "config")}
-    return next((each for each in offered if record(each) == wanted), None)
+    """A configuration may have gained fields since the timing, and those have their defaults."""
+
+    def is_meant(candidate: Candidate) -> bool:
+        stored = _defaults(candidate.config.__class__) | timing["config"]
+        return record(candidate) == {"backend": timing["backend"], "config": stored}
+
+    return next(filter(is_meant, offered), None)
 
 
 def _gap(ours: object, theirs: object) -> float:
@@ -116,14 +134,14 @@ def describe_fields(fields: Mapping[str, Any]) -> str:
     return " ".join(word(name, value) for name, value in shown.items())
 
 
-def describe_briefly(question: Question) -> str:
+def describe_briefly(problem: Tunable) -> str:
     """Enough to tell apart the problems of one workload."""
-    fields = fields_of(question)
+    fields = _plain(problem._asdict())
     sizes = fields.get("shape") or [fields[name] for name in fields if name in _SIZES]
     options = describe_fields({n: v for n, v in fields.items() if n in _TELLING and v != "input"})
-    words = question.family, fields.get("direction"), "x".join(map(str, sizes)), fields["dtype"]
+    words = problem.family, fields.get("direction"), "x".join(map(str, sizes)), fields["dtype"]
     return " ".join(filter(None, (*words, options)))
 
 
-def describe(question: Question) -> str:
-    return f"{question.family} {describe_fields(fields_of(question))}"
+def describe(problem: Tunable) -> str:
+    return f"{problem.family} {describe_fields(_plain(problem._asdict()))}"

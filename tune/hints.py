@@ -8,8 +8,8 @@ import json
 import re
 from pathlib import Path
 
-from hybridops._plan import Device, Question
-from hybridops.tune.entry import Json, bucket_of, fields_of
+from hybridops._base.plan import Device, Tunable
+from hybridops.tune.entry import Json, bucket_of, fields_of, without_defaults
 
 FORMAT = 1
 FOLDER = Path(__file__).with_name("tables")
@@ -21,7 +21,7 @@ def file_of(card: str) -> Path:
 
 
 def label(family: str, fields: Json) -> str:
-    return json.dumps([family, fields], sort_keys=True)
+    return json.dumps([family, without_defaults(family, fields)], sort_keys=True)
 
 
 @functools.cache
@@ -42,12 +42,12 @@ def count(device: Device) -> int:
     return len(_table(device.name, device.multiprocessors).get("problem", ()))
 
 
-def load(problem: Question, device: Device) -> list[Json]:
+def load(problem: Tunable, device: Device) -> list[Json]:
     """The best candidates of each backend, fastest first."""
     table = _table(device.name, device.multiprocessors).get("problem", {})
     return table.get(label(problem.family, fields_of(problem)), [])
 
 
-def load_bucket(problem: Question, device: Device) -> list[Json]:
+def load_bucket(problem: Tunable, device: Device) -> list[Json]:
     table = _table(device.name, device.multiprocessors).get("bucket", {})
     return table.get(label(problem.family, bucket_of(problem)), [])

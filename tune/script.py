@@ -8,22 +8,20 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 import hybridops
-from hybridops import _dispatch
-from hybridops._backends import Candidate
-from hybridops._plan import BackendError
-from hybridops.tune import bench, cache, recording
+from hybridops._base.plan import BackendError, Problem
+from hybridops._base.workload import Workload
+from hybridops._dispatch import dispatcher
+from hybridops._ops.registry import FAMILIES
+from hybridops._runtime.backends import Candidate
+from hybridops.tune import bench, cache, collector
+from hybridops.tune.collector import Job
 from hybridops.tune.entry import LEVELS, bucket_of, describe_briefly, find
-from hybridops.tune.recording import Job
-from hybridops.tune.spec import Source
 from hybridops.tune.timing import Timer, copy_microseconds
-
-# These are bound by arithmetic, so a copy says nothing about them.
-_WITHOUT_FLOOR = ("gemm", "convolution")
 
 
 class Outcome(NamedTuple):
@@ -35,22 +33,22 @@ class Outcome(NamedTuple):
     fresh: bool
 
 
-def _meet(source: Source, setting: str) -> list[Job]:
-    _dispatch.forget()
-    with recording.collecting() as jobs, hybridops.use_backend(setting):
-        instance = source.build("cuda")
-        for backward in (False, True)[: 1 + source.training]:
+def _meet(workload: Workload, setting: str) -> list[Job]:
+    dispatcher.forget()
+    with collector.collecting() as jobs, hybridops.use_backend(setting):
+        instance = workload.build("cuda")
+        for backward in (False, True)[: 1 + workload.training]:
             bench.as_call(instance.ours, instance, backward)()
-    _dispatch.forget()
+    dispatcher.forget()
     return list(dict.fromkeys(jobs))
 
 
-def jobs_of(source: Source, setting: str) -> Iterator[Job]:
+def jobs_of(workload: Workload, setting: str) -> Iterator[Job]:
     """Tune each before asking for the next: a convolution's route decides what problems follow."""
-    first = _meet(source, setting)
+    first = _meet(workload, setting)
     routes = [job for job in first if job.problem.family == "convolution"]
     yield from routes
-    yield from (job for job in (_meet(source, setting) if routes else first) if job not in routes)
+    yield from (job for job in (_meet(workload, setting) if routes else first) if job not in routes)
 
 
 @contextlib.contextmanager
@@ -66,13 +64,13 @@ def _leaving_ctrl_c_to_children() -> Iterator[None]:
 def record_program(command: Sequence[str], setting: str) -> tuple[list[Job], int]:
     """Its problems, with one of each bucket first, and its exit status."""
     with tempfile.TemporaryDirectory(prefix="hybridops-", ignore_cleanup_errors=True) as folder:
-        variables = os.environ | {recording.VARIABLE: folder, "HYBRIDOPS_BACKEND": setting}
+        variables = os.environ | {collector.VARIABLE: folder, "HYBRIDOPS_BACKEND": setting}
         with _leaving_ctrl_c_to_children():
             try:
                 status = subprocess.call(command, env=variables)
             except OSError as error:
                 raise OSError(f"{command[0]} could not be started: {error.strerror}") from error
-        jobs = recording.read(Path(folder))
+        jobs = collector.read(Path(folder))
     seen: collections.Counter[str] = collections.Counter()
 
     def turn(job: Job) -> int:
@@ -91,9 +89,9 @@ def _index_of(gpu: str) -> int:
 
 
 def _floor(job: Job, index: int) -> float | None:
-    operands = getattr(job.problem, "operands", None)
-    if job.problem.family in _WITHOUT_FLOOR or operands is None:
+    if FAMILIES[job.problem.family].is_library:
         return None
+    operands = cast(Problem, job.problem).operands
     moved = sum(each.elements * each.dtype.itemsize for each in operands().values() if each)
     with contextlib.suppress(torch.OutOfMemoryError), torch.cuda.device(index):
         return copy_microseconds(Timer(), moved)

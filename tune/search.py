@@ -8,12 +8,12 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from hybridops import _backends, _log, _sharing
-from hybridops._backends import Candidate
-from hybridops._executable import Executable
-from hybridops._plan import BackendError, Problem, Question, describe_device, torch_device
-from hybridops.tune import cache, foresight, hints, trial
-from hybridops.tune.compiling import Compilation
+from hybridops._base import log
+from hybridops._base.plan import BackendError, Problem, Tunable, describe_device, torch_device
+from hybridops._runtime import backends, sharing
+from hybridops._runtime.backends import Candidate
+from hybridops._runtime.executable import Executable
+from hybridops.tune import cache, compiling, hints, trial
 from hybridops.tune.entry import LATE, LEVELS, Findings, Json, describe, find, nearest, record
 
 # While a call waits: the seconds after which no candidate is waited for, and none is tried.
@@ -22,10 +22,10 @@ TRIAL_SECONDS = 3.5
 
 _FATAL = "its trial ended the CUDA context of an earlier process"
 
-_Question = TypeVar("_Question", bound=Question)
+_Tunable = TypeVar("_Tunable", bound=Tunable)
 
 
-class Search(abc.ABC, Generic[_Question]):
+class Search(abc.ABC, Generic[_Tunable]):
     """Chooses among the `offered` candidates, best guess first, on the device with this index.
 
     Its entries in the cache are those for these `backends`.
@@ -36,7 +36,7 @@ class Search(abc.ABC, Generic[_Question]):
     # Why the last `tune` gave nothing.
     obstacle = "a newer release has an entry in its place"
 
-    def __init__(self, problem: _Question, setting: str, index: int) -> None:
+    def __init__(self, problem: _Tunable, setting: str, index: int) -> None:
         self.problem, self.setting, self.index = problem, setting, index
         self.device = describe_device(index)
         self._began = time.monotonic()
@@ -64,7 +64,7 @@ class Search(abc.ABC, Generic[_Question]):
 
     def _tell(self, candidate: Candidate, why: str) -> None:
         level = logging.WARNING if why.startswith(trial.WRONG) else logging.INFO
-        _log.once(f"{describe(self.problem)} passes over {candidate}: {why}", level)
+        log.once(f"{describe(self.problem)} passes over {candidate}: {why}", level)
 
     def stored(self) -> Json | None:
         """The cache's entry for this very problem, provided that its winner is still offered."""
@@ -134,7 +134,7 @@ class Search(abc.ABC, Generic[_Question]):
         except RuntimeError as error:
             short = isinstance(error, torch.OutOfMemoryError)
             self.obstacle = "there is too little free memory" if short else str(error)
-            _log.once(f"{describe(self.problem)} cannot be tuned: {self.obstacle}")
+            log.once(f"{describe(self.problem)} cannot be tuned: {self.obstacle}")
             return None
         found.rejected |= dict.fromkeys(self._fatal, _FATAL)
         for candidate, why in found.rejected.items():
@@ -158,20 +158,20 @@ class PlanSearch(Search[Problem]):
 
     def __init__(self, problem: Problem, setting: str, index: int) -> None:
         super().__init__(problem, setting, index)
-        self._names = _backends.usable(setting, index)
+        self._names = backends.usable(setting, index)
         self._gather()
 
     def _gather(self) -> None:
         def is_allowed(candidate: Candidate) -> bool:
-            plan = _backends.plan(self.problem, candidate, self.device)
-            return _sharing.kinds_in(plan).isdisjoint(self._barred)
+            plan = backends.plan(self.problem, candidate, self.device)
+            return sharing.kinds_in(plan).isdisjoint(self._barred)
 
         likely, extra = (
             [c for name in self._names for c in ask(self.problem, name, self.device)]
-            for ask in (_backends.candidates, _backends.extra_candidates)
+            for ask in (backends.candidates, backends.extra_candidates)
         )
         self._barred, every = (
-            _sharing.barred(self.index),
+            sharing.barred(self.index),
             self.harmless(dict.fromkeys(likely + extra)),
         )
         self.offered = list(filter(is_allowed, every)) if self._barred else every
@@ -188,23 +188,23 @@ class PlanSearch(Search[Problem]):
     def load(self, candidate: Candidate) -> Executable:
         return Executable(self.problem, candidate, self.index)
 
-    def prepare(self) -> None:
+    def precompile(self) -> None:
         """Has the kernels compiled, without waiting, that a first call would ask for."""
         known = next((each for each, _ in self._recollections(may_tune=True) if each), None)
         plans = (
-            _backends.plan(self.problem, c, self.device)
+            backends.plan(self.problem, c, self.device)
             for c in ([known] if known else self._likely)
         )
         kernels = dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches)
-        foresight.compile_soon(kernels, self.device.architecture)
+        compiling.precompile(kernels, self.device.architecture)
 
     def measure(self, level: str, hurried: bool, seed: int) -> Findings:
         tried = self._likely if level == "quick" else self.offered
         # Without the host runtime, Triton's launcher compiles each kernel as it first runs.
-        ahead = tried if _backends.runtime() else []
-        plans = {each: _backends.plan(self.problem, each, self.device) for each in ahead}
+        ahead = tried if backends.runtime() else []
+        plans = {each: backends.plan(self.problem, each, self.device) for each in ahead}
         deadline = self.deadline(COMPILE_SECONDS, hurried)
-        with Compilation(plans, self.device.architecture, deadline) as compilation:
+        with compiling.Compilation(plans, self.device.architecture, deadline) as compilation:
             bench = trial.Bench(self.problem, torch_device(self.index), seed)
             rejected = compilation.wait()
         loaded = {}
@@ -217,7 +217,7 @@ class PlanSearch(Search[Problem]):
         calls = {candidate: bench.call(each) for candidate, each in loaded.items()}
         deadline = self.deadline(TRIAL_SECONDS, hurried)
         found = trial.race(calls, lambda each: bench.fault(loaded[each]), level, deadline)
-        if self._barred != _sharing.barred(self.index):
+        if self._barred != sharing.barred(self.index):
             # The driver has refused a candidate, so what was timed in its place was another.
             self._gather()
             return self.measure(level, hurried, seed)

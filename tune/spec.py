@@ -1,19 +1,21 @@
 """One op with its shape and options, as flags or a line of a workload file give them."""
 
 import functools
+import inspect
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
 import hybridops
-from hybridops._activations import ACTIVATIONS
-from hybridops.tune import calls, workloads
+from hybridops._base.activations import ACTIVATIONS
+from hybridops._base.workload import COMMON_OPTIONS, Option, Workload
+from hybridops._ops.registry import FAMILIES, OPS
+from hybridops.tune import workloads
 
 FORMAT = 1
 _MAX_FILE_BYTES = 1 << 20
@@ -67,55 +69,43 @@ def _padding(text: str) -> str | int:
     return text if text.isalpha() else _count(text, least=0)
 
 
-# How each option is read, and what it means.
-OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
-    "shape": (_shape, "of the input, such as 16x320x64x64"),
-    "dtype": (_one_of(_DTYPES), "float32, bfloat16 or float16"),
-    "layout": (_one_of(_LAYOUTS), "contiguous or channels_last"),
-    "parameters": (_one_of(_DTYPES), "the dtype of the weights and biases"),
-    "backward": (_one_of(_ANSWERS), "yes or no"),
-    "mode": (_one_of({"train": "train", "eval": "eval"}), "train or eval"),
-    "activation": (_one_of({"none": None} | {name: name for name in ACTIVATIONS}), "its name"),
-    "residual": (_one_of(_ANSWERS), "yes or no"),
-    "groups": (_count, "GroupNorm's"),
-    "kernel_size": (_count, "of the pool or the convolution"),
-    "stride": (_count, "of the pool"),
-    "padding": (_padding, "a number; for a convolution also same, valid or causal"),
-    "dilation": (_count, "of the convolution"),
-    "outputs": (_count, "the output channels or features"),
-    "bias": (_one_of(_ANSWERS), "yes or no"),
-    "input_bias": (_one_of(_ANSWERS), "yes or no"),
-    "halves": (_one_of(_ANSWERS), "yes if mu and logvar are the halves of one tensor"),
-}
+_READERS: dict[object, Callable[[str], object]] = {bool: _one_of(_ANSWERS), int: _count}
+# Those that several ops have, and then each family's own.
+OPTIONS = {
+    "shape": Option(_shape, "of the input, such as 16x320x64x64"),
+    "dtype": Option(_one_of(_DTYPES), "float32, bfloat16 or float16"),
+    "layout": Option(_one_of(_LAYOUTS), "contiguous or channels_last"),
+    "parameters": Option(_one_of(_DTYPES), "the dtype of the weights and biases"),
+    "backward": Option(bool, "yes or no"),
+    "mode": Option(_one_of({"train": "train", "eval": "eval"}), "train or eval"),
+    "activation": Option(
+        _one_of({"none": None} | {each: each for each in ACTIVATIONS}), "its name"
+    ),
+    "residual": Option(bool, "yes or no"),
+    "groups": Option(int, "GroupNorm's"),
+    "kernel_size": Option(int, "of the pool or the convolution"),
+    "stride": Option(int, "of the pool"),
+    "padding": Option(_padding, "a number; for a convolution also same, valid or causal"),
+    "dilation": Option(int, "of the convolution"),
+    "outputs": Option(int, "the output channels or features"),
+    "bias": Option(bool, "yes or no"),
+} | {name: each for family in FAMILIES.values() for name, each in family.options.items()}
 
 
-class Spec(NamedTuple):
-    """`options` has those that were given, in the order of OPTIONS."""
-
-    op: str
-    options: tuple[tuple[str, Any], ...]
-
-    @property
-    def name(self) -> str:
-        def written(value: object) -> str:
-            if isinstance(value, tuple):
-                return "x".join(map(str, value))
-            if isinstance(value, bool):
-                return "yes" if value else "no"
-            return str(value).lower().removeprefix("torch.")
-
-        return " ".join([self.op, *(f"{key}={written(value)}" for key, value in self.options)])
-
-    @property
-    def training(self) -> bool:
-        options = dict(self.options)
-        return bool(options.get("backward", options.get("mode") != "eval"))
-
-    def build(self, device: str) -> workloads.Instance:
-        return calls.build(self.op, dict(self.options), device)
+def _options_of(op: str) -> tuple[list[str], list[str]]:
+    """The required ones, and the others. They are the keywords of its builder."""
+    _, *own = inspect.signature(OPS[op]).parameters.values()
+    required = [each.name for each in own if each.default is each.empty]
+    optional = [each.name for each in own if each.name not in required]
+    return [COMMON_OPTIONS[0], *required], [*COMMON_OPTIONS[1:], *optional]
 
 
-Source = Spec | workloads.Workload
+def _written(value: object) -> str:
+    if isinstance(value, tuple):
+        return "x".join(map(str, value))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return str(value).lower().removeprefix("torch.")
 
 
 def _normal(text: str) -> str:
@@ -126,11 +116,11 @@ def _normal(text: str) -> str:
     return unicodedata.normalize("NFKC", text).lower().strip()
 
 
-def parse(op: str, given: Iterable[tuple[str, str]]) -> Spec:
+def parse(op: str, given: Iterable[tuple[str, str]]) -> Workload:
     """Raises a ValueError for whatever the op itself would refuse, too."""
-    if (name := _normal(op).replace("-", "_").removeprefix("hybridops.")) not in calls.OPS:
-        raise ValueError(f"{op!r} is not an op; they are {', '.join(calls.OPS)}")
-    (required, optional), options = calls.options_of(name), {}
+    if (name := _normal(op).replace("-", "_").removeprefix("hybridops.")) not in OPS:
+        raise ValueError(f"{op!r} is not an op; they are {', '.join(OPS)}")
+    (required, optional), options = _options_of(name), {}
     for key, text in given:
         if key not in required + optional:
             raise ValueError(
@@ -139,22 +129,25 @@ def parse(op: str, given: Iterable[tuple[str, str]]) -> Spec:
         if key in options:
             raise ValueError(f"{key} is given twice")
         try:
-            options[key] = OPTIONS[key][0](_normal(text).strip(" \t,;'\""))
+            kind = OPTIONS[key].kind
+            options[key] = _READERS.get(kind, kind)(_normal(text).strip(" \t,;'\""))
         except ValueError as error:
             raise ValueError(f"{key} is {text.strip()!r}; {error}") from None
     if missing := [key for key in required if key not in options]:
         raise ValueError(f"{name} needs {' and '.join(missing)}")
-    spec = Spec(name, tuple((key, options[key]) for key in OPTIONS if key in options))
+    ordered = tuple((key, options[key]) for key in OPTIONS if key in options)
+    line = " ".join([name, *(f"{key}={_written(value)}" for key, value in ordered)])
+    workload = Workload(line, OPS[name], ordered)
     try:
         with hybridops.use_backend("torch"):
-            instance = spec.build("meta")
-            instance.ours(*instance.inputs)
+            instance = workload.build("meta")
+            instance.ours(instance.x)
     except (RuntimeError, TypeError) as error:
         raise ValueError(str(error)) from error
-    return spec
+    return workload
 
 
-def parse_line(line: str) -> list[Source]:
+def parse_line(line: str) -> list[Workload]:
     head, *rest = re.split(r"([a-z][a-z_-]*)\s*=", line)
     pairs = [(key.replace("-", "_"), text) for key, text in zip(rest[::2], rest[1::2], strict=True)]
     if not head and pairs[0][0] == "format" and len(pairs) == 1:
@@ -166,12 +159,12 @@ def parse_line(line: str) -> list[Source]:
         raise ValueError(
             "a line is a workload's name, or an op and then options such as shape=8x64"
         )
-    if not pairs and words[0].replace("-", "_") not in calls.OPS:
+    if not pairs and words[0].replace("-", "_") not in OPS:
         return [*workloads.select(words)]
     return [parse(words[0], pairs)]
 
 
-def read(file: Path) -> list[Source]:
+def read(file: Path) -> list[Workload]:
     with file.open("rb") as stream:
         content = stream.read(_MAX_FILE_BYTES + 1)
     if len(content) > _MAX_FILE_BYTES:

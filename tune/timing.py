@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from hybridops._plan import describe_device
+from hybridops._base.plan import describe_device
+from hybridops._runtime import torch_private
 
 _FLUSH_BYTES = 192 << 20
 _CYCLES_PER_SECOND = 2e9  # at least any GPU's clock, so that a spin lasts no less than asked
@@ -35,7 +36,7 @@ class Timer:
             # Reading leaves no dirty lines for the call to write back.
             self._flush.sum()
             # The host queues the whole call meanwhile, so that gaps between launches do not count.
-            torch.cuda._sleep(int(head_start * _CYCLES_PER_SECOND))
+            torch_private.spin(int(head_start * _CYCLES_PER_SECOND))
             start.record()
             call()
             end.record()

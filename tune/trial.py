@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,9 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hybridops._backends import Candidate
-from hybridops._executable import Runnable
-from hybridops._plan import BackendError, Operand, Problem
+from hybridops._base.family import FAMILIES
+from hybridops._base.plan import BackendError, Operand, Problem
+from hybridops._runtime.backends import Candidate
+from hybridops._runtime.executable import Runnable
 from hybridops.tune.entry import LATE, Findings
 from hybridops.tune.timing import Timer
 
@@ -69,23 +69,19 @@ class Expectation:
 
 
 class Bench:
-    """Scratch operands for a problem, and what a right candidate makes of them.
-
-    The family's reference module has `expected(problem, inputs, **scalars)`, which returns the
-    outputs in the order of memory. It may first change the inputs, so that no rounding can flip a
-    result.
-    """
+    """Scratch operands for a problem, and what a right candidate makes of them."""
 
     def __init__(self, problem: Problem, device: torch.device, seed: int = 0) -> None:
-        reference = importlib.import_module(f"hybridops._{problem.family}_reference")
+        family = FAMILIES[problem.family]
+        assert family.expected
         operands = {name: each for name, each in problem.operands().items() if each}
         generator = torch.Generator(device).manual_seed(seed)
         inputs = {
             n: _scratch(each, generator) for n, each in operands.items() if each.role == "input"
         }
-        results = reference.expected(problem, inputs, **dict.fromkeys(problem.scalars, _SCALAR))
+        results = family.expected(problem, inputs, **dict.fromkeys(problem.scalars, _SCALAR))
         tolerance = tolerance_for(*(each.dtype for each in operands.values()))
-        tolerance = max(tolerance, getattr(reference, "TOLERANCE", 0))
+        tolerance = max(tolerance, family.tolerance)
         self._expected = {
             name: Expectation(results.pop(name).to(each.dtype), tolerance)
             for name, each in operands.items()

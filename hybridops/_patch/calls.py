@@ -12,15 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops import _batch_norm, _dispatch, _ranks, _strides, _sync_norm
-from hybridops._batch_norm import State
-from hybridops._batch_norm_pool import norm_and_pool
-from hybridops._depthwise import depthwise_conv1d
-from hybridops._group_norm import group_norm
-from hybridops._modules import parameter
+from hybridops._dispatch import dispatcher
+from hybridops._ops.common import strides
+from hybridops._ops.depthwise.op import depthwise_conv1d
+from hybridops._ops.norm.batch_norm import State, batch_norm
+from hybridops._ops.norm.group_norm import group_norm
+from hybridops._ops.pool.functions import norm_and_pool
+from hybridops._ops.sync_norm import ranks
+from hybridops._ops.sync_norm.op import sync_batch_norm
 from hybridops._patch.purity import is_computed, is_plain
 from hybridops._patch.rules import bind
-from hybridops._shortcut import remembered
+from hybridops._runtime.replay import remembered
+from hybridops._runtime.torch_private import check_rank, convolution_of, parameter
 
 _NOT_PLAIN = "its input is not a plain tensor"
 _UNUSUAL = "its arguments are not those of a kernel"
@@ -87,10 +90,10 @@ def _batch_norm_or_pool(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         return norm_and_pool(x, *arguments, activation=options.pop("activation", None), **options)
     # Only the ops have a channels-last layout for these.
     if x.dim() not in (4, 5) and not (
-        x.is_contiguous() or _strides.batch_norm_keeps_order(x, *arguments)
+        x.is_contiguous() or strides.batch_norm_keeps_order(x, *arguments)
     ):
         x = x.contiguous()
-    return _batch_norm.batch_norm(x, *arguments, **options)
+    return batch_norm(x, *arguments, **options)
 
 
 def _step(x: Tensor, state: State, op: Callable[..., Tensor], **options: Any) -> Tensor:
@@ -134,8 +137,8 @@ _FITS: dict[str, Callable[..., bool]] = {
 
 @remembered
 def _obstacle(kind: str, x: Tensor, arguments: tuple[Any, ...]) -> str:
-    if _dispatch.kernel_setting(x) is None:
-        return _dispatch.NO_KERNEL
+    if dispatcher.kernel_setting(x) is None:
+        return dispatcher.NO_KERNEL
     return "" if _FITS[kind](x, *arguments) else _UNUSUAL
 
 
@@ -151,13 +154,13 @@ def _written(arguments: Sequence[Any], counter: Tensor | None = None) -> Sequenc
 
 
 def _of_batch_norm(module: Any, x: Any, has_company: bool) -> Call | Declined:
-    module._check_input_dim(x)
+    check_rank(module, x)
     state = State(module)
     arguments = state.arguments
     tensors = _present(*arguments[:4]), _written(arguments, state.counter)
     # All ranks must send the same messages, whatever each has kernels for.
     if has_company:
-        op = functools.partial(_sync_norm.sync_batch_norm, group=_ranks.group_of(module).group_name)
+        op = functools.partial(sync_batch_norm, group=ranks.group_of(module).group_name)
         x = x if x.dim() in (4, 5) else x.contiguous()
         return Call("sync_batch_norm", _step, x, (state, op), *tensors)
     if obstacle := _obstacle("batch_norm", x, arguments):
@@ -166,7 +169,7 @@ def _of_batch_norm(module: Any, x: Any, has_company: bool) -> Call | Declined:
 
 
 def _of_group_norm(x: Tensor, arguments: Sequence[Any], keeps_layout: bool) -> Call:
-    if x.dim() not in (4, 5) or not (keeps_layout or _strides.group_norm_keeps_layout(x)):
+    if x.dim() not in (4, 5) or not (keeps_layout or strides.group_norm_keeps_layout(x)):
         x = x.contiguous()
     return Call("group_norm", group_norm, x, arguments, _present(*arguments[1:3]))
 
@@ -183,7 +186,7 @@ def _of_convolution(conv: Any, x: Any) -> Call | Declined:
     weight, bias = parameter(conv, "weight"), parameter(conv, "bias")
     arguments = weight, bias, conv.padding, conv.dilation
     if obstacle := _obstacle("conv1d", x, arguments):
-        return _declined(obstacle, conv, lambda: conv._conv_forward(x, weight, bias))
+        return _declined(obstacle, conv, lambda: convolution_of(type(conv))(conv, x, weight, bias))
     return Call("depthwise_conv1d", _convolve, x.contiguous(), arguments, _present(weight, bias))
 
 
@@ -194,7 +197,7 @@ def call_of_module(kind: str, module: Any, x: Any, keeps_layout: bool) -> Call |
     if kind == "conv1d":
         return _of_convolution(module, x)
     if kind != "group_norm":
-        return _of_batch_norm(module, x, kind == "sync_batch_norm" and _ranks.has_company(module))
+        return _of_batch_norm(module, x, kind == "sync_batch_norm" and ranks.has_company(module))
     given = module.num_groups, parameter(module, "weight"), parameter(module, "bias"), module.eps
     if obstacle := _obstacle(kind, x, given):
         return _declined(obstacle, module, lambda: F.group_norm(x, *given))

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import nn
 
-from hybridops import _settings
 from hybridops._patch import rules, source
 from hybridops._patch.frame import Frame
 from hybridops._patch.rewrite import Rewrite
+from hybridops._runtime import override
 
 
 def _signature(function: FunctionType) -> inspect.Signature:
@@ -38,7 +38,7 @@ def disguised(template: Any, original: FunctionType) -> FunctionType:
 
 
 def _entry(original: FunctionType, body: Callable[..., Any]) -> FunctionType:
-    read_setting, open_frame, failure = _settings.backend, Frame, Exception
+    read_setting, open_frame, failure = override.backend, Frame, Exception
     line = f"{PurePath(original.__code__.co_filename).name}:{original.__code__.co_firstlineno}"
 
     def template(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from hybridops._modules import is_observed
 from hybridops._patch import calls, purity, rules, views
 from hybridops._patch.purity import class_of
 from hybridops._patch.waiting import Waiting
+from hybridops._runtime.torch_private import is_observed
 
 _NEXT_OP = "the next op, {}, comes first"
 _HOOKED = "{} has hooks, or a forward of its own"

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from hybridops._modules import is_observed
 from hybridops._patch import rules, views
 from hybridops._patch.derive import Derived
 from hybridops._patch.subclass import assign, functions, is_from, original_class, set_class
+from hybridops._runtime.torch_private import AnyBatchNorm, is_observed, submodules
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -30,7 +30,7 @@ def op_of(module: nn.Module) -> str | None:
     """The op that does the module's work, if it is a norm or a depthwise convolution."""
     if isinstance(module, nn.SyncBatchNorm):
         return "sync_batch_norm"
-    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+    if isinstance(module, AnyBatchNorm):
         return "batch_norm"
     if isinstance(module, nn.GroupNorm):
         return "group_norm"
@@ -46,7 +46,7 @@ def is_closed(module: nn.Module) -> bool:
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    for name, child in module._modules.items():
+    for name, child in submodules(module).items():
         if child is not None and not is_closed(child):
             yield name, child
 
@@ -136,7 +136,7 @@ def _worth(module: nn.Module, near: set[str], with_views: bool) -> tuple[str, ..
         if name == "forward" and (near or op_of(module)):
             return True
         names = _names_in(function)
-        functional = (names & _NORM_FUNCTIONS) - {*vars(module), *module._modules}
+        functional = (names & _NORM_FUNCTIONS) - {*vars(module), *submodules(module)}
         if with_views and names & views.METHODS:
             return True
         return bool(names & near or (functional and name == "forward"))

@@ -9,13 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from hybridops._modules import is_torchs
-from hybridops._torch_private import constant
+from hybridops._ops.common.modules import is_torchs
+from hybridops._runtime.torch_private import PLAIN_TENSORS, constant, submodules
 
-PLAIN_TENSORS = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
 SCALARS = (
     *(type(None), bool, int, float, complex, str, type(Ellipsis)),
     *(torch.dtype, torch.device, torch.Size, torch.SymInt, torch.SymFloat, torch.SymBool),
@@ -71,7 +68,7 @@ def is_plain_attribute(value: Any, name: str) -> bool:
     """A module's own `__getattr__` is trusted to hand out a submodule, and nothing else."""
     lookup = _lookup_of(class_of(value), name)
     if lookup == "__getattr__":
-        return name in value._modules or name in value.__dict__
+        return name in submodules(value) or name in value.__dict__
     return lookup == "plain"
 
 

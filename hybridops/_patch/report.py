@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hybridops import _dispatch, _settings
+from hybridops._dispatch import dispatcher
 from hybridops._patch import frame, rules, subclass
 from hybridops._patch import model as patching
 from hybridops._patch.frame import Note
+from hybridops._runtime import override
 
 
 @dataclass(frozen=True)
@@ -65,15 +66,15 @@ def _without_trace(model: nn.Module) -> Iterator[None]:
 
 def _reason(note: Note, names: dict[int, str]) -> str:
     subject = note.subject
-    if note.reason == _dispatch.NO_KERNEL and isinstance(subject, Tensor):
-        return _dispatch.uncovered(subject, "its input", _settings.backend()) or note.reason
+    if note.reason == dispatcher.NO_KERNEL and isinstance(subject, Tensor):
+        return dispatcher.uncovered(subject, "its input", override.backend()) or note.reason
     if isinstance(subject, nn.Module):
         subject = f"{names.get(id(subject), '')} ({type(subject).__name__})".lstrip()
     return note.reason.replace("{}", getattr(subject, "__name__", None) or str(subject), 1)
 
 
 def _unseen(module: nn.Module, owner: nn.Module, root: nn.Module) -> str:
-    if _settings.backend() == "torch":
+    if override.backend() == "torch":
         return "the backend is torch"
     if not any(type(each) is not subclass.original_class(each) for each in root.modules()):
         return "the model is not patched"

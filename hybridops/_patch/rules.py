@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hybridops._activations import LEAKY_SLOPE
-from hybridops._batch_norm_pool import MAX_WINDOW_SIDE
-from hybridops._modules import has_torchs_forward, is_torchs
+from hybridops._base.activations import LEAKY_SLOPE
+from hybridops._ops.common.modules import has_torchs_forward, is_torchs
+from hybridops._ops.pool.functions import MAX_WINDOW_SIDE
 from hybridops._patch import purity
-from hybridops._torch_private import constant
+from hybridops._runtime.torch_private import constant, convolution_of, is_called_as_usual
 
 # These wait for what follows them.
 OPS = ("batch_norm", "sync_batch_norm", "group_norm", "depthwise_conv1d")
@@ -78,9 +78,7 @@ class StandIn(NamedTuple):
 
 
 _FORWARDS: dict[object, _Stock] = {
-    owner.forward: _Stock(
-        kind, owner, name, getattr(F, name, None), vars(owner).get("_conv_forward")
-    )
+    owner.forward: _Stock(kind, owner, name, getattr(F, name, None), convolution_of(owner))
     for kind, classes in _MODULES.items()
     for owner, name in ((getattr(nn, each), name) for each, name in classes.items())
     if has_torchs_forward(owner) and (not name or is_torchs(getattr(F, name)))
@@ -114,7 +112,7 @@ def kind_in(cls: Any, forward: object) -> str:
     kind, owner, name, function, helper = stock
     if name and getattr(F, name) is not function:
         return ""
-    if helper is not None and cls._conv_forward is not helper:
+    if helper is not None and convolution_of(cls) is not helper:
         return ""
     if cls is owner:
         return kind
@@ -127,7 +125,7 @@ def kind_in(cls: Any, forward: object) -> str:
 def kind_of_class(cls: type[nn.Module]) -> str:
     """A patched class whose forward a frame may enter is "derived"."""
     forward: object = cls.forward
-    if cls._call_impl is not nn.Module._call_impl or type(forward) is not FunctionType:
+    if not is_called_as_usual(cls) or type(forward) is not FunctionType:
         return ""
     if (stand_in := STAND_INS.get(forward)) is None:
         return kind_in(cls, forward)

@@ -9,11 +9,11 @@ from typing import Any, SupportsIndex
 import torch
 from torch import nn
 
-from hybridops._modules import is_torchs
+from hybridops._ops.common.modules import is_torchs
 from hybridops._patch import rules, source, views
 from hybridops._patch.derive import Derived, derive, disguised
 from hybridops._patch.source import NotUnderstood
-from hybridops._torch_private import constant
+from hybridops._runtime.torch_private import constant, is_parametrized
 
 # What tells where a class is from. `inspect.getsource` needs the first line from Python 3.13.
 _IDENTITY = "__module__", "__doc__", "__firstlineno__", "__static_attributes__"
@@ -146,8 +146,7 @@ def is_from(package: str, thing: object) -> bool:
 
 
 def _check_class(module: nn.Module) -> None:
-    parametrized = "parametrizations" in vars(module).get("_modules", ())
-    if parametrized or isinstance(module, torch.fx.GraphModule):
+    if is_parametrized(module) or isinstance(module, torch.fx.GraphModule):
         raise NotUnderstood("its class is made at run time")
     if hasattr(original_class(module), "_hybridops_base"):
         raise NotUnderstood("its class was replaced after an earlier patch")

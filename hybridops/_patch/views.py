@@ -10,32 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridops import _strides
+from hybridops._base.tensors import leans_channels_last
+from hybridops._ops.common import strides
 from hybridops._patch import purity
-from hybridops._tensors import leans_channels_last
-from hybridops._torch_private import has_other_owners
+from hybridops._runtime.torch_private import base_of, has_other_owners, version_of
 
 METHODS = frozenset({"view", "view_as"})
 # A patched class has this member if its model has both a GroupNorm and a method that takes a view.
 MARK = "_hybridops_views"
 
 
-def _root(x: Tensor) -> Tensor:
-    return x if x._base is None else x._base
-
-
 def may_be_our_layout(x: Any) -> bool:
-    if not purity.is_plain(x) or _strides.group_norm_keeps_layout(x):
+    if not purity.is_plain(x) or strides.group_norm_keeps_layout(x):
         return False
     # Inference mode does not note what a tensor is a view of.
-    return leans_channels_last(_root(x)) or x.is_inference()
+    return leans_channels_last(base_of(x)) or x.is_inference()
 
 
 class Copy:
     """A contiguous copy of x, which does not keep x alive."""
 
     def __init__(self, x: Tensor) -> None:
-        self._source = weakref.ref(x.untyped_storage() if x.is_inference() else _root(x))
+        self._source = weakref.ref(x.untyped_storage() if x.is_inference() else base_of(x))
         self._place = x.shape, x.stride(), x.storage_offset()
         with torch.inference_mode(False):  # so that its changes are counted
             self.tensor = x.new_empty(x.shape)
@@ -43,7 +39,7 @@ class Copy:
         self._versions = self._versions_of(x)
 
     def _versions_of(self, x: Tensor) -> tuple[int, int | None]:
-        return self.tensor._version, None if x.is_inference() else x._version
+        return version_of(self.tensor), None if x.is_inference() else version_of(x)
 
     def _original(self) -> Tensor | None:
         if (source := self._source()) is None:

@@ -1,20 +1,17 @@
 """An op that has not run yet: what it can absorb, and what must not happen meanwhile."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hybridops._activations import CLOSED_SLOPES, NOT_MONOTONIC
+from hybridops._base.activations import CLOSED_SLOPES, NOT_MONOTONIC
+from hybridops._base.tensors import is_dense
 from hybridops._patch import purity, rules
 from hybridops._patch.calls import Call
-from hybridops._tensors import is_dense
-from hybridops._torch_private import share_memory
-
-_VERSION = attrgetter("_version")
+from hybridops._runtime.torch_private import PLAIN_TENSORS, share_memory, version_of
 
 
 def _version(tensors: Sequence[Tensor]) -> int:
@@ -22,9 +19,9 @@ def _version(tensors: Sequence[Tensor]) -> int:
     if torch.compiler.is_compiling():
         return 0
     try:
-        return sum(map(_VERSION, tensors))
+        return sum(map(version_of, tensors))
     except RuntimeError:
-        return sum(each._version for each in tensors if not each.is_inference())
+        return sum(version_of(each) for each in tensors if not each.is_inference())
 
 
 class Waiting:
@@ -60,7 +57,7 @@ class Waiting:
     def permits(self, operand: Any) -> bool:
         """Whether arithmetic on the operand may run before the op does."""
         kind = purity.class_of(operand)
-        if kind in purity.PLAIN_TENSORS:
+        if kind in PLAIN_TENSORS:
             return not self.writes(operand)
         if kind is tuple or kind is list:
             return all(self.permits(each) for each in operand)

@@ -1,0 +1,41 @@
+"""Draws the chart of a benchmark: python benchmarks/chart.py RESULTS.json CHART.svg"""
+
+import json
+import sys
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+CONTENDERS = {"auto": ("hybridops", "#0b6bcb"), "compile": ("torch.compile", "#e8a33d")}
+
+
+def draw(report: dict) -> Figure:
+    names = list(dict.fromkeys(row["workload"] for row in report["rows"]))
+    passes = list(dict.fromkeys(row["pass"] for row in report["rows"]))
+    figure = Figure(figsize=(10, 1.2 + 0.3 * len(names)), layout="constrained")
+    panels = figure.subplots(1, len(passes), sharex=True, sharey=True, squeeze=False)[0]
+    for panel, title in zip(panels, passes, strict=True):
+        rows = [row for row in report["rows"] if row["pass"] == title]
+        for number, (contender, (label, colour)) in enumerate(CONTENDERS.items()):
+            places = [names.index(row["workload"]) + 0.4 * number - 0.2 for row in rows]
+            gains = [row["device_us"]["eager"] / row["device_us"][contender] for row in rows]
+            bars = panel.barh(places, gains, 0.4, label=label, color=colour)
+            panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=title, xlabel="times faster than eager PyTorch", xmargin=0.08)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(names)), names)
+    panels[0].set_ylim(len(names) - 0.4, -0.6)
+    panels[0].legend(loc="upper right", frameon=False)
+    figure.suptitle(f"Device time on {report['gpu']}, torch {report['torch']}")
+    return figure
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    style = {"svg.fonttype": "none", "svg.hashsalt": "hybridops", "text.parse_math": False}
+    with matplotlib.rc_context(style):
+        figure = draw(json.loads(Path(sys.argv[1]).read_bytes()))
+        figure.savefig(sys.argv[2], metadata={"Date": None})

@@ -1,0 +1,323 @@
+// Replays what an eager call did the last time that it had the same signature: its allocations, its
+// launches and its autograd nodes. No op is known here: the recorder in Python writes the tapes.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <variant>
+
+#include "held.h"
+#include "runner.h"
+#include "signature.h"
+
+namespace py = pybind11;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+namespace hybridops {
+
+// A tape's tensors lie in numbered slots, its arguments first. -1 stands for no tensor.
+using Slots = std::vector<int>;
+using Sizes = std::vector<int64_t>;
+class Tape;
+
+template <class List>
+py::tuple wrap(const List& tensors) {
+  py::tuple wrapped(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) wrapped[i] = py::cast(tensors[i]);
+  return wrapped;
+}
+
+variable_list unwrap(py::handle result) {
+  if (THPVariable_Check(result.ptr())) return {THPVariable_Unpack(result.ptr())};
+  variable_list tensors;
+  for (const py::handle each : result) {
+    tensors.push_back(each.is_none() ? at::Tensor() : each.cast<at::Tensor>());
+  }
+  return tensors;
+}
+
+variable_list gather(const Tensors& tensors, const Slots& slots) {
+  variable_list found;
+  found.reserve(slots.size());
+  for (const int slot : slots) found.push_back(slot < 0 ? at::Tensor() : tensors[slot]);
+  return found;
+}
+
+void scatter(variable_list values, Tensors& tensors, const Slots& slots) {
+  for (size_t i = 0; i < slots.size(); ++i) tensors[slots[i]] = std::move(values.at(i));
+}
+
+// Tapes by signature.
+class Table {
+ public:
+  std::shared_ptr<const Tape> find(std::string_view signature) {
+    std::lock_guard lock(mutex_);
+    const auto [first, last] = tapes_.equal_range(hash(signature));
+    for (auto each = first; each != last; ++each) {
+      if (each->second.first == signature) return each->second.second;
+    }
+    return nullptr;
+  }
+
+  void add(const std::string& signature, std::shared_ptr<Tape> tape) {
+    std::lock_guard lock(mutex_);
+    tapes_.emplace(hash(signature), std::pair(signature, std::move(tape)));
+  }
+
+  void clear() {
+    decltype(tapes_) old;  // freeing a tape takes the GIL, so the lock must be gone by then
+    std::lock_guard lock(mutex_);
+    old.swap(tapes_);
+  }
+
+ private:
+  static size_t hash(std::string_view text) { return std::hash<std::string_view>()(text); }
+
+  std::unordered_multimap<size_t, std::pair<std::string, std::shared_ptr<const Tape>>> tapes_;
+  std::mutex mutex_;
+};
+
+struct Allocate {
+  int slot;
+  Sizes sizes, strides;
+  at::ScalarType dtype;
+};
+
+// The offset is in elements, from the start of `base`.
+struct View {
+  int slot, base;
+  Sizes sizes, strides;
+  int64_t offset;
+  bool grad_mode;
+};
+
+// An operand is a slot and an offset in bytes.
+struct Launch {
+  std::shared_ptr<Runner> runner;
+  std::vector<std::pair<int, int64_t>> operands;
+  std::vector<float> scalars;
+  size_t workspace_bytes;
+};
+
+// Anything else, such as one of torch's ops.
+struct Call {
+  std::shared_ptr<PyObject> function;
+  Slots inputs, outputs;
+  bool grad_mode;
+};
+
+// A node's backward has tapes too. Where none fits, `backward(signature, tensors)` is asked: the
+// saved ones, then the gradients.
+struct Derivative {
+  std::shared_ptr<Table> table;
+  std::shared_ptr<PyObject> backward;
+};
+
+// Puts an autograd node behind outputs that earlier steps have made. Compiled autograd lets a node
+// keep only numbers and tensors, so it gets its Derivative's address, and a tensor that owns that.
+struct Attach {
+  Slots inputs, outputs, saved;
+  int64_t derivative;
+  at::Tensor owner;
+};
+
+struct Drop {
+  int slot;
+};
+
+struct Backward : torch::autograd::Function<Backward> {
+  struct Made {
+    const Attach& step;
+    const Tensors& tensors;
+  };
+
+  static variable_list forward(AutogradContext* context, at::TensorList, const Made& made) {
+    context->set_materialize_grads(false);
+    context->save_for_backward(gather(made.tensors, made.step.saved));
+    context->saved_data["derivative"] = made.step.derivative;
+    context->saved_data["owner"] = made.step.owner;
+    return gather(made.tensors, made.step.outputs);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients);
+};
+
+class Tape {
+ public:
+  using Step = std::variant<Allocate, View, Launch, Call, Attach, Drop>;
+
+  // `single` says that the result is a tensor, and no tuple.
+  Tape(size_t slots, Slots results, bool single, int device)
+      : single(single),
+        slots_(slots),
+        results_(std::move(results)),
+        device_(device < 0 ? at::kCPU : at::kCUDA, device) {}
+
+  const bool single;
+  std::vector<Step> steps;
+
+  // The caller does not hold the GIL, because a launch blocks while the stream's queue is full.
+  variable_list replay(Tensors& tensors) const {
+    c10::OptionalDeviceGuard guard;
+    if (device_.is_cuda()) guard.reset_device(device_);
+    // The recorder saw each op after autocast had done its work.
+    c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    tensors.resize(slots_);
+    for (const Step& step : steps) {
+      std::visit([&](const auto& each) { take(each, tensors); }, step);
+    }
+    return gather(tensors, results_);
+  }
+
+ private:
+  c10::Allocator* allocator() const {
+    return device_.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
+                             : c10::GetAllocator(at::kCPU);
+  }
+
+  void take(const Allocate& step, Tensors& tensors) const {
+    const c10::DispatchKeySet key(device_.is_cuda() ? c10::DispatchKey::CUDA
+                                                    : c10::DispatchKey::CPU);
+    tensors[step.slot] =
+        at::detail::empty_strided_generic(step.sizes, step.strides, allocator(), key, step.dtype);
+  }
+
+  void take(const View& step, Tensors& tensors) const {
+    const c10::AutoGradMode mode(step.grad_mode);
+    const at::Tensor& base = tensors[step.base];
+    tensors[step.slot] =
+        base.as_strided(step.sizes, step.strides, base.storage_offset() + step.offset);
+  }
+
+  void take(const Launch& step, Tensors& tensors) const {
+    c10::SmallVector<uint64_t, 24> addresses;
+    for (const auto& [slot, offset] : step.operands) {
+      addresses.push_back(slot < 0 ? 0 : uint64_t(tensors[slot].data_ptr()) + offset);
+    }
+    const auto workspace =
+        step.workspace_bytes ? allocator()->allocate(step.workspace_bytes) : c10::DataPtr();
+    void* stream = nullptr;
+    if (device_.is_cuda()) {
+      stream = c10::impl::getDeviceGuardImpl(at::kCUDA)->getStream(device_).native_handle();
+    }
+    step.runner->run(addresses.data(), addresses.size(), step.scalars, uint64_t(workspace.get()),
+                     uint64_t(stream));
+  }
+
+  void take(const Call& step, Tensors& tensors) const {
+    const c10::AutoGradMode mode(step.grad_mode);
+    py::gil_scoped_acquire gil;
+    const py::object result = py::handle(step.function.get())(*wrap(gather(tensors, step.inputs)));
+    if (!step.outputs.empty()) scatter(unwrap(result), tensors, step.outputs);
+  }
+
+  void take(const Attach& step, Tensors& tensors) const {
+    const variable_list inputs = gather(tensors, step.inputs);
+    scatter(Backward::apply(at::TensorList(inputs), Backward::Made{step, tensors}), tensors,
+            step.outputs);
+  }
+
+  void take(const Drop& step, Tensors& tensors) const { tensors[step.slot].reset(); }
+
+  size_t slots_;
+  Slots results_;
+  c10::Device device_;
+};
+
+variable_list Backward::backward(AutogradContext* context, const variable_list& gradients) {
+  const auto derivative = reinterpret_cast<Derivative*>(context->saved_data["derivative"].toInt());
+  variable_list tensors = context->get_saved_variables(), found;
+  tensors.insert(tensors.end(), gradients.begin(), gradients.end());
+  Signature signature;
+  bool is_signed = !c10::GradMode::is_enabled() && signature.add_modes();
+  for (const at::Tensor& each : tensors) is_signed = is_signed && signature.add(each);
+  if (const auto tape = is_signed ? derivative->table->find(signature.text()) : nullptr) {
+    found = tape->replay(signature.tensors);
+  } else {
+    py::gil_scoped_acquire gil;
+    const py::object text = is_signed ? py::object(py::bytes(signature.text())) : py::none();
+    found = unwrap(py::handle(derivative->backward.get())(text, wrap(tensors)));
+  }
+  found.emplace_back();  // for `Made`
+  return found;
+}
+
+bool sign(Signature& signature, const py::args& parts) {
+  if (!signature.add_modes()) return false;
+  signature.add_settings();
+  for (const py::handle part : parts) {
+    if (!signature.add(part.ptr())) return false;
+  }
+  return true;
+}
+
+// The result of the call that these parts describe, or None if there is no tape for it.
+py::object replay(Table& table, const py::args& parts) {
+  HANDLE_TH_ERRORS
+  Signature signature;
+  const auto tape = sign(signature, parts) ? table.find(signature.text()) : nullptr;
+  if (!tape) return py::none();
+  variable_list results;
+  {
+    py::gil_scoped_release released;
+    results = tape->replay(signature.tensors);
+  }
+  return tape->single ? py::cast(results[0]) : py::object(wrap(results));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// The signature or None, and the call's tensors.
+py::tuple describe(const py::args& parts) {
+  Signature signature;
+  if (!sign(signature, parts)) return py::make_tuple(py::none(), py::tuple());
+  return py::make_tuple(py::bytes(signature.text()), wrap(signature.tensors));
+}
+
+void bind_replay(py::module_& module) {
+  module.def("describe", &describe);
+  py::class_<Table, std::shared_ptr<Table>>(module, "Table", py::module_local())
+      .def(py::init<>())
+      .def("add", &Table::add)
+      .def("clear", &Table::clear)
+      .def("replay", &replay);
+  py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape", py::module_local())
+      .def(py::init<size_t, Slots, bool, int>())
+      .def("allocate",
+           [](Tape& tape, int slot, Sizes sizes, Sizes strides, py::handle dtype) {
+             TORCH_CHECK_TYPE(THPDtype_Check(dtype.ptr()), "a dtype is needed");
+             const auto type = reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
+             tape.steps.emplace_back(Allocate{slot, sizes, strides, type});
+           })
+      .def("view",
+           [](Tape& tape, int slot, int base, Sizes sizes, Sizes strides, int64_t offset,
+              bool grad_mode) {
+             tape.steps.emplace_back(View{slot, base, sizes, strides, offset, grad_mode});
+           })
+      .def("launch",
+           [](Tape& tape, std::shared_ptr<Runner> runner,
+              std::vector<std::pair<int, int64_t>> operands, std::vector<float> scalars,
+              size_t bytes) { tape.steps.emplace_back(Launch{runner, operands, scalars, bytes}); })
+      .def("call",
+           [](Tape& tape, py::object function, Slots inputs, Slots outputs, bool grad_mode) {
+             tape.steps.emplace_back(Call{hold(function), inputs, outputs, grad_mode});
+           })
+      .def("attach",
+           [](Tape& tape, Slots inputs, Slots outputs, Slots saved, std::shared_ptr<Table> table,
+              py::object backward) {
+             const auto derivative =
+                 std::make_shared<Derivative>(Derivative{table, hold(backward)});
+             const at::Tensor owner = at::from_blob(
+                 derivative.get(), {1}, [derivative](void*) {}, at::TensorOptions(at::kByte));
+             tape.steps.emplace_back(
+                 Attach{inputs, outputs, saved, int64_t(derivative.get()), owner});
+           })
+      .def("drop", [](Tape& tape, int slot) { tape.steps.emplace_back(Drop{slot}); });
+}
+
+}  // namespace hybridops

@@ -1,0 +1,16 @@
+"""The CUDA backend's configurations and plans for merging the moments of ranks."""
+
+import torch
+
+from hybridops._base.plan import Device, Plan, assemble
+from hybridops._ops.merge.problem import MergeConfig, MergeProblem, step
+
+
+def configs(problem: MergeProblem, device: Device) -> list[MergeConfig]:
+    return [MergeConfig()]
+
+
+def plan(problem: MergeProblem, config: MergeConfig, device: Device) -> Plan:
+    made = step(problem, config)
+    typed = made._replace(constants={"Running": problem.dtype or torch.float32})
+    return assemble("cuda", problem, [typed], {})

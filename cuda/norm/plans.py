@@ -1,0 +1,78 @@
+"""The CUDA backend's configurations and plans for BatchNorm and GroupNorm."""
+
+from collections.abc import Iterator
+
+import torch
+
+from hybridops._base.plan import Device, Plan, Step, assemble
+from hybridops._ops.norm import schedule
+from hybridops._ops.norm.problem import NormProblem, view_of
+from hybridops._ops.norm.schedule import NormConfig
+from hybridops.cuda.norm import fused
+
+# Of the fused configurations, in the order of their estimates: how many a first call tries, and how
+# many the thorough level does.
+_LIKELY, _POSSIBLE = 8, 13
+
+
+def _is_ragged(problem: NormProblem) -> bool:
+    """Short planes would be mostly edge, and vectors of 8 bytes do well enough."""
+    view = view_of(problem)
+    long = problem.spatial * problem.dtype.itemsize >= 512
+    return view.planar and view.vector_bytes <= 4 and long
+
+
+def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+    split = schedule.split(problem, device, ragged=_is_ragged(problem))
+    if problem.frozen:
+        return [split] * split.ragged + schedule.frozen_configs(problem, device)
+    found = [*fused.configs(problem, device, split.ragged)[:_LIKELY], split]
+    return sorted(found, key=lambda each: fused.estimate(problem, each, device))
+
+
+def _splits(problem: NormProblem, device: Device, *shapes: tuple[int, int]) -> list[NormConfig]:
+    return [schedule.split(problem, device, *each, _is_ragged(problem)) for each in shapes]
+
+
+def split_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+    return list(dict.fromkeys(_splits(problem, device, (512, 1), (512, 2), (256, 1))))
+
+
+def extra_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+    ragged = _is_ragged(problem)
+    found = _splits(problem, device, (512, 2), (512, 4), (256, 1))
+    if not problem.frozen:
+        found += fused.configs(problem, device, ragged)[_LIKELY:_POSSIBLE]
+        found += fused.configs(problem, device, ragged, depth=2)[:8]
+        # A block that waits for no other may as well ask for all of its data at once.
+        deep = fused.configs(problem, device, ragged, depth=4)[:_POSSIBLE]
+        found += [each for each in deep if each.team == 1 and not each.held]
+    best = configs(problem, device)[:3]
+    return found + [each._replace(streaming=not each.streaming) for each in best]
+
+
+def typed(step: Step, problem: NormProblem) -> Step:
+    types = {
+        "Element": problem.dtype,
+        "Weight": problem.weight or torch.float32,
+        "Bias": problem.bias or torch.float32,
+        "Running": problem.running or torch.float32,
+    }
+    return step._replace(constants=types | step.constants)
+
+
+def steps(problem: NormProblem, config: NormConfig) -> Iterator[Step]:
+    for step in schedule.steps(problem, config):
+        if step.constants.get("stage") == "fused":
+            step = fused.completed(step, problem, config)
+        elif "stage" in step.constants:
+            step = step._replace(constants=step.constants | {"cyclic": False})
+        yield typed(step, problem)
+
+
+def plan(problem: NormProblem, config: NormConfig, device: Device) -> Plan:
+    workspaces = schedule.workspaces(problem, config)
+    # A team shares its partials by other means; only GroupNorm's parameter gradients need these.
+    if config.teams and not (problem.groups and problem.direction == "backward"):
+        del workspaces["partials"]
+    return assemble("cuda", problem, steps(problem, config), workspaces)

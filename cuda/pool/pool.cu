@@ -1,0 +1,504 @@
+// BatchNorm with max pooling: each window's winner, and the way back from it.
+//
+// A thread stays with one column (a channel if the layout is planar, a vector of channels if not)
+// and steps through cells, of which each block has one part. Cells tile the input without overlap,
+// so that every value is counted, or written, once. The input crosses memory once in either kernel;
+// overlapping windows share their loads in L1.
+#include "common/activation.cuh"
+#include "common/sweep.cuh"
+
+template <class Config>
+struct PoolArguments {
+  using Index = typename Config::Index;
+  using Element = typename Config::Element;
+
+  Index channels, height, width, pooled_height, pooled_width;
+  Index cell_rows, cell_columns;  // of one sample
+  Index cells;                    // of all samples
+  Index part, team;
+  float eps;
+  const Element *x, *direct;
+  Element *winners, *y, *grad_x;
+  typename Config::Tap* taps;
+  const float *weight, *bias, *shift, *grad_weight, *grad_bias;
+  const typename Config::Running *running_mean, *running_var;
+  float2 *statistics, *partials;
+  float* counts;  // [member]
+};
+
+// What both kernels share: where a thread is, and how it finds its way in the two tensors.
+template <class Config>
+struct Place {
+  using Index = typename Config::Index;
+  using Element = typename Config::Element;
+  using Shape = Tile<Config>;
+  using Data = Vector<Element, Config::vector>;
+
+  struct alignas(at_most(16, Config::vector * sizeof(typename Config::Tap))) Taps {
+    typename Config::Tap of[Config::vector];
+  };
+  struct Cell {
+    Index sample;
+    int row, column;
+  };
+
+  const PoolArguments<Config>& arguments;
+  Index member, first_channel, channel, first_cell, end_cell;
+  int width;
+
+  __device__ explicit Place(const PoolArguments<Config>& arguments) : arguments(arguments) {
+    const Index slabs = gridDim.x / arguments.team;
+    member = blockIdx.x / slabs;
+    first_channel = blockIdx.x % slabs * Shape::width;
+    width = min(Index(Shape::width), arguments.channels - first_channel);
+    const bool idle = Shape::column() * Config::vector >= width || Shape::lane() >= Config::lanes;
+    channel = first_channel + (idle ? 0 : Shape::column() * Config::vector);
+    first_cell = member * arguments.part + Shape::lane();
+    end_cell = idle ? 0 : min(arguments.cells, (member + 1) * arguments.part);
+  }
+
+  __device__ Cell cell(Index number) const {
+    const Index row = number / arguments.cell_columns;
+    return {row / arguments.cell_rows, int(row % arguments.cell_rows),
+            int(number % arguments.cell_columns)};
+  }
+
+  // In vectors. A row or a column of -1 wraps round, and comes right again when one is added.
+  __device__ Index offset(Index sample, int row, int column, Index height, Index width) const {
+    if constexpr (Config::planar) {
+      return ((sample * arguments.channels + channel) * height + row) * width + column;
+    } else {
+      const Index pixel = (sample * height + row) * width + column;
+      return pixel * (arguments.channels / Config::vector) + channel / Config::vector;
+    }
+  }
+  __device__ Index input(Index sample, int row, int column) const {
+    return offset(sample, row, column, arguments.height, arguments.width);
+  }
+  __device__ Index pooled(Index sample, int row, int column) const {
+    return offset(sample, row, column, arguments.pooled_height, arguments.pooled_width);
+  }
+  __device__ bool in_input(int row, int column) const {
+    return unsigned(row) < arguments.height && unsigned(column) < arguments.width;
+  }
+  __device__ bool in_pooled(int row, int column) const {
+    return unsigned(row) < arguments.pooled_height && unsigned(column) < arguments.pooled_width;
+  }
+
+  // In a planar layout of even width, a cell's two neighbouring values travel together.
+  __device__ void load_pair(Index offset, Data& left, Data& right) const {
+    if constexpr (Config::paired) {
+      const auto pair = Vector<Element, 2>::template load<false>(arguments.x, offset / 2);
+      left = reinterpret_cast<const Data*>(&pair)[0];
+      right = reinterpret_cast<const Data*>(&pair)[1];
+    }
+  }
+};
+
+namespace kernels {
+
+// A cell is one stride in each direction, and its window starts `padding` before it.
+//
+// Where the activation never falls, the winner is the window's largest input, or its smallest if
+// the weight is negative, whatever the statistics turn out to be. So one launch `measures` and
+// `selects`. Otherwise a first launch measures, and a second compares the activated values.
+template <class Config>
+class pool_forward : Place<Config> {
+  using Base = Place<Config>;
+  using Base::arguments;
+  using typename Base::Cell;
+  using typename Base::Data;
+  using typename Base::Index;
+  using typename Base::Taps;
+  static constexpr int vector = Config::vector;
+  // The window and the cell together, counted from the window's corner.
+  static constexpr int rows = at_least(Config::window_y, Config::padding_y + Config::stride_y);
+  static constexpr int columns = at_least(Config::window_x, Config::padding_x + Config::stride_x);
+
+  float sign[vector], mean[vector], scale[vector], bias[vector];
+  Accumulator<vector> moments;
+
+  struct Contest {
+    float best[vector], winner[vector];
+    int tap[vector];
+  };
+
+  __device__ static int top(Cell cell) { return cell.row * Config::stride_y - Config::padding_y; }
+  __device__ static int left(Cell cell) {
+    return cell.column * Config::stride_x - Config::padding_x;
+  }
+  __device__ static int nearest(int place, bool may_be_negative, int length) {
+    return min(may_be_negative ? max(place, 0) : place, length - 1);
+  }
+  __device__ static constexpr bool in_pair(int column) {
+    return Config::paired && (column == Config::padding_x || column == Config::padding_x + 1);
+  }
+
+  __device__ float activated(float x, int own) const {
+    return activate<Config::activation>((x - mean[own]) * scale[own] + bias[own]);
+  }
+
+  __device__ void prepare() {
+#pragma unroll
+    for (int own = 0; own < vector; ++own) {
+      const Index channel = this->channel + own;
+      const float weight = arguments.weight[channel];
+      sign[own] = (weight > 0.f) - (weight < 0.f);
+      if constexpr (!Config::measures) {
+        float2 known;
+        if constexpr (Config::frozen) {
+          const float shift = arguments.shift ? arguments.shift[channel] : 0.f;
+          known = {widen(arguments.running_mean[channel]) - shift,
+                   rsqrtf(widen(arguments.running_var[channel]) + arguments.eps)};
+          if (this->first_cell == 0 && this->end_cell) arguments.statistics[channel] = known;
+        } else {
+          known = arguments.statistics[channel];
+        }
+        mean[own] = known.x;
+        scale[own] = weight * known.y;
+        bias[own] = arguments.bias[channel];
+      }
+    }
+  }
+
+  __device__ void measure(Data data, int row, int column) {
+    const int y = row - Config::padding_y, x = column - Config::padding_x;
+    if (Config::measures && y >= 0 && y < Config::stride_y && x >= 0 && x < Config::stride_x) {
+#pragma unroll
+      for (int own = 0; own < vector; ++own) {
+        if (y == 0 && x == 0) moments.seed(own, data[own]);
+        moments.add(own, data[own]);
+      }
+      moments.count += 1.f;
+    }
+  }
+
+  __device__ void enter(Data data, int tap, bool first, Contest& contest) const {
+    if constexpr (!Config::selects) return;
+#pragma unroll
+    for (int own = 0; own < vector; ++own) {
+      const float key = Config::monotonic ? data[own] * sign[own] : activated(data[own], own);
+      // As in PyTorch: the first of equals, and the last NaN.
+      if (first || key > contest.best[own] || key != key) {
+        contest.best[own] = key;
+        contest.winner[own] = data[own];
+        contest.tap[own] = tap;
+      }
+    }
+  }
+
+  // The same with half the instructions. False if a NaN, or a weight of zero, needs `enter`.
+  template <int size>
+  __device__ bool take_maximum(const Data (&window)[size], const int (&taps)[size],
+                               Contest& contest) const {
+    bool settled = true;
+#pragma unroll
+    for (int own = 0; own < vector; ++own) {
+      float best = window[0][own] * sign[own];
+#pragma unroll
+      for (int place = 1; place < size; ++place) {
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(best) : "f"(window[place][own] * sign[own]));
+      }
+      contest.winner[own] = best * sign[own];
+      contest.tap[own] = taps[size - 1];
+#pragma unroll
+      for (int place = size - 2; place >= 0; --place) {
+        if (window[place][own] == contest.winner[own]) contest.tap[own] = taps[place];
+      }
+      settled &= best == best && sign[own] != 0.f;
+    }
+    return settled;
+  }
+
+  __device__ void conclude(Cell cell, const Contest& contest) {
+    if constexpr (Config::measures) moments.settle();
+    if (!Config::selects || !this->in_pooled(cell.row, cell.column)) return;
+    const Index offset = this->pooled(cell.sample, cell.row, cell.column);
+    float y[vector];
+    Taps taps;
+#pragma unroll
+    for (int own = 0; own < vector; ++own) {
+      y[own] = Config::monotonic ? activated(contest.winner[own], own) : contest.best[own];
+      taps.of[own] = contest.tap[own];
+    }
+    if (arguments.y) Data::pack(y).template store<false>(arguments.y, offset);
+    if (arguments.winners)
+      Data::pack(contest.winner).template store<false>(arguments.winners, offset);
+    if (arguments.taps) reinterpret_cast<Taps*>(arguments.taps)[offset] = taps;
+  }
+
+  // Calls visit(row, column, y, x) for each place of the window or the cell. A place outside the
+  // input moves to the nearest inside, (y, x). That repeats a value, which changes no winner and
+  // spares the branches.
+  template <class Visit>
+  __device__ void each_place(Cell cell, Visit visit) const {
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      const int y = nearest(top(cell) + row, row < Config::padding_y, arguments.height);
+#pragma unroll
+      for (int column = 0; column < columns; ++column) {
+        const int x = left(cell) + column;
+        visit(row, column, y,
+              in_pair(column) ? x : nearest(x, column < Config::padding_x, arguments.width));
+      }
+    }
+  }
+
+  // The loads of several cells are in flight together.
+  template <int count>
+  __device__ void take_small_windows(Index first) {
+    Data data[count][rows][columns];
+    Cell cells[count];
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      cells[i] = this->cell(first + i * Config::lanes);
+      each_place(cells[i], [&](int row, int column, int y, int x) {
+        const Index offset = this->input(cells[i].sample, y, x);
+        if (!in_pair(column)) {
+          data[i][row][column] = Data::template load<false>(arguments.x, offset);
+        } else if (column == Config::padding_x) {
+          this->load_pair(offset, data[i][row][column], data[i][row][column + 1]);
+        }
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      constexpr int size = Config::window_y * Config::window_x;
+      Data window[size];
+      int taps[size];
+      each_place(cells[i], [&](int row, int column, int y, int x) {
+        const int down = y - top(cells[i]), across = x - left(cells[i]);
+        const Data value = data[i][row][column];
+        if (down == row && across == column) measure(value, row, column);
+        if (row >= Config::window_y || column >= Config::window_x) return;
+        window[row * Config::window_x + column] = value;
+        taps[row * Config::window_x + column] = down * Config::window_x + across;
+      });
+      Contest contest;
+      if constexpr (Config::monotonic) {
+        if (Config::selects && !take_maximum(window, taps, contest)) scan<false>(cells[i], contest);
+      } else {
+#pragma unroll
+        for (int place = 0; place < size; ++place)
+          enter(window[place], taps[place], place == 0, contest);
+      }
+      conclude(cells[i], contest);
+    }
+  }
+
+  // One place at a time, for any window.
+  template <bool measuring>
+  __device__ void scan(Cell cell, Contest& contest) {
+    const int first_row = max(-top(cell), 0), first_column = max(-left(cell), 0);
+    const int end_row = min(rows, int(arguments.height) - top(cell));
+    const int end_column = min(columns, int(arguments.width) - left(cell));
+#pragma unroll 1
+    for (int row = first_row; row < end_row; ++row) {
+#pragma unroll(measuring ? 4 : 1)
+      for (int column = first_column; column < end_column; ++column) {
+        const Index offset = this->input(cell.sample, top(cell) + row, left(cell) + column);
+        const Data data = Data::template load<false>(arguments.x, offset);
+        if constexpr (measuring) measure(data, row, column);
+        if (row >= Config::window_y || column >= Config::window_x) continue;
+        const bool first = row == first_row && column == first_column;
+        enter(data, row * Config::window_x + column, first, contest);
+      }
+    }
+  }
+
+  __device__ void take_part() {
+    prepare();
+    moments.clear();
+    Index cell = this->first_cell;
+    if constexpr (static_cast<long long>(rows) * columns <= 16) {
+      constexpr int reach = (Config::unroll - 1) * Config::lanes;
+#pragma unroll 1
+      for (; cell + reach < this->end_cell; cell += reach + Config::lanes) {
+        take_small_windows<Config::unroll>(cell);
+      }
+#pragma unroll 1
+      for (; reach && cell < this->end_cell; cell += Config::lanes) take_small_windows<1>(cell);
+    } else {
+      for (; cell < this->end_cell; cell += Config::lanes) {
+        Contest contest;
+        scan<true>(this->cell(cell), contest);
+        conclude(this->cell(cell), contest);
+      }
+    }
+    if constexpr (Config::measures) {
+      merge_block<Config>(
+          this->width, [&](int own) { return moments.of(own); },
+          [&](int slot, Moments total) {
+            const Index channel = this->first_channel + slot;
+            arguments.partials[channel * arguments.team + this->member] = total.pair();
+            if (channel == 0) arguments.counts[this->member] = total.count;
+          });
+    }
+  }
+
+ public:
+  using Arguments = PoolArguments<Config>;
+  using Base::Base;
+  __device__ static void run(const Arguments& arguments) { pool_forward(arguments).take_part(); }
+};
+
+// Each value gathers from the windows that chose it, so no two threads write one place.
+template <class Config>
+class pool_backward : Place<Config> {
+  using Base = Place<Config>;
+  using Base::arguments;
+  using typename Base::Cell;
+  using typename Base::Data;
+  using typename Base::Index;
+  using typename Base::Taps;
+  static constexpr int vector = Config::vector;
+
+  // One direction. A cell is a stride long if that is 1 or 2, and a single value if not.
+  template <int window, int stride, int padding>
+  struct Axis {
+    static constexpr int cell = stride <= 2 ? stride : 1;
+    static constexpr int ahead = (cell - 1 + padding) / stride;
+    // How many windows may reach into a cell, and the last of them.
+    static constexpr int windows =
+        cell == stride ? ahead + 1 + (window - 1 - padding) / stride : (window - 1) / stride + 1;
+    __device__ static int last(int index) {
+      return cell == stride ? index + ahead : (index + padding) / stride;
+    }
+    // Where a cell's value lies in the window `back` before the last; it may be outside.
+    __device__ static unsigned tap(int index, int inner, int back) {
+      return index * cell + inner + padding - (last(index) - back) * stride;
+    }
+  };
+  using Y = Axis<Config::window_y, Config::stride_y, Config::padding_y>;
+  using X = Axis<Config::window_x, Config::stride_x, Config::padding_x>;
+  static constexpr bool small = Y::windows * X::windows <= 9;
+  static constexpr int unrolled = small ? 9 : 1;
+
+  struct Item {
+    Cell cell;
+    Data x[Y::cell][X::cell];
+    Data direct[small ? Y::windows : 1][small ? X::windows : 1];
+    Taps taps[small ? Y::windows : 1][small ? X::windows : 1];
+  };
+
+  float mean[vector], level[vector], tilt[vector];
+
+  __device__ void prepare() {
+    const Index samples = arguments.cells / (arguments.cell_rows * arguments.cell_columns);
+    const float share = 1.f / (samples * arguments.height * arguments.width);
+#pragma unroll
+    for (int own = 0; own < vector; ++own) {
+      const Index channel = this->channel + own;
+      const float2 known = arguments.statistics[channel];
+      const float factor = arguments.weight[channel] * known.y * share;
+      mean[own] = known.x;
+      level[own] = arguments.grad_bias[channel] * factor;
+      tilt[own] = arguments.grad_weight[channel] * factor * known.y;
+    }
+  }
+
+  // Calls visit(row, column, offset) for the cell's values; only for the left one of a pair.
+  template <class Visit>
+  __device__ void each_value(Cell cell, Visit visit) const {
+#pragma unroll
+    for (int y = 0; y < Y::cell; ++y) {
+#pragma unroll
+      for (int x = 0; x < (Config::paired ? 1 : X::cell); ++x) {
+        const int row = cell.row * Y::cell + y, column = cell.column * X::cell + x;
+        if (this->in_input(row, column)) visit(y, x, this->input(cell.sample, row, column));
+      }
+    }
+  }
+
+  template <class Visit>
+  __device__ void each_window(Cell cell, Visit visit) const {
+#pragma unroll unrolled
+    for (int up = 0; up < Y::windows; ++up) {
+#pragma unroll unrolled
+      for (int back = 0; back < X::windows; ++back) {
+        const int row = Y::last(cell.row) - up, column = X::last(cell.column) - back;
+        if (this->in_pooled(row, column)) visit(up, back, this->pooled(cell.sample, row, column));
+      }
+    }
+  }
+
+  __device__ void load_window(Index offset, Data& direct, Taps& taps) const {
+    direct = Data::template load<false>(arguments.direct, offset);
+    taps = reinterpret_cast<const Taps*>(arguments.taps)[offset];
+  }
+
+  __device__ void load(Item& item) const {
+    if constexpr (!Config::frozen) {
+      each_value(item.cell, [&](int y, int x, Index offset) {
+        if constexpr (Config::paired) {
+          this->load_pair(offset, item.x[y][0], item.x[y][1]);
+        } else {
+          item.x[y][x] = Data::template load<false>(arguments.x, offset);
+        }
+      });
+    }
+    if constexpr (small) {
+      each_window(item.cell, [&](int up, int back, Index offset) {
+        load_window(offset, item.direct[up][back], item.taps[up][back]);
+      });
+    }
+  }
+
+  __device__ void write(Item& item) const {
+    float sums[Y::cell][X::cell][vector] = {};
+    each_window(item.cell, [&](int up, int back, Index offset) {
+      Data& direct = item.direct[small ? up : 0][small ? back : 0];
+      Taps& taps = item.taps[small ? up : 0][small ? back : 0];
+      if constexpr (!small) load_window(offset, direct, taps);
+#pragma unroll
+      for (int place = 0; place < Y::cell * X::cell; ++place) {
+        const int y = place / X::cell, x = place % X::cell;
+        const unsigned row = Y::tap(item.cell.row, y, up),
+                       column = X::tap(item.cell.column, x, back);
+        if (row >= Config::window_y || column >= Config::window_x) continue;
+#pragma unroll
+        for (int own = 0; own < vector; ++own) {
+          if (taps.of[own] == row * Config::window_x + column) sums[y][x][own] += direct[own];
+        }
+      }
+    });
+    each_value(item.cell, [&](int y, int x, Index offset) {
+      constexpr int size = Config::paired ? 2 : vector;
+      float gradient[size];
+#pragma unroll
+      for (int i = 0; i < size; ++i) {
+        const int own = Config::paired ? 0 : i, column = Config::paired ? i : x;
+        gradient[i] = sums[y][column][own];
+        if constexpr (!Config::frozen) {
+          gradient[i] -= level[own] + (item.x[y][column][own] - mean[own]) * tilt[own];
+        }
+      }
+      Vector<typename Config::Element, size>::pack(gradient).template store<false>(
+          arguments.grad_x, Config::paired ? offset / 2 : offset);
+    });
+  }
+
+  __device__ void take_part() {
+    if constexpr (!Config::frozen) prepare();
+    for (Index first = this->first_cell; first < this->end_cell;
+         first += Config::lanes * Config::unroll) {
+      Item items[Config::unroll];
+#pragma unroll
+      for (int i = 0; i < Config::unroll; ++i) {
+        items[i].cell = this->cell(first + i * Config::lanes);
+        if (first + i * Config::lanes < this->end_cell) load(items[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < Config::unroll; ++i) {
+        if (first + i * Config::lanes < this->end_cell) write(items[i]);
+      }
+    }
+  }
+
+ public:
+  using Arguments = PoolArguments<Config>;
+  using Base::Base;
+  __device__ static void run(const Arguments& arguments) { pool_backward(arguments).take_part(); }
+};
+
+}  // namespace kernels

@@ -1,0 +1,1 @@
+"""Settings, logging, tensors, activations, problems and plans. It imports nothing else of ours."""

@@ -1,0 +1,33 @@
+"""What a family of ops declares about itself. hybridops/_ops/registry.py lists the families."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hybridops._base.workload import Builder, Option, Workload
+
+
+@dataclass(frozen=True)
+class Family:
+    """Its `name` is that of its folder under hybridops/_ops, cuda and triton_kernels."""
+
+    name: str
+    # The class of its problems.
+    problem: Any
+    # `expected(problem, inputs, **scalars)` gives the outputs that a trial checks, in the order of
+    # memory. It may first change the inputs, so that no rounding can flip a result.
+    expected: Callable[..., dict[str, Any]] | None = None
+    # The least that a trial allows, relative to a value. Dtypes may ask for more.
+    tolerance: float = 0.0
+    # Its public ops by name, and those of their options that no other family has.
+    ops: Mapping[str, Builder] = field(default_factory=dict)
+    options: Mapping[str, Option] = field(default_factory=dict)
+    # For the benchmark and the shipped tables.
+    workloads: Sequence[Workload] = ()
+    # Small calls of its ops, as lines of a workload file. The contract suite runs over these.
+    samples: Sequence[str] = ()
+    # Whether a library does the work, whose time is set by arithmetic and not by memory.
+    is_library: bool = False
+
+
+FAMILIES: dict[str, Family] = {}

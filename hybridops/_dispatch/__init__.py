@@ -1,0 +1,1 @@
+"""From a problem to a plan, and from an op to autograd."""

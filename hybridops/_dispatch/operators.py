@@ -1,0 +1,245 @@
+"""Joins an op's two directions to autograd and to `torch.library`, once for all ops.
+
+Eager calls take a `Node`, because a registered op costs too much host time.
+Whatever traces gets the registered op, whose fake kernel is the real one without its launches.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from hybridops._dispatch import flops
+from hybridops._runtime import recording, torch_private
+from hybridops._runtime.replay import Node
+
+Results = Sequence[Tensor | None]
+# A function, and the number of its results.
+Direction = tuple[Callable[..., Results], int]
+
+_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    str | None: "str?",
+    Sequence[int]: "int[]",
+    Sequence[bool]: "bool[]",
+    **{each: each.__name__ for each in (bool, int, float, str)},
+}
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def composes_backward() -> bool:
+    """Whether the backward that is running is itself differentiated, in either mode."""
+    return torch.is_grad_enabled() or torch_private.in_forward_mode()
+
+
+def _is_memory(tensor: Tensor) -> bool:
+    """Whether its values are what lies at its address. Those of a batched gradient, of a lazy
+    negation and of autograd's zeros are not.
+    """
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and torch_private.has_storage(tensor)
+        and not (torch_private.is_lazy_zero(tensor) or tensor.is_neg())
+    )
+
+
+def is_traced(*values: object) -> bool:
+    """Whether the call must be a registered op, and pass through torch's dispatcher: either that
+    is being watched, or it must first bring one of the tensors into memory.
+    """
+    return (
+        torch.compiler.is_compiling()
+        or torch_private.count_dispatch_modes() > (recording.thread.recorder is not None)
+        or torch_private.is_jit_tracing()
+        or not all(_is_memory(each) for each in values if isinstance(each, Tensor))
+    )
+
+
+def _filled(value: Any) -> Any:
+    """For autograd's zeros, the dispatcher would hand a kernel one element with strides of 0."""
+    is_eager = not torch.compiler.is_compiling() and isinstance(value, Tensor)
+    return value.clone() if is_eager and torch_private.is_lazy_zero(value) else value
+
+
+def _restore_absent(results: Sequence[Tensor]) -> Results:
+    """A schema has no absent results, so they travel as empty tensors. No real one is empty."""
+    return [None if each.numel() == 0 else each for each in results]
+
+
+def _arguments_of(function: Callable[..., Results]) -> str:
+    """Its parameters as a schema writes them. Those with a default are for eager calls alone."""
+    parameters = inspect.signature(function).parameters.values()
+    return ", ".join(f"{_TYPES[p.annotation]} {p.name}" for p in parameters if p.default is p.empty)
+
+
+class Registered:
+    """`function`, which gives so many `results`, as the op `hybridops::name`.
+
+    Exported programs hold the name and the schema. So once it is released, neither the names nor
+    the types of the function's parameters can change.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Results], results: int) -> None:
+        def kernel(*inputs: Any) -> Tensor | tuple[Tensor, ...]:
+            found = [inputs[0].new_empty(0) if each is None else each for each in function(*inputs)]
+            return found[0] if results == 1 else tuple(found)
+
+        schema = f"({_arguments_of(function)}) -> ({', '.join(['Tensor'] * results)})"
+        self.function = function
+        self.op = torch.library.custom_op(
+            f"hybridops::{name}", kernel, mutates_args=(), schema=schema
+        )
+        self.op.register_fake(kernel)
+
+    def __call__(self, *inputs: Any) -> Results:
+        if is_traced(*inputs):
+            if not torch.compiler.is_compiling():
+                flops.enter_formulas()
+                inputs = tuple(map(_filled, inputs))
+            found = self.op(*inputs)
+            return (found,) if isinstance(found, Tensor) else _restore_absent(found)
+        return self.function(*inputs)
+
+
+class Operator:
+    """The ops `hybridops::name` and `hybridops::name_backward`, joined by autograd.
+
+    `forward` returns so many `outputs`, and then what it saves. `save(ctx, inputs, results)` and
+    `gradients(ctx, *incoming)` are as in any autograd Function, but the gradients may stop after
+    the last tensor's. An output that was not used gets None. Only the last outputs may be absent.
+    `gradients` does its work through `self.backward`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        forward: Direction,
+        backward: Direction,
+        save: Callable[[Any, Sequence[Any], Results], None],
+        gradients: Callable[..., Results],
+        outputs: int = 1,
+    ) -> None:
+        def eager_forward(ctx: Any, *inputs: Any) -> Sequence[Tensor]:
+            results = self._run(*inputs)
+            save(ctx, inputs, results)
+            return tuple(each for each in results[:outputs] if each is not None)
+
+        def eager_backward(ctx: Any, *incoming: Tensor | None) -> Results:
+            return gradients(ctx, *incoming, *[None] * (outputs - len(incoming)))
+
+        def set_up_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            results = (output,) if isinstance(output, Tensor) else output
+            absent = (each for each in results[1:outputs] if each.numel() == 0)
+            ctx.mark_non_differentiable(*absent, *results[outputs:])
+            ctx.set_materialize_grads(False)
+            save(ctx, inputs, _restore_absent(results))
+
+        self._name, self.forward = name, Registered(name, *forward)
+        self.backward = Registered(f"{name}_backward", *backward)
+        self._node = Node(name.title().replace("_", ""), eager_forward, eager_backward)
+        self.forward.op.register_autograd(
+            lambda ctx, *incoming: self._node.backward(ctx, *incoming[:outputs]),
+            setup_context=set_up_context,
+        )
+
+    def count_flops(self, forward: Callable[..., int], backward: Callable[..., int]) -> None:
+        flops.FORMULAS[getattr(torch.ops.hybridops, self._name)] = forward
+        flops.FORMULAS[getattr(torch.ops.hybridops, f"{self._name}_backward")] = backward
+
+    def _run(self, *inputs: Any) -> Results:
+        return self.forward.function(*inputs)
+
+    def outputs(self, differentiable: bool, *inputs: Any) -> Sequence[Tensor]:
+        """What was saved may follow them."""
+        found: Any
+        if is_traced(*inputs):
+            found = self.forward(*inputs)
+        else:
+            found = self._node(*inputs) if differentiable else self._run(*inputs)
+        return cast("Sequence[Tensor]", found)
+
+    def __call__(self, differentiable: bool, *inputs: Any) -> Tensor:
+        return self.outputs(differentiable, *inputs)[0]
+
+
+class StatefulOperator(Operator):
+    """An op whose inputs are x, the running mean and variance (or None), and then its others.
+
+    Autograd is refused to a registered op that mutates. So unless `forward` is told `in_place`, it
+    returns the next mean and variance after y. `save` gets none of these three.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        forward: Direction,
+        backward: Direction,
+        save: Callable[[Any, Sequence[Any], Results], None],
+        gradients: Callable[[Any, Tensor], Results],
+    ) -> None:
+        def past_statistics(ctx: Any, grad_y: Tensor) -> Results:
+            grad_x, *others = gradients(ctx, grad_y)
+            return grad_x, None, None, *others
+
+        def save_the_rest(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
+            save(ctx, inputs, results[3:])
+
+        super().__init__(name, forward, backward, save_the_rest, past_statistics)
+
+    def _run(self, *inputs: Any) -> Results:
+        return self.forward.function(*inputs, in_place=True)
+
+    def __call__(self, differentiable: bool, *inputs: Any) -> Tensor:
+        mean, var = inputs[1:3]
+        in_place = mean is None or (mean.is_contiguous() and var.is_contiguous())
+        if in_place and not is_traced(*inputs):
+            return super().__call__(differentiable, *inputs)
+        y: Tensor
+        y, next_mean, next_var, *_ = self.forward.op(*inputs)
+        if next_mean.numel() != 0:
+            mean.copy_(next_mean)
+            var.copy_(next_var)
+        return y
+
+
+def next_statistics(
+    mean: Tensor | None, var: Tensor | None, frozen: bool, in_place: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Where a kernel writes the running statistics."""
+    if mean is None or var is None or frozen:
+        return None, None
+    return (mean, var) if in_place else (mean.new_empty(mean.shape), var.new_empty(var.shape))
+
+
+def differentiate(
+    compose: Callable[..., Tensor], inputs: Results, grad_output: Tensor
+) -> list[Tensor | None]:
+    """The gradients of `compose(*inputs)`, by PyTorch's ops, so that they have gradients too."""
+    deeper, grad_output = torch.is_grad_enabled(), _filled(grad_output)
+    with torch.enable_grad(), torch.autocast(grad_output.device.type, enabled=False):
+        # Fresh views keep apart inputs that are one tensor, or of which one was made from another.
+        views = [None if each is None else each.view_as(each) for each in inputs]
+        wanted = [each for each in views if each is not None and each.requires_grad]
+        if not wanted:
+            return [None] * len(views)
+        found = iter(torch.autograd.grad(compose(*views), wanted, grad_output, create_graph=deeper))
+    return [next(found) if each is not None and each.requires_grad else None for each in views]
+
+
+def empty_result(x: Tensor, *others: Tensor | None) -> Tensor:
+    """A copy of the empty x, through which the other tensors get gradients of zero."""
+    y = x.clone()
+    for other in others:
+        if other is not None:
+            y = y + other.sum().to(x.dtype)
+    return y

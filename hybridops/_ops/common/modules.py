@@ -1,0 +1,45 @@
+"""Tells whether a module's work may be done from its tensors, without calling it."""
+
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from torch.nn import Module
+
+from hybridops._base import log
+from hybridops._base.plan import BackendError
+from hybridops._runtime.torch_private import constant, convolution_of, has_global_hooks, is_observed
+
+
+def is_torchs(function: Any) -> bool:
+    """Whether it is torch's own code, and nothing that another library has put in its place."""
+    if type(function) is not FunctionType:
+        return type(function) is BuiltinFunctionType
+    home = function.__globals__.get("__name__", "")
+    return bool(home.startswith("torch.")) and "__wrapped__" not in function.__dict__
+
+
+@constant
+def has_torchs_forward(kind: Any) -> bool:
+    return is_torchs(kind.forward) and is_torchs(convolution_of(kind) or kind.forward)
+
+
+def is_plain(module: Module, kind: type[Module]) -> bool:
+    return type(module) is kind and not is_observed(module) and has_torchs_forward(kind)
+
+
+def decline(setting: str | None, cause: str) -> None:
+    """A block is about to call its submodules in turn. A forced backend raises instead."""
+    if setting == "auto":
+        log.once(f"a block calls its submodules in turn, as {cause}")
+    # A profiler sets global hooks for a while, and must work under every setting.
+    elif setting is not None and not has_global_hooks():
+        raise BackendError(f"the {setting} backend cannot run this call: {cause}")
+
+
+def can_fuse(setting: str | None, **parts: tuple[Module, type[Module]]) -> bool:
+    """Whether all are plain. If not, a forced backend raises."""
+    for name, part in parts.items():
+        if not is_plain(*part):
+            decline(setting, f"{name} has hooks, or was replaced, or its forward was")
+            return False
+    return True

@@ -1,0 +1,6 @@
+"""A transposed convolution, by the fastest of cuDNN's routes."""
+
+from hybridops._base.family import Family
+from hybridops._ops.convolution.problem import ConvolutionProblem
+
+FAMILY = Family("convolution", ConvolutionProblem, is_library=True)

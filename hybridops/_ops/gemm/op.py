@@ -1,0 +1,236 @@
+"""`linear` and `pointwise_conv1d`: their checks, their compositions, and their gradients.
+
+Both are one op, which projects the channels of an (N, C) or a contiguous (N, C, L) tensor.
+"""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybridops._base.activations import activate, check_activation
+from hybridops._base.tensors import (
+    autocast,
+    autocast_parameter,
+    check_input,
+    check_parameter,
+    conform_residual,
+    contiguous,
+    in_layout,
+    is_strided,
+)
+from hybridops._dispatch import dispatcher, operators
+from hybridops._dispatch.operators import Results
+from hybridops._ops.common import strides
+from hybridops._ops.gemm import products
+from hybridops._ops.gemm.products import allows_tf32
+from hybridops._ops.norm import op as norm
+from hybridops._runtime.replay import Node, replayed
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    convolution: bool,
+    setting: str,
+) -> Results:
+    """An activation is for (N, C) without a residual, and only ReLU has a gradient here."""
+    tf32 = allows_tf32(convolution)
+    if x.dim() == 2:
+        bias = None if bias is None else bias.to(x.dtype)
+        return (products.matmul(x, weight.mT, tf32, setting, residual, bias, activation),)
+    y = products.matmul(weight, x, tf32, setting, residual)
+    if bias is not None:
+        # An epilogue's bias would run along the positions.
+        norm.finish_product(y, bias, None, setting)
+    return (y,)
+
+
+def _weight_gradient(grad_y: Tensor, x: Tensor, tf32: bool, setting: str) -> Tensor:
+    if x.dim() == 2:
+        return products.matmul(grad_y.mT, x, tf32, setting)
+    outputs, (inputs, length) = grad_y.shape[1], x.shape[1:]
+    # One product for each sample, unless those would be larger than copies of the factors.
+    if outputs * inputs <= length * (outputs + inputs):
+        each = products.matmul(grad_y, x.mT, tf32, setting, dtype=torch.float32)
+        return each.sum(0).to(x.dtype)
+    return _weight_gradient(grad_y.mT.flatten(0, 1), x.mT.flatten(0, 1), tf32, setting)
+
+
+def _backward(
+    grad_y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rectified: Tensor | None,
+    wanted: Sequence[bool],
+    convolution: bool,
+    setting: str,
+    addend: Tensor | None = None,
+) -> Results:
+    """`rectified` is the output, if it passed a ReLU. `addend` is added to the gradient of x."""
+    tf32, grad_y, grad_bias = allows_tf32(convolution), grad_y.contiguous(), None
+    if rectified is not None or (bias is not None and wanted[2]):
+        grad_y, grad_bias = norm.before_product(grad_y, contiguous(rectified), bias, setting)
+    factors = (grad_y, weight) if x.dim() == 2 else (weight.mT, grad_y)
+    return (
+        products.matmul(*factors, tf32, setting, addend) if wanted[0] else None,
+        _weight_gradient(grad_y, x, tf32, setting) if wanted[1] else None,
+        grad_bias,
+    )
+
+
+def _compose(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.to(x.dtype)
+    return F.linear(x, weight, bias) if x.dim() == 2 else F.conv1d(x, weight[..., None], bias)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
+    ctx.save_for_backward(*inputs[:3], results[0] if inputs[4] == "relu" else None)
+    ctx.options = inputs[5:]
+
+
+def _gradients(ctx: Any, grad_y: Tensor) -> Results:
+    (*inputs, rectified), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    if operators.composes_backward():
+        gated = grad_y if rectified is None else grad_y.masked_fill(rectified <= 0, 0)
+        gradients: Results = operators.differentiate(_compose, inputs, gated)
+    else:
+        gradients = _project.backward(grad_y, *inputs, rectified, list(wanted[:3]), *ctx.options)
+    return *gradients, grad_y if wanted[3] else None
+
+
+def _flops(x: Tensor, weight: Tensor, *_: Any, out_val: Any) -> int:
+    return 2 * x.numel() * weight.shape[0]
+
+
+def _backward_flops(grad_y: Tensor, x: Tensor, weight: Tensor, *rest: Any, out_val: Any) -> int:
+    wanted: Sequence[bool] = rest[2]
+    return sum(wanted[:2]) * _flops(x, weight, out_val=None)
+
+
+_project = operators.Operator("project", (_forward, 1), (_backward, 3), _save, _gradients)
+_project.count_flops(_flops, _backward_flops)
+
+
+def _fork_forward(ctx: Any, *inputs: Any) -> Sequence[Tensor]:
+    results = _forward(*inputs)
+    _save(ctx, inputs, results)
+    return cast(Tensor, results[0]), inputs[0].view_as(inputs[0])
+
+
+def _fork_backward(ctx: Any, grad_y: Tensor | None, addend: Tensor | None) -> Results:
+    if grad_y is None:
+        return (addend,)
+    if addend is None or operators.composes_backward() or operators.is_traced(grad_y, addend):
+        grad_x, *others = _gradients(ctx, grad_y)[:3]
+        return grad_x if addend is None else addend.add(cast(Tensor, grad_x)), *others
+    (x, weight, bias, y), (convolution, setting) = ctx.saved_tensors, ctx.options
+    return _backward(grad_y, x, weight, bias, y, ctx.needs_input_grad, convolution, setting, addend)
+
+
+# The op, and x again. What comes back to that x is added by the product of backward.
+_fork = Node("Fork", _fork_forward, _fork_backward)
+
+
+def _check(x: Tensor, channels: int, weight: Tensor, bias: Tensor | None, *ending: int) -> None:
+    check_parameter("weight", weight, x)
+    if weight.dim() < 2 or weight.shape[1] != channels or weight.shape[2:] not in ((), ending):
+        raise RuntimeError(
+            f"weight has shape {tuple(weight.shape)}, but must be (outputs, {channels}) for x of "
+            f"shape {tuple(x.shape)}"
+        )
+    if bias is not None:
+        check_parameter("bias", bias, x)
+        if bias.shape != weight.shape[:1]:
+            raise RuntimeError(
+                f"bias should contain {weight.shape[0]} elements, one for each row of weight, "
+                f"but has shape {tuple(bias.shape)}"
+            )
+
+
+def _fits_epilogue(activation: str | None, x: Tensor, differentiable: bool) -> bool:
+    """cuBLASLt's GELU is the tanh form, good for 16 bits, and loses what its gradient needs."""
+    if activation == "gelu_tanh":
+        # A traced program may yet be differentiated.
+        return x.dtype != torch.float32 and not differentiable and not operators.is_traced(x)
+    return activation in (None, "relu")
+
+
+@replayed
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+) -> Tensor:
+    """Computes `activation(x @ weight.T + bias)` for x of shape (*, inputs)."""
+    check_input(x)
+    if x.dim() == 0:
+        raise RuntimeError("x must have at least one dimension")
+    check_activation(activation)
+    check_input(weight, "weight")
+    for name, each in (("x", x), ("weight", weight)):
+        if not is_strided(each):
+            dispatcher.kernel_setting(each, name)  # a forced backend raises
+            return activate(F.linear(x, weight, bias), activation)
+    x, weight, bias = autocast(x), autocast_parameter(weight), autocast_parameter(bias)
+    _check(x, x.shape[-1], weight, bias)
+    setting, weight = dispatcher.kernel_setting(x), weight.to(x.dtype)
+    if setting is None or x.numel() == 0 or weight.numel() == 0:
+        return activate(F.linear(x, weight, None if bias is None else bias.to(x.dtype)), activation)
+
+    rows, differentiable = x.reshape(-1, x.shape[-1]), operators.wants_gradient(x, weight, bias)
+    if _fits_epilogue(activation, x, differentiable):
+        y = _project(differentiable, rows, weight, bias, None, activation, False, setting)
+    else:
+        differentiable = operators.wants_gradient(x, weight)
+        y = _project(differentiable, rows, weight, None, None, None, False, setting)
+        y = norm.normalize(y, None, None, None, bias, None, 0, True, 0.0, 0.0, activation, setting)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+def relu_and_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> Sequence[Tensor]:
+    """`linear` with ReLU for a matrix x; and an x for other uses, which spares autograd a sum."""
+    setting = dispatcher.kernel_setting(x)
+    traced = operators.is_traced(x, weight, bias)
+    usual = not setting or traced or torch.is_autocast_enabled(x.device.type)
+    if usual or not operators.wants_gradient(x) or 0 in (x.numel(), weight.numel()):
+        return linear(x, weight, bias, activation="relu"), x
+    _check(x, x.shape[1], weight, bias)
+    inputs = x, weight.to(x.dtype), bias, None, "relu", False, setting
+    return _fork(*inputs)
+
+
+@replayed
+def pointwise_conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, residual: Tensor | None = None
+) -> Tensor:
+    """Computes `conv1d(x, weight, bias) + residual` for x of shape (N, C, L) or (C, L).
+
+    weight is (outputs, C, 1) or (outputs, C). The result keeps x's memory order.
+    """
+    check_input(x)
+    if x.dim() == 2:
+        return pointwise_conv1d(x[None], weight, bias, residual=residual)[0]
+    if x.dim() != 3:
+        raise RuntimeError(f"x must be (N, C, L), but has shape {tuple(x.shape)}")
+    x = strides.for_convolution(autocast(x))
+    weight, bias = autocast_parameter(weight), autocast_parameter(bias)
+    (batch, channels, length), channels_last = x.shape, not x.is_contiguous()
+    _check(x, channels, weight, bias, 1)
+    outputs = weight.shape[0]
+    residual = conform_residual(residual, x, (batch, outputs, length))
+    setting, weight = dispatcher.kernel_setting(x), weight.to(x.dtype).flatten(1)
+    if setting is None or x.numel() == 0 or weight.numel() == 0:
+        y = F.conv1d(x, weight[..., None], None if bias is None else bias.to(x.dtype))
+        return in_layout(y if residual is None else y + residual, channels_last)
+
+    differentiable = operators.wants_gradient(x, weight, bias, residual)
+    if not channels_last and length > 1:
+        return _project(differentiable, x, weight, bias, residual, None, True, setting)
+    residual = None if residual is None else residual.mT.flatten(0, 1)
+    y = _project(differentiable, x.mT.flatten(0, 1), weight, bias, residual, None, True, setting)
+    return y.view(batch, length, outputs).mT

@@ -1,0 +1,159 @@
+"""Matrix products on cuBLASLt, under every backend, with the algorithm that the tuner picks."""
+
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybridops._base import log
+from hybridops._base.activations import activate
+from hybridops._base.plan import Operand, torch_device
+from hybridops._dispatch import dispatcher
+from hybridops._ops.gemm.problem import GemmProblem
+from hybridops._ops.norm import op as norm
+from hybridops._runtime import backends
+from hybridops._runtime.backends import Candidate
+from hybridops._runtime.executable import Runnable, Tensors
+from hybridops._runtime.torch_private import constant, is_fake
+from hybridops.tune import search, trial
+from hybridops.tune.entry import Findings, Json, describe, nearest
+
+
+def _cublas() -> ModuleType:
+    return backends.module("cuda", "gemm.plans")
+
+
+@functools.lru_cache(maxsize=1024)
+def _products(problem: GemmProblem, index: int) -> Sequence[Runnable]:
+    """There are none without a GPU or the host runtime, or if cuBLASLt proposes no algorithm."""
+    if index < 0 or backends.runtime() is None:
+        return ()
+    found: Sequence[Runnable]
+    try:
+        found, cause = _cublas().products(problem, index), "it proposes no algorithm"
+    except RuntimeError as error:
+        found, cause = [], str(error)
+    if not found:
+        log.once(f"{describe(problem)} cannot run on cuBLASLt: {cause}")
+    return found
+
+
+class _Apart(NamedTuple):
+    def __str__(self) -> str:
+        return "product, then ReLU"
+
+
+class _ProductThenRelu(Runnable):
+    def __init__(self, problem: GemmProblem, setting: str, index: int) -> None:
+        self.candidate, self.device = Candidate("cublas", _Apart()), torch.device("cuda", index)
+        self._plain, self._setting = problem._replace(activation=None), setting
+
+    def __call__(self, tensors: Tensors, scalars: Sequence[float] = ()) -> None:
+        dispatcher.decide(self._plain, self._setting, self.device.index, _AlgorithmSearch)(tensors)
+        assert tensors[-1] is not None
+        norm.finish_product(tensors[-1].view(-1, self._plain.columns), None, "relu", self._setting)
+
+
+def _kernel_of(config: Json) -> tuple[object, ...]:
+    """A product in parts ends in another kernel, with an epilogue of its own."""
+    return config.get("kernel"), config.get("version"), config.get("splits") in (0, 1)
+
+
+class _AlgorithmSearch(search.Search[GemmProblem]):
+    """The ReLU of some algorithms turns NaN into 0, so one may only win after it has been tried."""
+
+    def __init__(self, problem: GemmProblem, setting: str, index: int) -> None:
+        super().__init__(problem, setting, index)
+        ways = list(_products(problem, index))
+        if problem.activation == "relu":
+            ways.insert(0, _ProductThenRelu(problem, setting, index))
+        self._ways = {each.candidate: each for each in ways}
+        self.backends, self.offered = [f"cublas {_cublas().version()}"], self.harmless(self._ways)
+
+    def load(self, candidate: Candidate) -> Runnable:
+        return self._ways[candidate]
+
+    def adapt(self, timed: Sequence[Json]) -> Candidate:
+        """Only a kernel that has passed its trial; the proposals for another size may lack all."""
+        for each in timed:
+            wanted = _kernel_of(each["config"])
+            if same := [c for c in self.offered if _kernel_of(c.config._asdict()) == wanted]:
+                return nearest(each, same) or same[0]
+        return self.offered[0]
+
+    def _drops_nan(self, way: Runnable) -> bool:
+        def filled(operand: Operand) -> Tensor:
+            value = torch.nan if operand.role == "input" else 0
+            return torch.full((operand.elements,), value, dtype=operand.dtype, device=way.device)
+
+        *inputs, result = (each and filled(each) for each in self.problem.operands().values())
+        way((*inputs, result), ())
+        return result is None or not result.isnan().all()
+
+    def measure(self, level: str, hurried: bool, seed: int) -> Findings:
+        def fault(candidate: Candidate) -> str | None:
+            way = self._ways[candidate]
+            if self.problem.activation == "relu" and self._drops_nan(way):
+                return "its ReLU turns NaN into 0"
+            return bench.fault(way)
+
+        bench = trial.Bench(self.problem, torch_device(self.index), seed)
+        # The one that needs other problems tuned first comes last, in case time runs out.
+        order = sorted(self.offered, key=lambda each: isinstance(each.config, _Apart))
+        calls = {each: bench.call(self._ways[each]) for each in order}
+        return trial.race(calls, fault, level, self.deadline(search.TRIAL_SECONDS, hurried))
+
+
+def _dense(matrix: Tensor) -> tuple[Tensor, bool]:
+    """The matrix as it lies in memory, and whether that is its transpose."""
+    if not matrix.is_contiguous() and matrix.mT.is_contiguous():
+        return matrix.mT, True
+    return matrix.contiguous(), False
+
+
+def matmul(
+    left: Tensor,
+    right: Tensor,
+    tf32: bool,
+    setting: str,
+    addend: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """activation(left @ right + addend + bias). `right` may be a batch, and then `left` too."""
+    shape, dtype = (*right.shape[:-2], left.shape[-2], right.shape[-1]), dtype or left.dtype
+    if is_fake(left):
+        return left.new_empty(shape, dtype=dtype)
+
+    sizes = shape[0] if right.dim() == 3 else 1, shape[-2], shape[-1], left.shape[-1]
+    (first, left_transposed), (second, right_transposed) = _dense(left), _dense(right)
+    layout = left_transposed, right_transposed, left.dim() < right.dim()
+    epilogue = addend is not None, bias is not None, activation
+    tf32 = tf32 and left.dtype == torch.float32
+    problem = GemmProblem(*sizes, *layout, left.dtype, dtype, *epilogue, tf32)
+    index = left.get_device()
+    least = problem._replace(activation=None) if activation == "relu" else problem
+    if not _products(least, index):
+        log.once("torch's own matrix product stands in for cuBLASLt")
+        with torch.autocast(left.device.type, enabled=False):
+            result = left.to(dtype) @ right.to(dtype)
+            for term in (addend, bias):
+                result = result if term is None else result.add_(term)
+            return activate(result, activation).contiguous()
+
+    result = left.new_empty(shape, dtype=dtype)
+    terms = (None if each is None else each.contiguous() for each in (addend, bias))
+    dispatcher.decide(problem, setting, index, _AlgorithmSearch)((first, second, *terms, result))
+    return result
+
+
+@constant
+def allows_tf32(convolution: bool) -> bool:
+    """Torch's switch for convolutions, or that for matrix products."""
+    backends: Any = torch.backends
+    switch = backends.cudnn.conv if convolution else backends.cuda.matmul
+    return bool(switch.fp32_precision == "tf32")

@@ -1,0 +1,39 @@
+"""Moves a batch of images between the contiguous and the channels-last layout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hybridops._base.tensors import dense, memory_format
+from hybridops._dispatch import dispatcher, operators
+from hybridops._ops.layout.problem import LayoutProblem
+from hybridops._runtime.replay import Node
+
+
+def _transposed(x: Tensor, channels_last: bool, setting: str) -> Tensor:
+    batch, channels, height, width = x.shape
+    matrix = (channels, height * width) if channels_last else (height * width, channels)
+    y = torch.empty_like(x, memory_format=memory_format(channels_last))
+    dispatcher.run(LayoutProblem(batch, *matrix, x.dtype), setting, (x, y))
+    return y
+
+
+def _forward(ctx: Any, x: Tensor, channels_last: bool, setting: str) -> tuple[Tensor]:
+    ctx.way_back = not channels_last, setting
+    return (_transposed(x, channels_last, setting),)
+
+
+_layout = Node("Layout", _forward, lambda ctx, gradient: (convert(gradient, *ctx.way_back),))
+
+
+def convert(x: Tensor, channels_last: bool, setting: str) -> Tensor:
+    """x in this layout; its gradient comes back in the one it had. A compiler has its own way."""
+    layout = memory_format(channels_last)
+    if operators.is_traced(x) or x.is_contiguous(memory_format=layout) or dense(x) is not x:
+        return x.contiguous(memory_format=layout)
+    if x.numel() == 0:
+        return x
+    if operators.wants_gradient(x):
+        return _layout(x, channels_last, setting)[0]
+    return _transposed(x, channels_last, setting)

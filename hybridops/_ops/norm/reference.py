@@ -1,0 +1,158 @@
+"""What a NormProblem's kernels should write, by PyTorch's ops."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from hybridops._base.activations import (
+    CLOSED_SLOPES,
+    activate,
+    backpropagate,
+    clear_of_kinks,
+    is_open,
+)
+from hybridops._ops.norm.arithmetic import through_statistics
+from hybridops._ops.norm.problem import NormProblem
+
+
+class Operands:
+    """Sees the operands with four axes, in the order of memory. Two of them count the channels."""
+
+    def __init__(self, problem: NormProblem, given: Mapping[str, Tensor]) -> None:
+        self.problem, self.given = problem, given
+        groups = problem.groups or problem.channels
+        sizes = [problem.batch, groups, problem.channels // groups]
+        self.positions = 1 if problem.channels_last else 3
+        self.shape = [*sizes[: self.positions], problem.spatial, *sizes[self.positions :]]
+        within = 3 if problem.channels_last else 2
+        self.group_axes = (self.positions, within, *([] if problem.groups else [0]))
+        self.channel_axes = 0, self.positions
+
+    def whole(self, name: str) -> Tensor:
+        return self.given[name].view(self.shape)
+
+    def spread(self, values: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return values.float().reshape([1 if i in axes else n for i, n in enumerate(self.shape)])
+
+    def per_channel(self, name: str, default: float = 0.0) -> Tensor:
+        if name not in self.given:
+            return self.given["x"].new_full((), default, dtype=torch.float32)
+        return self.spread(self.given[name], self.channel_axes)
+
+    def known(self, name: str, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """The means, and the reciprocals of the standard deviations."""
+        if name not in self.given:
+            return self.per_channel(name, 0.0), self.per_channel(name, 1.0)
+        return self.spread(self.given[name][0::2], axes), self.spread(self.given[name][1::2], axes)
+
+    def before_prologue_activation(self) -> Tensor:
+        mean, rstd = self.known("prologue_statistics", self.channel_axes)
+        scale = rstd * self.per_channel("prologue_weight")
+        return (self.whole("x") - mean).mul_(scale).add_(self.per_channel("prologue_bias"))
+
+    def input(self) -> Tensor:
+        """A float32 copy of x, past the prologue."""
+        if not self.problem.prologue:
+            return self.whole("x").to(torch.float32, copy=True)
+        return activate(self.before_prologue_activation(), self.prologue_activation)
+
+    @property
+    def prologue_activation(self) -> str | None:
+        return None if self.problem.prologue == "none" else self.problem.prologue
+
+    def before_activation(self, mean: Tensor, rstd: Tensor) -> Tensor:
+        value = self.input().sub_(mean).mul_(rstd * self.per_channel("weight", 1.0))
+        value += self.per_channel("bias")
+        return value.add_(self.whole("residual")) if "residual" in self.given else value
+
+
+def _bits(device: torch.device) -> Tensor:
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
+
+
+def _forward(operands: Operands, eps: float, momentum: float) -> dict[str, Tensor]:
+    problem, found = operands.problem, {}
+    if problem.frozen:
+        mean, variance = (
+            operands.per_channel("running_mean"),
+            operands.per_channel("running_var", 1 - eps),
+        )
+    else:
+        variance, mean = torch.var_mean(
+            operands.input(), operands.group_axes, correction=0, keepdim=True
+        )
+        values = problem.elements // problem.statistics
+        unbiased = variance * (values / max(values - 1, 1))
+        found["next_mean"] = operands.per_channel("running_mean").lerp(mean, momentum)
+        found["next_var"] = operands.per_channel("running_var").lerp(unbiased, momentum)
+    rstd = (variance + eps).rsqrt()
+    found["statistics"] = torch.stack([mean, rstd], -1).view(-1, 2).expand(problem.statistics, 2)
+    return found | output(operands, mean, rstd)
+
+
+def output(operands: Operands, mean: Tensor, rstd: Tensor) -> dict[str, Tensor]:
+    """y, and the mask if there is one."""
+    problem, found = operands.problem, {}
+    if problem.slope == "mask":
+        residual = operands.whole("residual")
+        clear_of_kinks(residual, operands.before_activation(mean, rstd), problem.activation)
+    value = operands.before_activation(mean, rstd)
+    if problem.slope == "mask":
+        opened = is_open(value, problem.activation).flatten().to(torch.uint8)
+        padded = torch.nn.functional.pad(opened, (0, -problem.elements % 8)).view(-1, 8)
+        found["mask"] = padded.mul_(_bits(value.device)).sum(1, dtype=torch.uint8)
+    return found | {"y": activate(value, problem.activation)}
+
+
+def gated(operands: Operands, mean: Tensor, rstd: Tensor) -> Tensor:
+    """A float32 copy of the gradient before the activation."""
+    problem, activation = operands.problem, operands.problem.activation
+    gradient = operands.whole("x" if problem.slope == "one" else "grad_y").to(
+        torch.float32, copy=True
+    )
+    if activation is None:
+        return gradient
+    if problem.slope == "mask":
+        bits = operands.given["mask"][:, None] & _bits(gradient.device)
+        opened = bits.flatten()[: problem.elements].view(operands.shape) != 0
+        return torch.where(opened, gradient, gradient * CLOSED_SLOPES[activation])
+    if problem.slope == "output":
+        return backpropagate(operands.input(), gradient, activation)
+    clear_of_kinks(operands.whole("x"), operands.before_activation(mean, rstd), activation)
+    return backpropagate(operands.before_activation(mean, rstd), gradient, activation)
+
+
+def _backward(operands: Operands) -> dict[str, Tensor]:
+    problem, axes = operands.problem, operands.channel_axes
+    if problem.prologue:
+        before = operands.before_prologue_activation
+        clear_of_kinks(operands.whole("x"), before(), operands.prologue_activation)
+    mean, rstd = operands.known("statistics", operands.group_axes)
+    gradient, normal = gated(operands, mean, rstd), operands.input().sub_(mean).mul_(rstd)
+    found = {"grad_bias": gradient.sum(axes), "grad_weight": (gradient * normal).sum(axes)}
+    if problem.residual:
+        found["grad_residual"] = gradient.to(problem.dtype, copy=True)
+    gradient *= operands.per_channel("weight", 1.0)
+    if not problem.frozen:
+        tilt = (gradient * normal).mean(operands.group_axes, keepdim=True)
+        level = gradient.mean(operands.group_axes, keepdim=True)
+        gradient = through_statistics(gradient, normal, level, tilt)
+    gradient *= rstd
+    del normal
+    if problem.prologue:
+        gradient = backpropagate(before(), gradient, operands.prologue_activation)
+        mean, rstd = operands.known("prologue_statistics", axes)
+        found["grad_prologue_bias"] = gradient.sum(axes)
+        found["grad_prologue_weight"] = (
+            (operands.whole("x") - mean).mul_(rstd).mul_(gradient).sum(axes)
+        )
+        gradient *= rstd * operands.per_channel("prologue_weight")
+    return found | {"grad_x": gradient}
+
+
+def expected(
+    problem: NormProblem, given: Mapping[str, Tensor], **scalars: float
+) -> dict[str, Tensor]:
+    operands = Operands(problem, given)
+    return _forward(operands, **scalars) if problem.direction == "forward" else _backward(operands)

@@ -1,0 +1,1 @@
+"""Loads, launches, records and replays plans."""

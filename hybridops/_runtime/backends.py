@@ -1,0 +1,134 @@
+"""Finds a backend's answers about a problem, and says whether the backend can run here."""
+
+import functools
+import importlib
+import os
+import shutil
+import threading
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from hybridops._base import log, settings
+from hybridops._base.plan import (
+    BackendError,
+    Binary,
+    Config,
+    Device,
+    Kernel,
+    Plan,
+    Problem,
+    describe_device,
+)
+from hybridops._base.sources import BACKEND_FOLDERS
+from hybridops._runtime import replay
+
+_binaries: dict[tuple[Kernel, int], Binary] = {}
+_compiling: dict[tuple[Kernel, int], threading.Lock] = {}
+
+
+class Candidate(NamedTuple):
+    backend: str
+    config: Config
+
+    def __str__(self) -> str:
+        return f"{self.backend} {self.config}"
+
+
+def module(backend: str, name: str) -> ModuleType:
+    """Backends are imported by name, and only once they are needed."""
+    return importlib.import_module(f"hybridops.{BACKEND_FOLDERS[backend]}.{name}")
+
+
+def candidates(problem: Problem, backend: str, device: Device) -> list[Candidate]:
+    """What is worth trying, best guess first."""
+    configs = module(backend, f"{problem.family}.plans").configs(problem, device)
+    return [Candidate(backend, config) for config in configs]
+
+
+def extra_candidates(problem: Problem, backend: str, device: Device) -> list[Candidate]:
+    """What the thorough level tries besides."""
+    ask = getattr(module(backend, f"{problem.family}.plans"), "extra_configs", None)
+    return [Candidate(backend, config) for config in ask(problem, device)] if ask else []
+
+
+def plan(problem: Problem, candidate: Candidate, device: Device) -> Plan:
+    made: Plan = module(candidate.backend, f"{problem.family}.plans").plan(
+        problem, candidate.config, device
+    )
+    return made
+
+
+def binary(kernel: Kernel, architecture: int, stop: threading.Event | None = None) -> Binary:
+    """With `stop`, a slow compiler runs apart, and gives up when that is set."""
+    key = kernel, architecture
+    with _compiling.setdefault(key, threading.Lock()):
+        if key not in _binaries:
+            _binaries[key] = module(kernel.backend, "host.compiler").compile_kernel(*key, stop)
+    return _binaries[key]
+
+
+def is_compiled(kernel: Kernel, architecture: int) -> bool:
+    return (kernel, architecture) in _binaries
+
+
+def compiler_version(backend: str) -> str:
+    return str(module(backend, "host.compiler").version())
+
+
+def runtime() -> ModuleType | None:
+    """The host runtime, or None if it cannot be built."""
+    return None if runtime_obstacle() else module("cuda", "host.runtime").load()
+
+
+@functools.cache
+def runtime_obstacle() -> str | None:
+    try:
+        replay.enable(module("cuda", "host.runtime").load())
+    except (BackendError, OSError) as error:
+        return f"the host runtime could not be built: {error}"
+    except ImportError as error:
+        return f"the host runtime could not be loaded: {error}"
+    return None
+
+
+@functools.cache
+def obstacle(backend: str, device: Device) -> str | None:
+    """Why the backend cannot run on this GPU, or None if it can."""
+    if torch.version.hip or device.architecture < 80:
+        return f"{device.name} is not an NVIDIA GPU of sm_80 or later"
+    try:
+        compiler_version(backend)
+    except Exception as error:  # each loader has exceptions of its own
+        return f"its compiler could not be loaded: {error}"
+    if backend == "cuda":
+        return runtime_obstacle()
+    if not settings.interpreting() and not module(backend, "host.compiler").knows(
+        device.architecture
+    ):
+        return f"{device.name} is newer than {compiler_version(backend)}"
+    compilers = (os.environ.get("CC"),) if "CC" in os.environ else ("gcc", "clang")
+    if settings.interpreting() or runtime() or any(shutil.which(c or "") for c in compilers):
+        return None
+    return "no C compiler was found, and Triton needs one for its launcher"
+
+
+@functools.cache
+def usable(setting: str, index: int) -> tuple[str, ...]:
+    """The backends that a setting may choose from on a device."""
+    if index < 0:
+        return ("triton",)
+    names = tuple(BACKEND_FOLDERS) if setting == "auto" else (setting,)
+    obstacles = {name: obstacle(name, describe_device(index)) for name in names}
+    # A compiled kernel would always beat the interpreter, and timing that takes for ever.
+    if setting == "auto" and settings.interpreting() and not obstacles["cuda"]:
+        return ("cuda",)
+    found = tuple(name for name in names if not obstacles[name])
+    causes = [f"the {name} backend cannot run: {why}" for name, why in obstacles.items() if why]
+    if causes and setting != "auto":
+        raise BackendError(causes[0])
+    if causes:
+        instead = found[0] if found else "PyTorch's own ops"
+        log.warn(f"hybridops goes on with {instead}; {'; '.join(causes)}")
+    return found

@@ -1,0 +1,188 @@
+"""Turns a Plan into something to call."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from hybridops._base import settings
+from hybridops._base.plan import (
+    BackendError,
+    Kernel,
+    Launch,
+    Problem,
+    describe_device,
+    round_up,
+    torch_device,
+)
+from hybridops._runtime import backends, recording, sharing, torch_private
+from hybridops._runtime.backends import Candidate
+
+Tensors = Sequence[torch.Tensor | None]
+
+_WORKSPACE_ALIGNMENT = 256
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Copying to a 16-byte boundary costs less than narrow accesses would."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+class Runnable(abc.ABC):
+    """A candidate on one device. Call it with the problem's operands and scalars, in order."""
+
+    candidate: Candidate
+    device: torch.device
+    _native: Any = None  # the host runtime's Runner
+    _bytes = 0
+    _poisons = False
+
+    @abc.abstractmethod
+    def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None: ...
+
+    def _launch(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        recording.thread.launches += 1
+        if recorder := recording.current():
+            native = (self._native, self._bytes) if self._native else None
+            recorder.launch(self._enqueue, native, tensors, scalars)
+        else:
+            self._enqueue(tensors, scalars)
+
+    def _enqueue(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        self.run_at([0 if tensor is None else tensor.data_ptr() for tensor in tensors], scalars)
+
+    def run_at(self, addresses: Sequence[int], scalars: Sequence[float]) -> None:
+        workspace = self.allocate_workspace() if self._bytes else None
+        self._native.run(
+            addresses,
+            scalars,
+            0 if workspace is None else workspace.data_ptr(),
+            torch_private.raw_stream(self.device.index),
+        )
+
+    def allocate_workspace(self) -> torch.Tensor:
+        workspace = torch.empty(self._bytes, dtype=torch.uint8, device=self.device)
+        return workspace.fill_(0xFF) if self._poisons else workspace
+
+    @contextlib.contextmanager
+    def poisoning(self) -> Iterator[None]:
+        """Meanwhile, each workspace starts as NaN."""
+        self._poisons = True
+        try:
+            yield
+        finally:
+            self._poisons = False
+
+
+class Executable(Runnable):
+    """A plan, with its kernels loaded."""
+
+    def __init__(self, problem: Problem, candidate: Candidate, index: int) -> None:
+        self.problem, self.candidate, self.index = problem, candidate, index
+        self.plan = backends.plan(problem, candidate, describe_device(index))
+        self.device = torch_device(index)
+
+        self._wide_inputs = [
+            place
+            for place, operand in enumerate(problem.operands().values())
+            if operand and operand.wide and operand.role == "input"
+        ]
+
+        # One allocation holds all workspaces, with those to be cleared at its start.
+        self._places: dict[str, slice] = {}
+        self._bytes = self._zeroed_bytes = 0
+        for name, space in sorted(self.plan.workspaces.items(), key=lambda w: not w[1].zeroed):
+            end = self._bytes + space.elements * space.dtype.itemsize
+            self._places[name] = slice(self._bytes, end)
+            self._bytes = round_up(end, _WORKSPACE_ALIGNMENT)
+            if space.zeroed:
+                self._zeroed_bytes = self._bytes
+
+        interpreted = candidate.backend == "triton" and settings.interpreting()
+        runtime = None if interpreted else backends.runtime()
+        self._native = runtime and runtime.Plan(
+            [self._load(runtime, launch) for launch in self.plan.launches],
+            self._zeroed_bytes // 4,
+            functools.partial(_run_after_refusal, problem, candidate.backend, index),
+        )
+
+    def _load(self, runtime: ModuleType, launch: Launch) -> Any:
+        device, kernel = describe_device(self.index), launch.kernel
+        binary = backends.binary(kernel, device.architecture)
+        function = _function(runtime, kernel, self.index)
+        shared_bytes = launch.shared_bytes + binary.shared_bytes
+        resident = function.blocks_per_multiprocessor(kernel.threads, shared_bytes)
+        if resident * device.multiprocessors < (launch.blocks if launch.cooperative else 1):
+            raise BackendError(f"{launch.blocks} blocks of {kernel.name} do not fit {device.name}")
+        size = launch.blocks, kernel.threads, shared_bytes
+        if launch.cluster > 1 and launch.cluster > function.largest_cluster(*size):
+            raise BackendError(f"a cluster of {launch.cluster} blocks does not fit {device.name}")
+
+        source, operands = runtime.Source, list(self.problem.operands())
+        arguments = []
+        for value in launch.arguments + (0,) * binary.null_parameters:
+            if isinstance(value, int):
+                arguments.append((source.constant, value))
+            elif value in self._places:
+                arguments.append((source.workspace, self._places[value].start))
+            elif value in operands:
+                arguments.append((source.operand, operands.index(value)))
+            else:
+                arguments.append((source.scalar, self.problem.scalars.index(value)))
+        manner = launch.cluster, launch.cooperative, binary.starts_early
+        return runtime.Launch(function, *size, *manner, arguments)
+
+    def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        for place in self._wide_inputs:
+            if (tensor := tensors[place]) is not None and tensor.data_ptr() % 16:
+                tensors = [*tensors[:place], aligned(tensor), *tensors[place + 1 :]]
+        self._launch(tensors, scalars)
+
+    def _enqueue(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        (super()._enqueue if self._native else self._run_through_triton)(tensors, scalars)
+
+    def _run_through_triton(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        """Triton's own launcher serves its interpreter, and machines without the host runtime."""
+        compiler = backends.module("triton", "host.compiler")
+        workspace = self.allocate_workspace()
+        workspace[: self._zeroed_bytes].zero_()
+        values: dict[str | int, object] = {
+            **dict(zip(self.problem.operands(), tensors, strict=True)),
+            **dict(zip(self.problem.scalars, scalars, strict=True)),
+        }
+        for name, place in self._places.items():
+            values[name] = workspace[place].view(self.plan.workspaces[name].dtype)
+        with torch.cuda.device(self.index) if self.index >= 0 else contextlib.nullcontext():
+            for launch in self.plan.launches:
+                try:
+                    compiler.launch(launch, [values.get(each, each) for each in launch.arguments])
+                except RuntimeError as error:
+                    if not (launch.cooperative and "cooperative launch" in str(error)):
+                        raise
+                    return _after_refusal(self.problem, "triton", self.index)(tensors, scalars)
+
+
+def _after_refusal(problem: Problem, backend: str, index: int) -> Executable:
+    """A plan that runs on any part of the GPU."""
+    sharing.note_refusal(index)
+    device = describe_device(index)
+    offered = backends.candidates(problem, backend, device)
+    modest = (c for c in offered if not sharing.kinds_in(backends.plan(problem, c, device)))
+    return Executable(problem, next(modest), index)
+
+
+def _run_after_refusal(
+    problem: Problem, backend: str, index: int, addresses: list[int], scalars: list[float]
+) -> None:
+    """The host runtime calls this, perhaps in the middle of a replay."""
+    _after_refusal(problem, backend, index).run_at(addresses, scalars)
+
+
+@functools.cache
+def _function(runtime: ModuleType, kernel: Kernel, index: int) -> Any:
+    binary = backends.binary(kernel, describe_device(index).architecture)
+    return runtime.Function(binary.cubin, kernel.name, index)

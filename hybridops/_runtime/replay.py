@@ -1,0 +1,165 @@
+"""Takes Python out of eager calls that recur.
+
+The second call with one signature is recorded, and later ones are replayed by the host runtime,
+checks and all: they have passed for that signature. The same goes for each node's backward.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from hybridops._runtime import override, recording, torch_private
+from hybridops._runtime.recording import Recorder, Tensors
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# A number that changes with every call, such as a momentum, would otherwise fill the memory.
+_MAX_SIGNATURES = 4096
+
+
+class _Library:
+    """The runtime's table of tapes, and what is known of the calls that have none."""
+
+    def __init__(self, runtime: ModuleType, records_at_once: bool) -> None:
+        self.runtime, self.table, self._at_once = runtime, runtime.Table(), records_at_once
+        self._worth_recording: dict[bytes, bool] = {}
+        self.answers: dict[bytes, Any] = {}
+
+    def clear(self) -> None:
+        self.table.clear()
+        self._worth_recording.clear()
+        self.answers.clear()
+
+    def run(self, signature: bytes | None, tensors: Tensors, call: Callable[[], Any]) -> Any:
+        # Dynamo, while it watches frames, would compile the recorder.
+        if signature is None or torch_private.is_dynamo_watching():
+            return call()
+        if len(self._worth_recording) >= _MAX_SIGNATURES:
+            self.clear()
+        if not self._worth_recording.get(signature, self._at_once):
+            launches = recording.thread.launches
+            result = call()
+            self._worth_recording.setdefault(signature, recording.thread.launches > launches)
+            return result
+        recorder = Recorder(self.runtime, tensors)
+        with recorder.watching():
+            result = call()
+        if tape := recorder.tape(result):
+            self.table.add(signature, tape)
+        self._worth_recording[signature] = recorder.may_retry
+        return result
+
+
+_library: _Library | None = None
+_tokens = itertools.count()
+
+
+def enable(runtime: ModuleType) -> None:
+    global _library
+    _library = _Library(runtime, records_at_once=False)
+
+
+def forget() -> None:
+    if _library is not None:
+        _library.clear()
+
+
+def replayed(function: _Function) -> _Function:
+    """For a function of tensors and plain values that returns a tensor, or a tuple of them.
+
+    What it does must follow from its signature, and it must change nothing but tensors.
+    """
+    token = next(_tokens)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _library is None:
+            return function(*args, **kwargs)
+        setting = override.current()
+        result = _library.table.replay(token, setting, args, kwargs)
+        if result is None:
+            signature, tensors = _library.runtime.describe(token, setting, args, kwargs)
+            return _library.run(signature, tensors, lambda: function(*args, **kwargs))
+        return result
+
+    # Dynamo counts recompilations for each code object, and tracebacks show its name.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return cast(_Function, functools.wraps(function)(call))
+
+
+def remembered(check: _Function) -> _Function:
+    """For a function whose result is not None, and follows from the signature of its call."""
+    token = next(_tokens)
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or _library is None:
+            return check(*args)
+        signature, _ = _library.runtime.describe(token, override.current(), args)
+        if (answer := _library.answers.get(signature)) is None:
+            answer = check(*args)
+            if len(_library.answers) >= _MAX_SIGNATURES:
+                _library.answers.clear()
+            if signature is not None:
+                _library.answers[signature] = answer
+        return answer
+
+    return cast(_Function, functools.wraps(check)(call))
+
+
+class Node:
+    """An autograd Function that a tape can hold. Call it where a gradient is wanted.
+
+    `forward(ctx, *inputs)` returns a tuple of tensors, and may set plain attributes of `ctx`.
+    `backward(ctx, *gradients)` gets None for an output that was not used, and may leave out the
+    gradients after the last tensor's.
+    """
+
+    def __init__(
+        self, name: str, forward: Callable[..., Sequence[Tensor]], backward: Callable[..., Tensors]
+    ) -> None:
+        # Compiled autograd can trace a plain function, but no method.
+        def padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+            # A lookup into the output, as by an embedding, may send a sparse gradient.
+            given = [
+                g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients
+            ]
+            found = () if all(each is None for each in given) else backward(ctx, *given)
+            return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+
+        self._forward, self.backward = forward, padded
+        methods = {"forward": staticmethod(self._begin), "backward": staticmethod(padded)}
+        self._function: Any = type(f"Hybridops{name}", (torch.autograd.Function,), methods)
+
+    def __call__(self, *inputs: Any) -> Sequence[Tensor]:
+        return cast("Sequence[Tensor]", self._function.apply(*inputs))
+
+    def _begin(self, ctx: Any, *inputs: Any) -> Sequence[Tensor]:
+        ctx.set_materialize_grads(False)
+        if (recorder := recording.current()) is None:
+            return self._forward(ctx, *inputs)
+        places = [place for place, each in enumerate(inputs) if isinstance(each, Tensor)]
+        return recorder.node(
+            lambda: self._forward(ctx, *inputs),
+            [inputs[place] for place in places],
+            functools.partial(self._describe, ctx, places),
+        )
+
+    def _describe(
+        self, ctx: Any, places: Sequence[int], runtime: ModuleType
+    ) -> tuple[Tensors, Any, Callable[..., Tensors]]:
+        saved, library = ctx.to_save or (), _Library(runtime, records_at_once=True)
+        attributes, count = vars(ctx) | {"needs_input_grad": ctx.needs_input_grad}, len(saved)
+
+        def backward(signature: bytes | None, tensors: Tensors) -> Tensors:
+            def call() -> Tensors:
+                stand_in = SimpleNamespace(**attributes, saved_tensors=tensors[:count])
+                found = self.backward(stand_in, *tensors[count:])
+                return [found[place] for place in places]
+
+            return cast(Tensors, library.run(signature, tensors, call))
+
+        return saved, library.table, backward

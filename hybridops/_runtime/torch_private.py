@@ -1,0 +1,206 @@
+"""Every use of torch's private API, so that a new torch can break only this file."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._library.effects import EffectType
+from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn import Module
+from torch.nn.modules import module as hooks
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+_Function = TypeVar("_Function")
+_C: Any = torch._C
+
+# Tensors
+
+PLAIN_TENSORS = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+share_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and isinstance(tensor, FakeTensor)
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Autograd makes such zeros, with a null pointer."""
+    return tensor._is_zerotensor()
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return bool(_C._has_storage(tensor))
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """What it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_other_owners(tensor: Any) -> bool:
+    """Whether a view, or autograd, holds the tensor."""
+    return bool(tensor._use_count() > 1)
+
+
+# Modules
+
+AnyBatchNorm = _BatchNorm
+# These have no property that could hide a parameter.
+_LAYERS = {nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.Conv1d, nn.Linear}
+
+
+def submodules(module: Module) -> dict[str, Any]:
+    """Unlike `named_children`, this also has one that is None, or that comes twice."""
+    return module._modules
+
+
+def parameter(module: Module, name: str) -> Any:
+    """The attribute, found sooner than by `Module.__getattr__` if it is a parameter or a buffer."""
+    if type(module) in _LAYERS:
+        if name in module._parameters:
+            return module._parameters[name]
+        if name in module._buffers:
+            return module._buffers[name]
+    return getattr(module, name)
+
+
+def is_parametrized(module: Module) -> bool:
+    """This also takes a module that has no state yet."""
+    return "parametrizations" in vars(module).get("_modules", ())
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    )
+
+
+def is_observed(module: Module) -> bool:
+    """Whether calling it does more than to call its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+        or has_global_hooks()
+    )
+
+
+def is_called_as_usual(kind: type[Module]) -> bool:
+    return kind._call_impl is Module._call_impl
+
+
+def convolution_of(kind: type) -> Any:
+    """The method of (x, weight, bias) that a convolution's forward calls; for others, None."""
+    return getattr(kind, "_conv_forward", None)
+
+
+def check_rank(norm: Any, x: Tensor) -> None:
+    norm._check_input_dim(x)
+
+
+def has_native_batch_norm(x: Tensor, *arguments: Any) -> bool:
+    """Whether `batch_norm` with these arguments runs torch's own kernel, and not cuDNN's."""
+    mean, var, weight, bias, training, _, eps = arguments
+    if weight is None or bias is None:
+        return True
+    # The binding takes no None, and cuDNN trains with and without running statistics alike.
+    running = (weight, weight) if mean is None else (mean, var)
+    backend = _C._select_batch_norm_backend(x, weight, bias, *running, bool(training), eps)
+    return bool(backend == _C._BatchNormBackend.Native)
+
+
+# Autograd
+
+running_backward: Callable[[], int] = _C._current_graph_task_id  # -1 outside of one
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def running_node_number() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+# Tracers, and torch's dispatcher
+
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+dispatch_modes: Callable[[], Sequence[Any]] = _get_current_dispatch_mode_stack
+
+
+def constant(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which would import all of Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_dynamo_watching() -> bool:
+    return bool(_C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def is_jit_tracing() -> bool:
+    return _C._get_tracing_state() is not None
+
+
+def name_of(op: Any) -> str:
+    return str(op._schema.name)
+
+
+def keep_in_order(op: Any) -> None:
+    """A compiler may then not reorder the calls of this custom op."""
+    op.register_effect(EffectType.ORDERED)
+
+
+class QuietMode(TorchDispatchMode):
+    """A dispatch mode that other threads do not notice, and that does not import Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def pushed(self) -> Iterator[None]:
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            _C._pop_torch_dispatch_stack(None)
+
+
+# Devices and ranks
+
+
+def raw_stream(index: int) -> int:
+    return int(_C._cuda_getCurrentRawStream(index))
+
+
+def spin(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def process_group(name: str) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name)

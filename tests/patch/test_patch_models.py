@@ -1,0 +1,104 @@
+"""`patch` on public models, and the examples. Each is skipped where its package is missing."""
+
+import copy
+import importlib.util
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import hybridops
+from parity import DEVICE, ROOT, output_of, start_python
+from patching import assert_patch_keeps, step, stirred
+
+
+def from_torchvision(name):
+    return lambda: pytest.importorskip("torchvision").models.get_model(name, num_classes=10)
+
+
+def from_timm(name):
+    return lambda: pytest.importorskip("timm").create_model(name, num_classes=10)
+
+
+def autoencoder():
+    return pytest.importorskip("diffusers").AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        block_out_channels=(64, 64),
+    )
+
+
+def unet():
+    diffusers = pytest.importorskip("diffusers")
+    return diffusers.UNet2DModel(block_out_channels=(64,) * 4, layers_per_block=1)
+
+
+# With its input's side, any further inputs, and its number of norms that an activation follows.
+MODELS = {
+    "resnet50": (from_torchvision("resnet50"), 40, (), 49),
+    "mobilenet_v3_large": (from_torchvision("mobilenet_v3_large"), 40, (), 31),
+    "efficientnet_b0": (from_torchvision("efficientnet_b0"), 40, (), 33),
+    "resnetv2_50d_gn": (from_timm("resnetv2_50d_gn"), 40, (), 51),
+    "mobilenetv3_small_050": (from_timm("mobilenetv3_small_050"), 40, (), 23),
+    "AutoencoderKL": (autoencoder, 8, (), 22),
+    "UNet2DModel": (unet, 16, (7,), 29),
+}
+
+
+def assert_all_fused(model, inputs, activated):
+    sites = [s for s in hybridops.patch_report(model, *inputs).sites if s.op.endswith("norm")]
+    assert all(site.kernel for site in sites)
+    assert sum(bool(set(site.fused) - {"add", "max_pool2d"}) for site in sites) == activated
+
+
+@pytest.mark.portable
+@pytest.mark.xdist_group("models")
+@pytest.mark.parametrize("name", MODELS)
+def test_every_site_is_fused_and_nothing_changes(fusing_anywhere, name):
+    build, side, others, activated = MODELS[name]
+    inputs = torch.randn(2, 3, side, side, dtype=torch.float64), *others
+    patched = assert_patch_keeps(stirred(build()).double(), *inputs)
+    assert_all_fused(copy.deepcopy(patched), inputs, activated)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("name", MODELS)
+def test_on_the_kernels(full_precision, name):
+    """The rule of the suite, by norms: in a deep net, any rounding flips some ReLU."""
+    build, side, others, activated = MODELS[name]
+    plain = stirred(build()).to(DEVICE, memory_format=torch.channels_last)
+    for module in plain.modules():
+        if isinstance(module, nn.Dropout) or type(module).__name__ == "StochasticDepth":
+            module.p = 0.0
+    x = torch.randn(8, 3, 2 * side, 2 * side, device=DEVICE).to(memory_format=torch.channels_last)
+    patched, exact = hybridops.patch(copy.deepcopy(plain)), copy.deepcopy(plain).double()
+    results = step(patched, x, *others), step(plain, x, *others), step(exact, x.double(), *others)
+    for parts in zip(*results, strict=True):
+        leaves = (torch.utils._pytree.tree_leaves(part) for part in parts)
+        ours, stock, truth = (torch.cat([t.double().flatten() for t in each]) for each in leaves)
+        floor = 8 * torch.finfo(torch.float32).eps * truth.norm()
+        assert (ours - truth).norm() <= 4 * (stock - truth).norm() + floor
+    assert_all_fused(patched, (x, *others), activated)
+
+
+def run_example(package, name, arguments, **environment):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"needs {package}")
+    return output_of(start_python(ROOT / f"examples/{name}.py", *arguments.split(), **environment))
+
+
+@pytest.mark.portable
+def test_the_training_example():
+    arguments = "--batch=4 --size=64 --steps=1"
+    assert "patched: loss" in run_example("torchvision", "resnet50_training", arguments)
+
+
+@pytest.mark.portable
+def test_the_decoding_example():
+    """On the kernels. Under `auto` without a GPU, it would compare PyTorch with itself."""
+    arguments, kernels = "--batch=1 --size=1", {"HYBRIDOPS_BACKEND": "triton"}
+    output = run_example("diffusers", "stable_diffusion_decoding", arguments, **kernels)
+    assert "29 fused" in output
+    assert float(re.search(r"differ by ([\d.]+)%", output)[1]) < (5 if DEVICE == "cuda" else 0.01)

@@ -1,0 +1,91 @@
+"""The Problems of ops, made without calling them."""
+
+import itertools
+import math
+from unittest import mock
+
+import torch
+
+from contract import OPS
+from hybridops._dispatch import dispatcher
+from hybridops._ops.bernoulli.problem import BernoulliProblem
+from hybridops._ops.depthwise.problem import DepthwiseProblem
+from hybridops._ops.layout.problem import LayoutProblem
+from hybridops._ops.merge.problem import MergeProblem
+from hybridops._ops.norm.problem import NormProblem
+from hybridops._ops.pool.problem import PoolProblem, Window
+from hybridops._ops.reparameterize.problem import ReparameterizeProblem
+from hybridops._ops.sync_norm.problem import SyncNormProblem
+from hybridops._runtime import backends
+from hybridops.tune import bench
+from parity import GPUS
+
+
+def norm_problems(shape, dtype=torch.float32, layout=None, mode="train", **options):
+    activation, residual = options.get("activation"), options.get("residual", False)
+    groups = mode if isinstance(mode, int) else 0
+    masked = residual and activation in ("relu", "relu6", "leaky_relu")
+    sizes = shape[0], shape[1], math.prod(shape[2:]), groups, layout == "channels_last"
+    shared = *sizes, mode == "eval", dtype, torch.float32, torch.float32
+    running = None if groups else torch.float32
+    slope = "mask" if masked else "input"
+    yield NormProblem("forward", *shared, running, activation, residual, slope)
+    slope = "input_and_residual" if residual and activation and not masked else slope
+    yield NormProblem("backward", *shared, None, activation, residual, slope)
+
+
+def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):
+    square = Window(*(each for each in window for _ in range(2)))
+    shared = *shape, layout == "channels_last", dtype, square, mode == "eval"
+    groups, activation = more.get("groups", 0), more.get("activation")
+    forward = PoolProblem("forward", *shared, torch.float32, activation, activates=not groups)
+    yield from (forward, PoolProblem("backward", *shared))
+    if groups:
+        for each in norm_problems((*shape[:2], *forward.pooled), dtype, layout, groups):
+            yield each._replace(prologue=activation or "none")
+
+
+def sync_norm_problems(shape, dtype=torch.float32, layout=None, **options):
+    for whole in norm_problems(shape, dtype, layout, **options):
+        fields = {name: getattr(whole, name) for name in SyncNormProblem._fields[2:]}
+        yield from (SyncNormProblem(whole.direction, s, **fields) for s in ("reduce", "apply"))
+
+
+def sampled_problems():
+    """Those that the registry's samples meet. Nothing runs."""
+    found = []
+    with (
+        mock.patch.object(dispatcher, "run", lambda problem, *_: found.append(problem)),
+        mock.patch.object(dispatcher, "kernel_setting", return_value="triton"),
+    ):
+        for instance in (each.build("cpu") for each in OPS):
+            bench.as_call(instance.ours, instance, backward=True)()
+    return list(dict.fromkeys(found))
+
+
+def kernel_problems():
+    """Some of each family: its samples', and those that take paths which no sample does."""
+    problems = sampled_problems()
+    for direction, rows, width in itertools.product(
+        ("forward", "backward"), (False, True), (4, 70)
+    ):
+        sizes, dtypes = (3, 21 + 3 * rows, 999, rows, width, 2, 3, 3), [torch.bfloat16] * 4
+        problems.append(DepthwiseProblem(direction, *sizes, *dtypes, "silu"))
+    for direction in ("forward", "backward"):
+        backward, dtypes = direction == "backward", (torch.bfloat16, torch.bfloat16, torch.float32)
+        problems.append(
+            BernoulliProblem(direction, 2, 99_999, *dtypes[1:], (True, True), (backward,) * 2)
+        )
+        sizes = 9, 4096, 4096, 8192, 16
+        problems.append(
+            ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)
+        )
+    problems += [LayoutProblem(4, 64, 289, torch.bfloat16), MergeProblem(5, 70, torch.float32)]
+    return problems + list(sync_norm_problems((5, 24, 90), torch.bfloat16, "channels_last"))
+
+
+def offered(problem, device=GPUS[1]):
+    return [c for name in ("cuda", "triton") for c in backends.candidates(problem, name, device)]
+
+
+PROBLEM, _ = norm_problems((4, 16, 24, 24), activation="relu")
