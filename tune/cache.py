@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from hybridops._base import sources, store
-from hybridops._base.family import FAMILIES
+from hybridops._base.family import FAMILIES, family_of
 from hybridops._base.plan import Device, Tunable
 from hybridops._runtime.backends import Candidate
 from hybridops.tune.entry import (
@@ -64,10 +64,10 @@ def _key(problem: Tunable, backends: Sequence[str], device: Device) -> Json:
     return {
         "gpu": device.name,
         "multiprocessors": device.multiprocessors,
-        "kernels": _kernel_digest(problem.family),
+        "kernels": _kernel_digest(family_of(problem)),
         "compilers": _compilers(),
         "backends": list(backends),
-        "family": problem.family,
+        "family": family_of(problem),
         "problem": fields_of(problem),
     }
 

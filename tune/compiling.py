@@ -31,7 +31,12 @@ class _Queue:
     """Up to `width()` threads take the latest batch first, as backward takes the layers."""
 
     def __init__(self, width: Callable[[], int]) -> None:
-        self._width, self._lock, self._threads = width, threading.Lock(), 0
+        self._width = width
+        self._empty()
+        os.register_at_fork(after_in_child=self._empty)  # the child has none of the threads
+
+    def _empty(self) -> None:
+        self._lock, self._threads = threading.Lock(), 0
         self._jobs: list[tuple[futures.Future[Binary], Kernel, int, threading.Event]] = []
 
     def add(
@@ -59,16 +64,7 @@ class _Queue:
                 future.set_exception(error)
 
 
-def _start_afresh() -> None:
-    """A forked process has none of its parent's threads."""
-    global _urgent, _ahead
-    _urgent, _ahead = _Queue(_cores), _Queue(lambda: spare_cores())
-
-
-_urgent: _Queue
-_ahead: _Queue
-_start_afresh()
-os.register_at_fork(after_in_child=_start_afresh)
+_urgent, _ahead = _Queue(_cores), _Queue(spare_cores)
 
 
 def precompile(kernels: Iterable[Kernel], architecture: int) -> None:

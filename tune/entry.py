@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hybridops._base.family import FAMILIES
+from hybridops._base.family import FAMILIES, family_of
 from hybridops._base.plan import Tunable
 from hybridops._runtime.backends import Candidate
 
@@ -65,11 +65,11 @@ def _defaults(kind: Any) -> Json:
 
 
 def fields_of(problem: Tunable) -> Json:
-    return without_defaults(problem.family, _plain(problem._asdict()))
+    return without_defaults(family_of(problem), _plain(problem._asdict()))
 
 
 def bucket_of(problem: Tunable) -> Json:
-    return without_defaults(problem.family, _plain(problem._asdict() | problem.bucket()))
+    return without_defaults(family_of(problem), _plain(problem._asdict() | problem.bucket()))
 
 
 def record(candidate: Candidate) -> Json:
@@ -139,9 +139,9 @@ def describe_briefly(problem: Tunable) -> str:
     fields = _plain(problem._asdict())
     sizes = fields.get("shape") or [fields[name] for name in fields if name in _SIZES]
     options = describe_fields({n: v for n, v in fields.items() if n in _TELLING and v != "input"})
-    words = problem.family, fields.get("direction"), "x".join(map(str, sizes)), fields["dtype"]
+    words = family_of(problem), fields.get("direction"), "x".join(map(str, sizes)), fields["dtype"]
     return " ".join(filter(None, (*words, options)))
 
 
 def describe(problem: Tunable) -> str:
-    return f"{problem.family} {describe_fields(_plain(problem._asdict()))}"
+    return f"{family_of(problem)} {describe_fields(_plain(problem._asdict()))}"

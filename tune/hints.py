@@ -8,6 +8,7 @@ import json
 import re
 from pathlib import Path
 
+from hybridops._base.family import family_of
 from hybridops._base.plan import Device, Tunable
 from hybridops.tune.entry import Json, bucket_of, fields_of, without_defaults
 
@@ -45,9 +46,9 @@ def count(device: Device) -> int:
 def load(problem: Tunable, device: Device) -> list[Json]:
     """The best candidates of each backend, fastest first."""
     table = _table(device.name, device.multiprocessors).get("problem", {})
-    return table.get(label(problem.family, fields_of(problem)), [])
+    return table.get(label(family_of(problem), fields_of(problem)), [])
 
 
 def load_bucket(problem: Tunable, device: Device) -> list[Json]:
     table = _table(device.name, device.multiprocessors).get("bucket", {})
-    return table.get(label(problem.family, bucket_of(problem)), [])
+    return table.get(label(family_of(problem), bucket_of(problem)), [])

@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 import torch
 
 import hybridops
+from hybridops._base.family import family_of
 from hybridops._base.plan import BackendError, Problem
 from hybridops._base.workload import Workload
 from hybridops._dispatch import dispatcher
@@ -46,7 +47,7 @@ def _meet(workload: Workload, setting: str) -> list[Job]:
 def jobs_of(workload: Workload, setting: str) -> Iterator[Job]:
     """Tune each before asking for the next: a convolution's route decides what problems follow."""
     first = _meet(workload, setting)
-    routes = [job for job in first if job.problem.family == "convolution"]
+    routes = [job for job in first if family_of(job.problem) == "convolution"]
     yield from routes
     yield from (job for job in (_meet(workload, setting) if routes else first) if job not in routes)
 
@@ -74,7 +75,7 @@ def record_program(command: Sequence[str], setting: str) -> tuple[list[Job], int
     seen: collections.Counter[str] = collections.Counter()
 
     def turn(job: Job) -> int:
-        bucket = f"{job.problem.family} {bucket_of(job.problem)}"
+        bucket = f"{family_of(job.problem)} {bucket_of(job.problem)}"
         seen[bucket] += 1
         return seen[bucket]
 
@@ -89,7 +90,7 @@ def _index_of(gpu: str) -> int:
 
 
 def _floor(job: Job, index: int) -> float | None:
-    if FAMILIES[job.problem.family].is_library:
+    if FAMILIES[family_of(job.problem)].is_library:
         return None
     operands = cast(Problem, job.problem).operands
     moved = sum(each.elements * each.dtype.itemsize for each in operands().values() if each)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hybridops._base.family import FAMILIES
-from hybridops._base.plan import BackendError, Operand, Problem
+from hybridops._base.family import FAMILIES, family_of
+from hybridops._base.plan import BackendError, Operand, Problem, scalars_of
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Runnable
 from hybridops.tune.entry import LATE, Findings
@@ -72,14 +72,14 @@ class Bench:
     """Scratch operands for a problem, and what a right candidate makes of them."""
 
     def __init__(self, problem: Problem, device: torch.device, seed: int = 0) -> None:
-        family = FAMILIES[problem.family]
+        family = FAMILIES[family_of(problem)]
         assert family.expected
         operands = {name: each for name, each in problem.operands().items() if each}
         generator = torch.Generator(device).manual_seed(seed)
         inputs = {
             n: _scratch(each, generator) for n, each in operands.items() if each.role == "input"
         }
-        results = family.expected(problem, inputs, **dict.fromkeys(problem.scalars, _SCALAR))
+        results = family.expected(problem, inputs, **dict.fromkeys(scalars_of(problem), _SCALAR))
         tolerance = tolerance_for(*(each.dtype for each in operands.values()))
         tolerance = max(tolerance, family.tolerance)
         self._expected = {
@@ -93,7 +93,7 @@ class Bench:
             for name in self._expected
         }
         self._tensors = [(inputs | self.outputs).get(name) for name in problem.operands()]
-        self._scalars = [_SCALAR] * len(problem.scalars)
+        self._scalars = [_SCALAR] * len(scalars_of(problem))
 
     def call(self, runnable: Runnable) -> Callable[[], object]:
         return functools.partial(runnable, self._tensors, self._scalars)

@@ -1,11 +1,8 @@
 """The CUDA backend's configurations and plans for a change of layout."""
 
 from hybridops._base.plan import Device, Plan, assemble
-from hybridops._ops.layout.problem import LayoutConfig, LayoutProblem, step, tiles
-
-
-def configs(problem: LayoutProblem, device: Device) -> list[LayoutConfig]:
-    return tiles(problem)
+from hybridops._ops.layout.problem import LayoutConfig, LayoutProblem, step
+from hybridops._ops.layout.problem import configs as configs
 
 
 def plan(problem: LayoutProblem, config: LayoutConfig, device: Device) -> Plan:

@@ -4,10 +4,7 @@ import torch
 
 from hybridops._base.plan import Device, Plan, assemble
 from hybridops._ops.merge.problem import MergeConfig, MergeProblem, step
-
-
-def configs(problem: MergeProblem, device: Device) -> list[MergeConfig]:
-    return [MergeConfig()]
+from hybridops._ops.merge.problem import configs as configs
 
 
 def plan(problem: MergeProblem, config: MergeConfig, device: Device) -> Plan:

@@ -31,3 +31,7 @@ class Family:
 
 
 FAMILIES: dict[str, Family] = {}
+
+
+def family_of(problem: object) -> str:
+    return next(name for name, each in FAMILIES.items() if type(problem) is each.problem)

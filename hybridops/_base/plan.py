@@ -26,10 +26,6 @@ class Operand(NamedTuple):
 class Tunable(Protocol):
     """A hashable description of work, for which the tuner finds and stores a winner."""
 
-    @property
-    def family(self) -> str:
-        """For a Problem, the module in each backend that has its `configs` and its `plan`."""
-
     def bucket(self) -> dict[str, Any]:
         """Fields to replace or to add. Those that are then equal share a winner."""
 
@@ -39,12 +35,13 @@ class Tunable(Protocol):
 class Problem(Tunable, Protocol):
     """One direction of one op. Equal problems can share a plan."""
 
-    @property
-    def scalars(self) -> tuple[str, ...]:
-        """The names of the floats that a call passes, in order."""
-
     def operands(self) -> dict[str, Operand | None]:
         """The tensors that a call passes, in order; None for those that it leaves out."""
+
+
+def scalars_of(problem: Problem) -> tuple[str, ...]:
+    """The names of the floats that a call passes, in order. Most problems have none."""
+    return getattr(problem, "scalars", ())
 
 
 class Config(Protocol):
@@ -181,7 +178,7 @@ def assemble(
         for name, value in step.arguments.items():
             if isinstance(value, int):
                 bound[Parameter(name, index)] = value
-            elif value in problem.scalars:
+            elif value in scalars_of(problem):
                 bound[Parameter(name, torch.float32)] = value
             elif buffer := buffers.get(value):
                 bound[Parameter(name, buffer.dtype, pointer=True, wide=buffer.wide)] = value

@@ -18,6 +18,8 @@ from hybridops._runtime.replay import Node
 Results = Sequence[Tensor | None]
 # A function, and the number of its results.
 Direction = tuple[Callable[..., Results], int]
+Save = Callable[[Any, Sequence[Any], Results], None]
+Gradients = Callable[..., Results]
 
 _TYPES: dict[object, str] = {
     Tensor: "Tensor",
@@ -125,8 +127,8 @@ class Operator:
         name: str,
         forward: Direction,
         backward: Direction,
-        save: Callable[[Any, Sequence[Any], Results], None],
-        gradients: Callable[..., Results],
+        save: Save,
+        gradients: Gradients,
         outputs: int = 1,
     ) -> None:
         def eager_forward(ctx: Any, *inputs: Any) -> Sequence[Tensor]:
@@ -180,12 +182,7 @@ class StatefulOperator(Operator):
     """
 
     def __init__(
-        self,
-        name: str,
-        forward: Direction,
-        backward: Direction,
-        save: Callable[[Any, Sequence[Any], Results], None],
-        gradients: Callable[[Any, Tensor], Results],
+        self, name: str, forward: Direction, backward: Direction, save: Save, gradients: Gradients
     ) -> None:
         def past_statistics(ctx: Any, grad_y: Tensor) -> Results:
             grad_x, *others = gradients(ctx, grad_y)

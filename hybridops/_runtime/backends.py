@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from hybridops._base import log, settings
+from hybridops._base.family import family_of
 from hybridops._base.plan import (
     BackendError,
     Binary,
@@ -41,22 +42,24 @@ def module(backend: str, name: str) -> ModuleType:
     return importlib.import_module(f"hybridops.{BACKEND_FOLDERS[backend]}.{name}")
 
 
+def _plans(problem: Problem, backend: str) -> ModuleType:
+    return module(backend, f"{family_of(problem)}.plans")
+
+
 def candidates(problem: Problem, backend: str, device: Device) -> list[Candidate]:
     """What is worth trying, best guess first."""
-    configs = module(backend, f"{problem.family}.plans").configs(problem, device)
+    configs = _plans(problem, backend).configs(problem, device)
     return [Candidate(backend, config) for config in configs]
 
 
 def extra_candidates(problem: Problem, backend: str, device: Device) -> list[Candidate]:
     """What the thorough level tries besides."""
-    ask = getattr(module(backend, f"{problem.family}.plans"), "extra_configs", None)
+    ask = getattr(_plans(problem, backend), "extra_configs", None)
     return [Candidate(backend, config) for config in ask(problem, device)] if ask else []
 
 
 def plan(problem: Problem, candidate: Candidate, device: Device) -> Plan:
-    made: Plan = module(candidate.backend, f"{problem.family}.plans").plan(
-        problem, candidate.config, device
-    )
+    made: Plan = _plans(problem, candidate.backend).plan(problem, candidate.config, device)
     return made
 
 

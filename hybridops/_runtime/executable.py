@@ -17,6 +17,7 @@ from hybridops._base.plan import (
     Problem,
     describe_device,
     round_up,
+    scalars_of,
     torch_device,
 )
 from hybridops._runtime import backends, recording, sharing, torch_private
@@ -132,7 +133,7 @@ class Executable(Runnable):
             elif value in operands:
                 arguments.append((source.operand, operands.index(value)))
             else:
-                arguments.append((source.scalar, self.problem.scalars.index(value)))
+                arguments.append((source.scalar, scalars_of(self.problem).index(value)))
         manner = launch.cluster, launch.cooperative, binary.starts_early
         return runtime.Launch(function, *size, *manner, arguments)
 
@@ -152,7 +153,7 @@ class Executable(Runnable):
         workspace[: self._zeroed_bytes].zero_()
         values: dict[str | int, object] = {
             **dict(zip(self.problem.operands(), tensors, strict=True)),
-            **dict(zip(self.problem.scalars, scalars, strict=True)),
+            **dict(zip(scalars_of(self.problem), scalars, strict=True)),
         }
         for name, place in self._places.items():
             values[name] = workspace[place].view(self.plan.workspaces[name].dtype)

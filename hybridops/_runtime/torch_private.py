@@ -23,6 +23,7 @@ _C: Any = torch._C
 
 PLAIN_TENSORS = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
 version_of: Callable[[Tensor], int] = attrgetter("_version")
+has_storage: Callable[[Tensor], bool] = _C._has_storage
 share_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 
 
@@ -33,10 +34,6 @@ def is_fake(tensor: Tensor) -> bool:
 def is_lazy_zero(tensor: Tensor) -> bool:
     """Autograd makes such zeros, with a null pointer."""
     return tensor._is_zerotensor()
-
-
-def has_storage(tensor: Tensor) -> bool:
-    return bool(_C._has_storage(tensor))
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -193,13 +190,11 @@ class QuietMode(TorchDispatchMode):
 
 # Devices and ranks
 
+spin: Callable[[int], None] = torch.cuda._sleep  # for so many cycles
+
 
 def raw_stream(index: int) -> int:
     return int(_C._cuda_getCurrentRawStream(index))
-
-
-def spin(cycles: int) -> None:
-    torch.cuda._sleep(cycles)
 
 
 def process_group(name: str) -> Any:

@@ -31,8 +31,8 @@ def _separable(make: Tensors) -> tuple[Model, Model]:
     return block, lambda x: x + block.project_back(F.gelu(block.depthwise(block.pointwise(x))))
 
 
-def _vae(make: Tensors) -> tuple[Model, Model]:
-    _adopt(make, model := VAE(make.channels, 400, 20))
+def _vae(make: Tensors, hidden_dim: int = 400) -> tuple[Model, Model]:
+    _adopt(make, model := VAE(make.channels, hidden_dim, 20))
     noise = make.fixed(make.shape[0], 20)
     make.x.uniform_()
 

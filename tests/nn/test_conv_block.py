@@ -9,6 +9,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import hybridops
+from hybridops._base.family import family_of
 from hybridops._dispatch import dispatcher
 from hybridops._ops.convolution import op as _convolution
 from hybridops._ops.convolution.op import Geometry, Route, convolve, routes
@@ -80,7 +81,7 @@ def test_every_route(backend, launches, monkeypatch, case):
     results = check(block, plain, sample((3, case["sizes"][0], 6, 7), layout=case["layout"]))
     for name in ("y", "gradient of x"):
         assert lay_out(results[name], case["layout"]).data_ptr() == results[name].data_ptr()
-    assert {"pool", "norm"} <= {each.problem.family for each in launches}
+    assert {"pool", "norm"} <= {family_of(each.problem) for each in launches}
     assert backend == "auto" or {each.candidate.backend for each in launches} == {backend}
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hybridops
+from hybridops._base.family import family_of
 from hybridops._dispatch import dispatcher
 from hybridops.nn import _vae
 from parity import (
@@ -61,12 +62,14 @@ def check(model, plain, x, noise, used="elbo"):
 def test_parity(backend, launches, case):
     check(*pair(case["dtype"]), *data(dtype=case["dtype"]), case["used"])
     assert_ran(launches, backend)
-    assert {each.problem.family for each in launches} >= {"bernoulli", "reparameterize"}
+    assert {family_of(each.problem) for each in launches} >= {"bernoulli", "reparameterize"}
 
 
 def test_large_heads_on_a_small_batch_are_not_joined(backend, launches, monkeypatch):
     def pitches():
-        return {each.problem.pitch for each in launches if each.problem.family == "reparameterize"}
+        return {
+            each.problem.pitch for each in launches if family_of(each.problem) == "reparameterize"
+        }
 
     check(*pair(), *data())
     assert pitches() == {10}
@@ -163,7 +166,7 @@ def test_full_graph_and_export(launches):
 @pytest.mark.gpu
 def test_both_heads_share_a_product():
     pair()[0](*data())
-    products = [each for each in dispatcher.winners() if each.family == "gemm"]
+    products = [each for each in dispatcher.winners() if family_of(each) == "gemm"]
     assert [each.columns for each in products if not each.activation] == [16, 10, 16, 36]
 
 

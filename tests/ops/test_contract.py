@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hybridops
 from contract import OPS, Call, each_op, each_sample, gradient_for
+from hybridops._base.family import family_of
 from hybridops._dispatch import dispatcher
 from hybridops._ops.registry import OPS as BUILDERS
 from parity import DEVICE, DTYPES, LAYOUTS, WARM, assert_accurate, assert_identical, lay_out
@@ -132,7 +133,7 @@ def test_a_replay_gives_the_same_bits(dispatched, sample, monkeypatch):
         if DEVICE == "cpu" and re.match("linear.*relu", sample.name):
             continue
         # The change of layout around a convolution is not replayed.
-        assert {each.family for each in dispatched} <= {"layout"}
+        assert {family_of(each) for each in dispatched} <= {"layout"}
 
 
 @each_op

@@ -128,7 +128,7 @@ def test_every_candidate(monkeypatch, launches, name, shape, options):
         ((9, 8, 32, 37), "train"),
         ((2, 3, 48, 50), "train"),
         ((2, 3, 48, 50), "eval"),
-        ((1, 12, 96, 97), 1),
+        pytest.param((1, 12, 96, 97), 1, marks=pytest.mark.full),
     ],
 )
 def test_every_candidate_of_a_small_device(monkeypatch, launches, shape, mode, layout):

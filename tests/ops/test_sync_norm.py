@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hybridops
+from hybridops._base.family import family_of
 from hybridops._base.plan import describe_device
 from hybridops._ops.merge.problem import MergeProblem
 from hybridops._ops.sync_norm import ranks
@@ -42,7 +43,7 @@ def test_two_ranks_without_kernels():
 
 
 @pytest.mark.long
-@pytest.mark.portable
+@pytest.mark.full
 def test_two_compiled_ranks():
     on_two_ranks("auto" if DEVICE == "cuda" else "triton", ["compiled"])
 
@@ -82,7 +83,7 @@ def test_nccl(launches, monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
         dist.destroy_process_group()
-    assert {each.problem.family for each in launches} == {"sync_norm", "merge"}
+    assert {family_of(each.problem) for each in launches} == {"sync_norm", "merge"}
 
 
 @pytest.mark.parametrize("name", [pytest.param("cuda", marks=pytest.mark.gpu), "triton"])

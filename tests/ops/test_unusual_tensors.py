@@ -63,7 +63,9 @@ def dual(outputs, leaves):
 
 @each_sample
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.parametrize("backward", [lazily_negated, batched, under_vmap])
+@pytest.mark.parametrize(
+    "backward", [lazily_negated, batched, pytest.param(under_vmap, marks=pytest.mark.full)]
+)
 def test_gradients(sample, backward):
     *ours, stock = gradients_of(sample, backward)
     torch.testing.assert_close(ours, [stock] * 2, **CLOSE)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hybridops
+from hybridops._base.family import family_of
 from parity import DEVICE, LAYOUTS, WARM, assert_ran, sample
 from patching import NET_FUSES, Block, Net, assert_patch_keeps, fuses, step, stirred, with_forward
 
@@ -47,7 +48,7 @@ def test_matches_on_the_kernels(backend, launches, plain, layout):
     x = images(layout=layout)
     assert fuses(assert_patch_keeps(plain, x, **CLOSE), x) == NET_FUSES
     assert_ran(launches, backend)
-    assert {each.problem.family for each in launches} == {"norm", "pool", "depthwise"}
+    assert {family_of(each.problem) for each in launches} == {"norm", "pool", "depthwise"}
 
 
 def test_steps_that_the_host_runtime_replays(dispatched):

@@ -3,13 +3,14 @@
 import copy
 import importlib.util
 import re
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 import hybridops
-from parity import DEVICE, ROOT, output_of, start_python
+from parity import DEVICE
 from patching import assert_patch_keeps, step, stirred
 
 
@@ -83,22 +84,25 @@ def test_on_the_kernels(full_precision, name):
     assert_all_fused(patched, (x, *others), activated)
 
 
-def run_example(package, name, arguments, **environment):
-    if not importlib.util.find_spec(package):
-        pytest.skip(f"needs {package}")
-    return output_of(start_python(ROOT / f"examples/{name}.py", *arguments.split(), **environment))
+def run_example(monkeypatch, capsys, package, name, arguments):
+    pytest.importorskip(package)
+    monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # the examples set it
+    importlib.import_module(name).main()
+    return capsys.readouterr().out
 
 
 @pytest.mark.portable
-def test_the_training_example():
-    arguments = "--batch=4 --size=64 --steps=1"
-    assert "patched: loss" in run_example("torchvision", "resnet50_training", arguments)
+@pytest.mark.xdist_group("models")
+def test_the_training_example(monkeypatch, capsys):
+    example = "torchvision", "resnet50_training", "--batch=4 --size=64 --steps=1"
+    assert "patched: loss" in run_example(monkeypatch, capsys, *example)
 
 
 @pytest.mark.portable
-def test_the_decoding_example():
-    """On the kernels. Under `auto` without a GPU, it would compare PyTorch with itself."""
-    arguments, kernels = "--batch=1 --size=1", {"HYBRIDOPS_BACKEND": "triton"}
-    output = run_example("diffusers", "stable_diffusion_decoding", arguments, **kernels)
+@pytest.mark.xdist_group("models")
+def test_the_decoding_example(fusing_anywhere, monkeypatch, capsys):
+    example = "diffusers", "stable_diffusion_decoding", "--batch=1 --size=2"
+    output = run_example(monkeypatch, capsys, *example)
     assert "29 fused" in output
     assert float(re.search(r"differ by ([\d.]+)%", output)[1]) < (5 if DEVICE == "cuda" else 0.01)

@@ -5,6 +5,7 @@ import ast
 import pytest
 
 from hybridops._base import sources
+from hybridops._base.family import family_of
 from hybridops._ops.registry import FAMILIES
 from hybridops._runtime import backends
 from parity import GPUS
@@ -41,18 +42,18 @@ def test_one_module_uses_torchs_private_api():
 
 def test_every_family_with_kernels_has_a_problem_in_the_tests():
     with_kernels = {name for name, family in FAMILIES.items() if not family.is_library}
-    assert {each.family for each in kernel_problems()} == with_kernels
+    assert {family_of(each) for each in kernel_problems()} == with_kernels
 
 
 @pytest.mark.parametrize("backend", sources.BACKEND_FOLDERS)
 def test_the_hash_of_a_family_covers_what_it_launches(backend):
     for problem in kernel_problems():
-        covered = sources.of_family(problem.family)
+        covered = sources.of_family(family_of(problem))
         for candidate in backends.candidates(problem, backend, GPUS[1]):
             for launch in backends.plan(problem, candidate, GPUS[1]).launches:
                 name = launch.kernel.source
                 file = f"cuda/{name}/{name}.cu" if backend == "cuda" else f"{name}/kernels.py"
-                assert any(each.match(file) for each in covered), (problem.family, file)
+                assert any(each.match(file) for each in covered), (family_of(problem), file)
 
 
 @pytest.mark.parametrize(

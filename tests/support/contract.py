@@ -11,12 +11,9 @@ from parity import DEVICE
 
 OPS = [spec.parse_line(line)[0] for family in FAMILIES.values() for line in family.samples]
 BLOCKS = [
-    workloads.select([name])[0].changed(shape=shape)
-    for name, shape in (
-        ("convt-block", (2, 4, 4, 6)),
-        ("separable-fp32", (2, 4, 12)),
-        ("vae-small", (5, 12)),
-    )
+    workloads.select(["convt-block"])[0].changed(shape=(2, 4, 4, 6)),
+    workloads.select(["separable-fp32"])[0].changed(shape=(2, 4, 12)),
+    workloads.select(["vae-small"])[0].changed(shape=(5, 12), hidden_dim=8),
 ]
 
 
@@ -69,7 +66,7 @@ class Call:
         return self
 
     def outputs(self, model=None):
-        return tree_leaves((model or self.ours)(self.x))
+        return tree_leaves((self.ours if model is None else model)(self.x))
 
     def step(self, model=None, arrange=lambda gradient: gradient, **options):
         """The outputs, the gradients, and the state afterwards."""

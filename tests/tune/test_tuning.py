@@ -320,13 +320,20 @@ def test_an_exact_entry_comes_before_its_bucket(unloaded):
         assert recalled(first._replace(**change)) is None
 
 
-def test_a_table_outlives_the_kernels_that_it_was_made_with(unloaded, monkeypatch, tmp_path):
+@pytest.fixture
+def shipped(unloaded, monkeypatch, tmp_path):
+    """A device, and the winner that its table has for the problem."""
     device, winner = describe_device(INDEX), unloaded(PROBLEM)[-1]
     monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(hints, "FOLDER", tmp_path)
     monkeypatch.setattr(hints, "_table", hints._table.__wrapped__)
     store(PROBLEM, winner, "thorough")
     hints.file_of(device.name).write_text(make_table.table(device))
+    return device, winner
+
+
+def test_a_table_outlives_the_kernels_that_it_was_made_with(shipped, monkeypatch):
+    device, winner = shipped
     monkeypatch.setattr(cache, "_kernel_digest", lambda _: "a later release")
     assert recalled(PROBLEM, may_tune=True) == (winner, "from the shipped table")
     similar = PROBLEM._replace(spatial=640)
@@ -337,19 +344,14 @@ def test_a_table_outlives_the_kernels_that_it_was_made_with(unloaded, monkeypatc
     assert recalled(PROBLEM, may_tune=True) is None
 
 
-def test_a_problem_and_a_configuration_can_gain_a_field(unloaded, monkeypatch, tmp_path):
+def test_a_problem_and_a_configuration_can_gain_a_field(shipped, monkeypatch):
     def grown(kind):
         defaults = [*kind._field_defaults.values(), False]
         base = collections.namedtuple(kind.__name__, [*kind._fields, "new"], defaults=defaults)
         members = {name: each for name, each in vars(kind).items() if name not in vars(base)}
         return type(kind.__name__, (base,), members)
 
-    device, winner = describe_device(INDEX), unloaded(PROBLEM)[-1]
-    monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(hints, "FOLDER", tmp_path)
-    monkeypatch.setattr(hints, "_table", hints._table.__wrapped__)
-    store(PROBLEM, winner, "thorough")
-    hints.file_of(device.name).write_text(make_table.table(device))
+    device, winner = shipped
 
     later = grown(type(PROBLEM))(*PROBLEM)
     monkeypatch.setitem(

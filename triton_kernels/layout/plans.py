@@ -1,12 +1,9 @@
 """The Triton backend's configurations and plans for a change of layout."""
 
 from hybridops._base.plan import Device, Plan, assemble
-from hybridops._ops.layout.problem import LayoutConfig, LayoutProblem, step, tiles
+from hybridops._ops.layout.problem import LayoutConfig, LayoutProblem, step
+from hybridops._ops.layout.problem import configs as configs
 from hybridops.triton_kernels.host import compiler
-
-
-def configs(problem: LayoutProblem, device: Device) -> list[LayoutConfig]:
-    return tiles(problem)
 
 
 def plan(problem: LayoutProblem, config: LayoutConfig, device: Device) -> Plan:

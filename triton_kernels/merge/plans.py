@@ -2,11 +2,8 @@
 
 from hybridops._base.plan import Device, Plan, assemble
 from hybridops._ops.merge.problem import MergeConfig, MergeProblem, step
+from hybridops._ops.merge.problem import configs as configs
 from hybridops.triton_kernels.host import compiler
-
-
-def configs(problem: MergeProblem, device: Device) -> list[MergeConfig]:
-    return [MergeConfig()]
 
 
 def plan(problem: MergeProblem, config: MergeConfig, device: Device) -> Plan:

@@ -24,14 +24,6 @@ class BernoulliProblem(NamedTuple):
     gradients: tuple[bool, bool] = (False, False)
 
     @property
-    def family(self) -> str:
-        return "bernoulli"
-
-    @property
-    def scalars(self) -> tuple[str, ...]:
-        return ()
-
-    @property
     def total(self) -> str:
         return "loss"
 

@@ -32,9 +32,5 @@ class ConvolutionProblem(NamedTuple):
     cudnn: int | None
     switches: tuple[bool, bool, bool]
 
-    @property
-    def family(self) -> str:
-        return "convolution"
-
     def bucket(self) -> dict[str, Any]:
         return {"shape": [*map(power_of_two_above, self.shape)]}

@@ -26,14 +26,6 @@ class DepthwiseProblem(NamedTuple):
     activation: str | None
 
     @property
-    def family(self) -> str:
-        return "depthwise"
-
-    @property
-    def scalars(self) -> tuple[str, ...]:
-        return ()
-
-    @property
     def reach(self) -> int:
         """The distance from the first tap to the last."""
         return self.dilation * (self.width - 1)

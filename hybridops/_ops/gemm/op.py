@@ -188,7 +188,9 @@ def linear(
     else:
         differentiable = operators.wants_gradient(x, weight)
         y = _project(differentiable, rows, weight, None, None, None, False, setting)
-        y = norm.normalize(y, None, None, None, bias, None, 0, True, 0.0, 0.0, activation, setting)
+        y = norm.normalize(
+            y, (None, None, None, bias, False, 0.0, 0.0), 0, None, activation, setting
+        )
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
 

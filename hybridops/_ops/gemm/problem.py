@@ -28,14 +28,6 @@ class GemmProblem(NamedTuple):
     activation: str | None
     tf32: bool
 
-    @property
-    def family(self) -> str:
-        return "gemm"
-
-    @property
-    def scalars(self) -> tuple[str, ...]:
-        return ()
-
     def bucket(self) -> dict[str, Any]:
         """cuBLASLt has other kernels for each alignment of the rows in memory."""
         left = self.rows if self.left_transposed else self.depth

@@ -9,6 +9,7 @@ from hybridops._base.tensors import dense, memory_format
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.layout.problem import LayoutProblem
 from hybridops._runtime.replay import Node
+from hybridops._runtime.torch_private import has_storage
 
 
 def _transposed(x: Tensor, channels_last: bool, setting: str) -> Tensor:
@@ -29,6 +30,8 @@ _layout = Node("Layout", _forward, lambda ctx, gradient: (convert(gradient, *ctx
 
 def convert(x: Tensor, channels_last: bool, setting: str) -> Tensor:
     """x in this layout; its gradient comes back in the one it had. A compiler has its own way."""
+    if not (torch.compiler.is_compiling() or has_storage(x)):
+        return x  # a batched gradient has no layout of its own
     layout = memory_format(channels_last)
     if operators.is_traced(x) or x.is_contiguous(memory_format=layout) or dense(x) is not x:
         return x.contiguous(memory_format=layout)

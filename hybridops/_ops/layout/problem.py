@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hybridops._base.plan import Operand, Step, by_name, coarsely, divide_up, power_of_two_above
+from hybridops._base.plan import (
+    Device,
+    Operand,
+    Step,
+    by_name,
+    coarsely,
+    divide_up,
+    power_of_two_above,
+)
 
 _THREADS = 256
 _TILE_ELEMENTS = 4096
@@ -18,14 +26,6 @@ class LayoutProblem(NamedTuple):
     rows: int
     columns: int
     dtype: torch.dtype
-
-    @property
-    def family(self) -> str:
-        return "layout"
-
-    @property
-    def scalars(self) -> tuple[str, ...]:
-        return ()
 
     def bucket(self) -> dict[str, Any]:
         return coarsely(batch=self.batch, rows=self.rows, columns=self.columns)
@@ -43,7 +43,7 @@ class LayoutConfig(NamedTuple):
         return f"{self.tile_rows}x{self.tile_columns} transpose"
 
 
-def tiles(problem: LayoutProblem) -> list[LayoutConfig]:
+def configs(problem: LayoutProblem, device: Device) -> list[LayoutConfig]:
     """A narrow matrix gets a narrow tile, down to the eight values of the widest vector."""
     tallest, widest = (max(power_of_two_above(n), 8) for n in (problem.rows, problem.columns))
     heights = (min(max(rows, _TILE_ELEMENTS // widest), tallest) for rows in (64, 32, 128))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hybridops._base.plan import Operand, Role, Step, by_name, divide_up
+from hybridops._base.plan import Device, Operand, Role, Step, by_name, divide_up
 
 
 class MergeProblem(NamedTuple):
@@ -17,10 +17,6 @@ class MergeProblem(NamedTuple):
     ranks: int
     channels: int
     dtype: torch.dtype | None
-
-    @property
-    def family(self) -> str:
-        return "merge"
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -49,6 +45,10 @@ class MergeConfig(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.threads} channels a block"
+
+
+def configs(problem: MergeProblem, device: Device) -> list[MergeConfig]:
+    return [MergeConfig()]
 
 
 def step(problem: MergeProblem, config: MergeConfig) -> Step:

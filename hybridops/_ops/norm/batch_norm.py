@@ -19,22 +19,14 @@ from hybridops._base.tensors import (
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
 from hybridops._ops.norm import op as norm
+from hybridops._ops.norm.op import Arguments
 from hybridops._runtime.replay import replayed
 from hybridops._runtime.torch_private import parameter
 
 
-def check_batch_norm(
-    x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    whole_batch: bool = True,
-) -> tuple[float, float]:
-    """Returns the momentum and eps as numbers."""
+def checked(x: Tensor, arguments: Arguments, whole_batch: bool = True) -> Arguments:
+    """The same, with the momentum and eps as numbers."""
+    running_mean, running_var, weight, bias, training, momentum, eps = arguments
     check_input(x)
     if x.dim() < 2:
         raise ValueError(f"x must be (N, C) or (N, C, *), but has shape {tuple(x.shape)}")
@@ -61,22 +53,13 @@ def check_batch_norm(
         raise ValueError(f"batch_norm eps must be positive, but got {eps}")
     if x.shape[1] == 0:  # which torch refuses with some of the other arguments
         F.batch_norm(x, running_mean, running_var, weight, bias, training)
-    return momentum, eps
+    return running_mean, running_var, weight, bias, training, momentum, eps
 
 
 def stock_batch_norm(
-    x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-    *,
-    residual: Tensor | None = None,
-    activation: str | None = None,
+    x: Tensor, arguments: Arguments, residual: Tensor | None, activation: str | None
 ) -> Tensor:
+    running_mean, running_var, weight, bias, training, momentum, eps = arguments
     if weight is None and bias is not None:
         weight = torch.ones_like(bias)  # its backward on a GPU fails on a bias alone
     if x.is_cuda and not torch.compiler.is_compiling() and x.storage_offset() * x.itemsize % 16:
@@ -111,19 +94,16 @@ def batch_norm(
     The positional arguments are those of `torch.nn.functional.batch_norm`, and training updates
     the running statistics in the same way. The result has the dtype and the memory format of x.
     """
-    state = running_mean, running_var, weight, bias
-    momentum, eps = check_batch_norm(x, *state, training, momentum, eps)
+    arguments = checked(x, (running_mean, running_var, weight, bias, training, momentum, eps))
     check_activation(activation)
-    residual = conform_residual(residual, x)
-    setting, arguments = dispatcher.kernel_setting(x), (*state, training, momentum, eps)
+    residual, setting = conform_residual(residual, x), dispatcher.kernel_setting(x)
     if x.numel() == 0:
         return operators.empty_result(x, weight, bias, residual)
     if setting is None:
-        return stock_batch_norm(x, *arguments, residual=residual, activation=activation)
+        return stock_batch_norm(x, arguments, residual, activation)
     if not (is_dense(x) or strides.batch_norm_keeps_order(x, *arguments)):
         x = strides.as_suggested(x)
-    y = norm.normalize(x, *state, residual, 0, not training, momentum, eps, activation, setting)
-    return strides.in_order_of(x, y)
+    return strides.in_order_of(x, norm.normalize(x, arguments, 0, residual, activation, setting))
 
 
 class State:

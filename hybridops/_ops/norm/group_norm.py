@@ -49,14 +49,7 @@ def autocast_parameters(x: Tensor, *parameters: Tensor | None) -> Sequence[Tenso
 
 
 def stock_group_norm(
-    x: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    *,
-    residual: Tensor | None = None,
-    activation: str | None = None,
+    x: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     """Stock `group_norm`, brought back to the dtype and the memory format of x."""
     wide = x
@@ -67,7 +60,6 @@ def stock_group_norm(
         weight = torch.ones_like(bias)  # its backward fails on a bias alone
     # Its channels-last kernel for the CPU is inaccurate at large means.
     y = F.group_norm(wide.contiguous(), num_groups, weight, bias, eps).to(x.dtype)
-    y = activate(y if residual is None else y + residual, activation)
     return in_layout(y, not dense(x).is_contiguous())
 
 
@@ -102,8 +94,7 @@ def group_norm(
         return operators.empty_result(x, weight, bias, residual)
     x = strides.for_group_norm(x)
     if setting is None:
-        return stock_group_norm(
-            x, num_groups, weight, bias, eps, residual=residual, activation=activation
-        )
-    tensors = x, None, None, weight, bias, residual
-    return norm.normalize(*tensors, num_groups, False, 0.0, eps, activation, setting)
+        y = stock_group_norm(x, num_groups, weight, bias, eps)
+        return activate(y if residual is None else y + residual, activation)
+    arguments = None, None, weight, bias, True, 0.0, eps
+    return norm.normalize(x, arguments, num_groups, residual, activation, setting)

@@ -17,6 +17,9 @@ from hybridops._dispatch.operators import Results
 from hybridops._ops.norm.arithmetic import affine, normalized
 from hybridops._ops.norm.problem import NormProblem, Slope
 
+# Those of `batch_norm` after x: the running statistics, weight, bias, training, momentum and eps.
+Arguments = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, bool, float, float]
+
 
 class Prologue(NamedTuple):
     """A BatchNorm with known statistics, and an activation, that GroupNorm's input must pass."""
@@ -43,12 +46,8 @@ def _problem(
     batch, channels = x.shape[:2]
     sizes = batch, channels, x.numel() // (batch * channels), groups
     dtypes = x.dtype, dtype_of(weight), dtype_of(bias), dtype_of(running)
-    options = (
-        activation,
-        residual,
-        slope,
-        None if prologue is None else prologue.activation or "none",
-    )
+    before = None if prologue is None else prologue.activation or "none"
+    options = activation, residual, slope, before
     return NormProblem(direction, *sizes, not x.is_contiguous(), frozen, *dtypes, *options)
 
 
@@ -211,22 +210,15 @@ _norm = operators.StatefulOperator("norm", (forward, 5), (backward, 4), _save, _
 
 def normalize(
     x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
+    arguments: Arguments,
     groups: int,
-    frozen: bool,
-    momentum: float,
-    eps: float,
+    residual: Tensor | None,
     activation: str | None,
     setting: str,
 ) -> Tensor:
     """Runs the kernels on checked, non-empty arguments."""
+    mean, var, weight, bias, training, momentum, eps = arguments
     differentiable = operators.wants_gradient(x, weight, bias, residual)
     masked = differentiable and residual is not None and activation in CLOSED_SLOPES
-    tensors = dense(x), running_mean, running_var, weight, bias, residual
-    return _norm(
-        differentiable, *tensors, groups, frozen, momentum, eps, activation, masked, setting
-    )
+    options = groups, not training, momentum, eps, activation, masked, setting
+    return _norm(differentiable, dense(x), mean, var, weight, bias, residual, *options)

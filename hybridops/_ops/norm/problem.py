@@ -40,10 +40,6 @@ class NormProblem(NamedTuple):
     prologue: str | None = None
 
     @property
-    def family(self) -> str:
-        return "norm"
-
-    @property
     def scalars(self) -> tuple[str, ...]:
         return ("eps", "momentum") if self.direction == "forward" else ()
 

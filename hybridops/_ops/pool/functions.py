@@ -10,9 +10,10 @@ from hybridops._base.activations import check_activation
 from hybridops._base.tensors import as_number, check_input, check_per_channel, in_layout, is_dense
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
-from hybridops._ops.norm.batch_norm import check_batch_norm, stock_batch_norm
+from hybridops._ops.norm.batch_norm import checked, stock_batch_norm
 from hybridops._ops.norm.group_norm import autocast_parameters, check_groups, stock_group_norm
-from hybridops._ops.pool.op import run_pool
+from hybridops._ops.norm.op import Arguments
+from hybridops._ops.pool.op import GroupNormArguments, run_pool
 from hybridops._ops.pool.problem import pooled_length
 from hybridops._runtime.replay import replayed
 
@@ -56,26 +57,17 @@ def _window(x: Tensor, kernel_size: Size, stride: Size | None, padding: Size) ->
 @replayed
 def norm_and_pool(
     x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    *,
+    *arguments: *Arguments,
     activation: str | None,
     pooling: tuple[Size, Size | None, Size],
-    group_norm: tuple[int, Tensor | None, Tensor | None, float] | None = None,
+    group_norm: GroupNormArguments | None = None,
     shift: Tensor | None = None,
 ) -> Tensor:
     """Both ops. `shift` is the bias of a convolution that left it out of x."""
     check_input(x)
     if x.dim() != 4:
         raise ValueError(f"x must be (N, C, H, W), but has shape {tuple(x.shape)}")
-    state = running_mean, running_var, weight, bias
-    momentum, eps = check_batch_norm(x, *state, training, momentum, eps)
-    arguments = *state, training, momentum, eps
+    arguments = checked(x, arguments)
     check_activation(activation)
     window = _window(x, *pooling)
     groups, gn_weight, gn_bias, gn_eps = group_norm or (0, None, None, 0.0)
@@ -92,16 +84,15 @@ def norm_and_pool(
         keeps_order = strides.batch_norm_keeps_order(x, *arguments)
         x = strides.as_suggested(x.clone() if keeps_order else x)
 
-    parameters = weight, bias, shift, gn_weight, gn_bias
+    parameters = *arguments[2:4], shift, gn_weight, gn_bias
     sizes = window[:2], window[2:4], window[4:]
     if x.numel() == 0:
         return operators.empty_result(F.max_pool2d(x, *sizes), *parameters)
     if setting is not None:
-        options = window, groups, not training, momentum, eps, gn_eps, activation, setting
-        tensors = x, running_mean, running_var, *parameters
-        return run_pool(*(*tensors, *options))
+        ending = groups, gn_weight, gn_bias, gn_eps
+        return run_pool(x, arguments, shift, activation, window, ending, setting)
     y = x if shift is None else x + shift.to(x.dtype)[:, None, None]
-    y = F.max_pool2d(stock_batch_norm(y, *arguments, activation=activation), *sizes)
+    y = F.max_pool2d(stock_batch_norm(y, arguments, None, activation), *sizes)
     y = stock_group_norm(y, groups, gn_weight, gn_bias, gn_eps) if groups else y
     return in_layout(y, not x.is_contiguous())
 

@@ -18,6 +18,9 @@ from hybridops._dispatch.operators import Results
 from hybridops._ops.norm import op as norm
 from hybridops._ops.pool.problem import PoolProblem, Window
 
+# The groups, or 0 for no GroupNorm; its weight, its bias and its eps.
+GroupNormArguments = tuple[int, Tensor | None, Tensor | None, float]
+
 
 def _problem(
     direction: Literal["forward", "backward"], x: Tensor, window: Sequence[int], frozen: bool
@@ -121,16 +124,8 @@ def _save(ctx: Any, inputs: Sequence[Any], saved: Results) -> None:
     x, _, _, *parameters = inputs[:8]
     window, groups, frozen, _, eps, gn_eps, activation, _, setting = inputs[8:]
     ctx.save_for_backward(x, *parameters, *saved)
-    ctx.options = (
-        not dense(x).is_contiguous(),
-        window,
-        groups,
-        frozen,
-        eps,
-        gn_eps,
-        activation,
-        setting,
-    )
+    channels_last = not dense(x).is_contiguous()
+    ctx.options = channels_last, window, groups, frozen, eps, gn_eps, activation, setting
 
 
 def _gradients(ctx: Any, grad_y: Tensor) -> Results:
@@ -171,33 +166,22 @@ def _widened(parameter: Tensor | None, default: float, x: Tensor) -> Tensor:
 
 def run_pool(
     x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    arguments: norm.Arguments,
     shift: Tensor | None,
-    gn_weight: Tensor | None,
-    gn_bias: Tensor | None,
-    window: Sequence[int],
-    groups: int,
-    frozen: bool,
-    momentum: float,
-    eps: float,
-    gn_eps: float,
     activation: str | None,
+    window: Sequence[int],
+    group_norm: GroupNormArguments,
     setting: str,
 ) -> Tensor:
-    """Runs the kernels on checked, non-empty arguments. `groups` is 0 for no GroupNorm.
+    """Runs the kernels on checked, non-empty arguments.
 
     `shift` counts as added to each channel of x beforehand, at no cost.
     """
+    mean, var, weight, bias, training, momentum, eps = arguments
+    groups, gn_weight, gn_bias, gn_eps = group_norm
     differentiable = operators.wants_gradient(x, weight, bias, shift, gn_weight, gn_bias)
     # Backward takes its sums from the gradients of these two, so they must exist, in float32.
-    affine = (
-        _widened(weight, 1.0, x),
-        _widened(bias, 0.0, x),
-        None if shift is None else shift.float(),
-    )
-    tensors = dense(x), running_mean, running_var, *affine, gn_weight, gn_bias
-    options = groups, frozen, momentum, eps, gn_eps, activation, differentiable, setting
-    return _pool(differentiable, *tensors, list(window), *options)
+    affine = _widened(weight, 1.0, x), _widened(bias, 0.0, x)
+    tensors = mean, var, *affine, None if shift is None else shift.float(), gn_weight, gn_bias
+    options = groups, not training, momentum, eps, gn_eps, activation, differentiable, setting
+    return _pool(differentiable, dense(x), *tensors, list(window), *options)

@@ -57,10 +57,6 @@ class PoolProblem(NamedTuple):
     saves: bool = True
 
     @property
-    def family(self) -> str:
-        return "pool"
-
-    @property
     def scalars(self) -> tuple[str, ...]:
         return ("eps", "momentum") if self.direction == "forward" else ()
 

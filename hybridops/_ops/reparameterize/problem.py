@@ -29,14 +29,6 @@ class ReparameterizeProblem(NamedTuple):
     joined: bool = False
 
     @property
-    def family(self) -> str:
-        return "reparameterize"
-
-    @property
-    def scalars(self) -> tuple[str, ...]:
-        return ()
-
-    @property
     def total(self) -> str:
         return "kl"
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from hybridops._base.family import family_of
 from hybridops._base.plan import (
     Device,
     Problem,
@@ -118,8 +119,8 @@ def steps(
         "reversed": backward,
     }
     blocks = team * divide_up(problem.rows, config.threads // config.lanes)
-    name = f"{problem.family}_{problem.direction}"
-    yield Step(problem.family, name, blocks, config.threads, constants, arguments)
+    name = f"{family_of(problem)}_{problem.direction}"
+    yield Step(family_of(problem), name, blocks, config.threads, constants, arguments)
     if partial:
         lanes = 4 if team <= 16 else 32 if team <= 128 else 256
         constants = {"lanes": lanes, "unroll": 4, "vector": 1, "ragged": False, "reversed": False}

@@ -30,7 +30,7 @@ from hybridops._ops.merge import reference as merge_reference
 from hybridops._ops.merge.problem import MergeProblem
 from hybridops._ops.norm import op as norm
 from hybridops._ops.norm.arithmetic import affine, normalized, spread, through_statistics
-from hybridops._ops.norm.batch_norm import State, check_batch_norm
+from hybridops._ops.norm.batch_norm import State, checked
 from hybridops._ops.sync_norm import ranks
 from hybridops._ops.sync_norm.problem import Stage, SyncNormProblem
 from hybridops._runtime.torch_private import keep_in_order
@@ -202,21 +202,13 @@ for _each in (_sync_norm.forward, _sync_norm.backward):
 
 def sync_batch_norm(
     x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    *,
+    *arguments: *norm.Arguments,
     group: str,
     residual: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
     """`batch_norm` in training, over the batches of all ranks of the group with this name."""
-    state = running_mean, running_var, weight, bias
-    momentum, eps = check_batch_norm(x, *state, training, momentum, eps, whole_batch=False)
+    mean, var, weight, bias, _, momentum, eps = checked(x, arguments, whole_batch=False)
     check_activation(activation)
     if x.shape[1] == 0:
         raise ValueError(f"x must have a channel, but has shape {tuple(x.shape)}")
@@ -226,9 +218,8 @@ def sync_batch_norm(
         differentiable and residual is not None and activation in CLOSED_SLOPES and bool(setting)
     )
     options = momentum, eps, activation, masked, group, setting or "torch"
-    return _sync_norm(
-        differentiable, x if is_dense(x) else x.contiguous(), *state, residual, *options
-    )
+    x = x if is_dense(x) else x.contiguous()
+    return _sync_norm(differentiable, x, mean, var, weight, bias, residual, *options)
 
 
 def step_together(module: Any, x: Tensor, **options: Any) -> Tensor:

@@ -35,14 +35,6 @@ class SyncNormProblem(NamedTuple):
     residual: bool = False
     slope: Slope = "input"
 
-    @property
-    def family(self) -> str:
-        return "sync_norm"
-
-    @property
-    def scalars(self) -> tuple[str, ...]:
-        return ()
-
     def whole(self) -> NormProblem:
         fields = {name: value for name, value in self._asdict().items() if name != "stage"}
         return NormProblem(**fields, groups=0, frozen=False, running=None)
