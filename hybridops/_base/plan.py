@@ -56,7 +56,6 @@ class Device(NamedTuple):
     name: str
     architecture: int
     multiprocessors: int
-    threads_per_multiprocessor: int
     shared_bytes: int
     l2_bytes: int
 
@@ -66,7 +65,7 @@ class Device(NamedTuple):
         return self.architecture > 0
 
 
-INTERPRETER = Device("Triton interpreter", 0, 2, 512, 0, 1 << 20)
+INTERPRETER = Device("Triton interpreter", 0, 2, 0, 1 << 20)
 
 
 @functools.cache
@@ -79,7 +78,6 @@ def describe_device(index: int) -> Device:
         found.name,
         found.major * 10 + found.minor,
         found.multi_processor_count,
-        found.max_threads_per_multi_processor,
         found.shared_memory_per_multiprocessor,
         found.L2_cache_size,
     )

@@ -45,7 +45,7 @@ class Call:
         x: Tensor,
         arguments: Sequence[Any],
         reads: Sequence[Tensor],
-        writes: Sequence[Tensor] = (),
+        writes: Sequence[Tensor | None] = (),
     ) -> None:
         self.op, self.function, self.x, self.arguments = op, function, x, arguments
         self.reads, self.writes = reads, writes
@@ -94,10 +94,6 @@ def _batch_norm_or_pool(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
     ):
         x = x.contiguous()
     return batch_norm(x, *arguments, **options)
-
-
-def _step(x: Tensor, state: State, op: Callable[..., Tensor], **options: Any) -> Tensor:
-    return state.step(op, x, **options)
 
 
 def _fits_batch_norm(x: Tensor, *arguments: Any) -> bool:
@@ -149,8 +145,8 @@ def _declined(obstacle: str, module: Any, run: Callable[[], Tensor]) -> Declined
     return Declined(obstacle, None if rereads else run)
 
 
-def _written(arguments: Sequence[Any], counter: Tensor | None = None) -> Sequence[Tensor]:
-    return _present(arguments[0], arguments[1], counter) if arguments[4] else ()
+def _written(arguments: Sequence[Any], counter: Tensor | None = None) -> Sequence[Tensor | None]:
+    return (arguments[0], arguments[1], counter) if arguments[4] else ()
 
 
 def _of_batch_norm(module: Any, x: Any, has_company: bool) -> Call | Declined:
@@ -162,10 +158,10 @@ def _of_batch_norm(module: Any, x: Any, has_company: bool) -> Call | Declined:
     if has_company:
         op = functools.partial(sync_batch_norm, group=ranks.group_of(module).group_name)
         x = x if x.dim() in (4, 5) else x.contiguous()
-        return Call("sync_batch_norm", _step, x, (state, op), *tensors)
+        return Call("sync_batch_norm", state.step, x, (op,), *tensors)
     if obstacle := _obstacle("batch_norm", x, arguments):
-        return _declined(obstacle, module, lambda: state.step(F.batch_norm, x))
-    return Call("batch_norm", _step, x, (state, _batch_norm_or_pool), *tensors)
+        return _declined(obstacle, module, lambda: state.step(x, F.batch_norm))
+    return Call("batch_norm", state.step, x, (_batch_norm_or_pool,), *tensors)
 
 
 def _of_group_norm(x: Tensor, arguments: Sequence[Any], keeps_layout: bool) -> Call:

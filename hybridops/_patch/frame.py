@@ -9,6 +9,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from hybridops._patch import calls, purity, rules, views
@@ -153,7 +154,9 @@ class Frame:
             x = self.value(x, _CONSUMED, module)
             if self.waiting is not None or self._copies:
                 self.operand((x, rules.weights_of(module)), module)
-            return stock(x)
+            # It has no hooks, so only a tracer has a use for the way through `__call__`.
+            is_direct = not torch.compiler.is_compiling() and stock is module and type(x) is Tensor
+            return module.forward(x) if is_direct else stock(x)
         if kind == "sequential":
             line = self._line
             for each in module:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from hybridops._base.activations import LEAKY_SLOPE
-from hybridops._ops.common.modules import has_torchs_forward, is_torchs
+from hybridops._ops.common.modules import is_torchs, stock_forward
 from hybridops._ops.pool.functions import MAX_WINDOW_SIDE
 from hybridops._patch import purity
 from hybridops._runtime.torch_private import constant, convolution_of, is_called_as_usual
@@ -81,7 +81,7 @@ _FORWARDS: dict[object, _Stock] = {
     owner.forward: _Stock(kind, owner, name, getattr(F, name, None), convolution_of(owner))
     for kind, classes in _MODULES.items()
     for owner, name in ((getattr(nn, each), name) for each, name in classes.items())
-    if has_torchs_forward(owner) and (not name or is_torchs(getattr(F, name)))
+    if stock_forward(owner) and (not name or is_torchs(getattr(F, name)))
 }
 _FORWARD_FUNCTIONS = tuple(_FORWARDS)
 STAND_INS: dict[object, StandIn] = {}

@@ -50,9 +50,8 @@ class Waiting:
 
     def writes(self, tensor: Tensor) -> bool:
         """Whether the op may change the tensor. A compiler does not tell what shares memory."""
-        if torch.compiler.is_compiling():
-            return len(self.call.writes) > 0
-        return any(share_memory(tensor, each) for each in self.call.writes)
+        written = (each for each in self.call.writes if each is not None)
+        return any(torch.compiler.is_compiling() or share_memory(tensor, each) for each in written)
 
     def permits(self, operand: Any) -> bool:
         """Whether arithmetic on the operand may run before the op does."""

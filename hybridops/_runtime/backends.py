@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -59,8 +59,7 @@ def extra_candidates(problem: Problem, backend: str, device: Device) -> list[Can
 
 
 def plan(problem: Problem, candidate: Candidate, device: Device) -> Plan:
-    made: Plan = _plans(problem, candidate.backend).plan(problem, candidate.config, device)
-    return made
+    return cast(Plan, _plans(problem, candidate.backend).plan(problem, candidate.config, device))
 
 
 def binary(kernel: Kernel, architecture: int, stop: threading.Event | None = None) -> Binary:

@@ -43,7 +43,7 @@ class _Activated(torch.nn.Module):
 class _BatchNorm(_Activated, AnyBatchNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         check_rank(self, x)
-        return State(self).step(batch_norm, x, residual=residual, activation=self.activation)
+        return State(self).step(x, batch_norm, residual=residual, activation=self.activation)
 
     def named_children(self) -> Iterator[tuple[str, torch.nn.Module]]:
         # This is the only call that torch's converter makes on the module which it replaces.

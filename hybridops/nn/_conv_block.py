@@ -44,8 +44,8 @@ def forward(
     else:
         y, shift = conv(x), None
     y = State(first).step(
-        norm_and_pool,
         y,
+        norm_and_pool,
         activation="tanh",
         pooling=(2, None, 0),
         group_norm=(second.num_groups, second.weight, second.bias, second.eps),

@@ -125,9 +125,9 @@ def losses(x: Tensor, z: Tensor, kl: Tensor, decoder: Any) -> Sequence[Tensor]:
     return recon, -(recon + kl)
 
 
-def _layers(stack: Module, *kinds: type[Module]) -> list[Any] | None:
-    layers: list[Any] = list(submodules(stack).values()) if is_plain(stack, Sequential) else []
-    return layers if len(layers) == len(kinds) and all(map(is_plain, layers, kinds)) else None
+# The layers of the encoder, the two heads, and those of the decoder.
+_KINDS = Linear, ReLU, Linear, Linear, Linear, ReLU, Linear, Sigmoid
+_NAMES = "weight", "bias"
 
 
 def plain_parameters(model: Module) -> list[Tensor] | None:
@@ -135,16 +135,15 @@ def plain_parameters(model: Module) -> list[Tensor] | None:
 
     This reads the modules' dictionaries, as their attributes would take longer than the launches.
     """
-    parts: dict[str, Any] = submodules(model)
-    if not parts.keys() >= {"encoder", "fc_mu", "fc_logvar", "decoder"}:
+    parts = submodules(model)
+    layers: list[Any] = [parts.get(name) for name in ("encoder", "fc_mu", "fc_logvar", "decoder")]
+    if not (is_plain(layers[0], Sequential) and is_plain(layers[3], Sequential)):
         return None
-    encoder = _layers(parts["encoder"], Linear, ReLU)
-    decoder = _layers(parts["decoder"], Linear, ReLU, Linear, Sigmoid)
-    heads = parts["fc_mu"], parts["fc_logvar"]
-    if not (encoder and decoder and is_plain(heads[0], Linear) and is_plain(heads[1], Linear)):
+    encoder, decoder = submodules(layers[0]).values(), submodules(layers[3]).values()
+    layers = [*encoder, *layers[1:3], *decoder]
+    if (len(encoder), len(decoder)) != (2, 4) or not all(map(is_plain, layers, _KINDS)):
         return None
-    layers = encoder[0], *heads, decoder[0], decoder[2]
-    return [parameter(each, name) for each in layers for name in ("weight", "bias")]
+    return [parameter(each, name) for each in layers if type(each) is Linear for name in _NAMES]
 
 
 @replayed

@@ -3,11 +3,12 @@
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+from torch import nn
 from torch.nn import Module
 
 from hybridops._base import log
 from hybridops._base.plan import BackendError
-from hybridops._runtime.torch_private import constant, convolution_of, has_global_hooks, is_observed
+from hybridops._runtime.torch_private import convolution_of, has_global_hooks, is_observed
 
 
 def is_torchs(function: Any) -> bool:
@@ -18,13 +19,19 @@ def is_torchs(function: Any) -> bool:
     return bool(home.startswith("torch.")) and "__wrapped__" not in function.__dict__
 
 
-@constant
-def has_torchs_forward(kind: Any) -> bool:
-    return is_torchs(kind.forward) and is_torchs(convolution_of(kind) or kind.forward)
+def stock_forward(kind: Any) -> object:
+    """The class's forward, if that is torch's own. It may be replaced later."""
+    is_stock = is_torchs(kind.forward) and is_torchs(convolution_of(kind) or kind.forward)
+    return kind.forward if is_stock else None
+
+
+_LAYERS = "Conv1d ConvTranspose2d BatchNorm2d GroupNorm Linear ReLU Sigmoid Sequential"
+_FORWARDS = {kind: stock_forward(kind) for kind in (getattr(nn, each) for each in _LAYERS.split())}
 
 
 def is_plain(module: Module, kind: type[Module]) -> bool:
-    return type(module) is kind and not is_observed(module) and has_torchs_forward(kind)
+    """For the layers that the blocks are built from."""
+    return type(module) is kind and kind.forward is _FORWARDS[kind] and not is_observed(module)
 
 
 def decline(setting: str | None, cause: str) -> None:

@@ -125,7 +125,7 @@ class State:
         weight, bias = parameter(norm, "weight"), parameter(norm, "bias")
         self.arguments: tuple[Any, ...] = mean, var, weight, bias, training, momentum, norm.eps
 
-    def step(self, op: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
+    def step(self, x: Tensor, op: Callable[..., Tensor], **options: Any) -> Tensor:
         """Calls an op that starts with BatchNorm's arguments, and keeps the module's statistics."""
         arguments, counter = self.arguments, self.counter
         if self._averaging:

@@ -224,4 +224,4 @@ def sync_batch_norm(
 
 def step_together(module: Any, x: Tensor, **options: Any) -> Tensor:
     group = ranks.group_of(module).group_name
-    return State(module).step(sync_batch_norm, x, group=group, **options)
+    return State(module).step(x, sync_batch_norm, group=group, **options)
