@@ -110,7 +110,14 @@ def launches(monkeypatch):
         ran.append(self)
         call(self, tensors, scalars)
 
+    def aligned_launch(self, tensors, scalars, launch=executable.Executable._launch):
+        """The interpreter would not mind."""
+        for operand, tensor in zip(self.problem.operands().values(), tensors, strict=True):
+            assert not (operand and operand.wide and tensor.data_ptr() % 16)
+        launch(self, tensors, scalars)
+
     monkeypatch.setattr(executable.Executable, "__call__", poisoned_call)
+    monkeypatch.setattr(executable.Executable, "_launch", aligned_launch)
     monkeypatch.setattr(
         executable.Executable, "allocate_workspace", lambda self: allocate(self).fill_(0xFF)
     )

@@ -136,16 +136,27 @@ def test_an_error_loses_no_statistic(tmp_path):
     torch.testing.assert_close(patched.state_dict(), model.state_dict())
 
 
-def test_a_change_that_the_rule_misses_is_an_error(tmp_path):
+@pytest.mark.parametrize("changed", ["input", "residual", "weight"])
+@torch.no_grad()
+def test_a_change_that_the_rule_misses_is_an_error(tmp_path, changed):
     def meddling(self, name):
         if name == "relu":
-            x.mul_(2)
+            {"input": x, "residual": self.held, "weight": self.bn.weight}[changed].mul_(2)
         return nn.Module.__getattr__(self, name)
 
-    model, x = model_of(tmp_path, ("y = self.bn(a)", "return self.relu(y)"))[0], data()
-    type(model).__getattr__ = meddling
+    model, x = model_of(tmp_path, ("y = self.bn(a) + self.held", "return self.relu(y)"))[0], data()
+    type(model).__getattr__, model.held = meddling, data()
     with pytest.raises(RuntimeError, match=r"batch_norm at written\.py:6 .* changed in place"):
         hybridops.patch(model)(x)
+
+
+def test_a_convolution_with_arithmetic_of_its_own():
+    class Doubling(nn.Conv1d):
+        def _conv_forward(self, x, weight, bias):
+            return super()._conv_forward(x, 2 * weight, bias)
+
+    model, x = nn.Sequential(Doubling(4, 4, 3, groups=4), nn.SiLU()), torch.randn(2, 4, 6)
+    assert fuses(assert_patch_keeps(model, x), x) == {}
 
 
 @pytest.mark.parametrize(

@@ -90,12 +90,14 @@ def test_other_gpus_and_sources_neither_use_nor_destroy_an_entry(folder, monkeyp
     save()
     assert load(device=A100) is None
     save(A100)
-    with monkeypatch.context() as patch:
-        patch.setattr(cache, "_kernel_digest", lambda _: "edited")
-        assert load() is None
-        save()
+    assert load(device=H100._replace(multiprocessors=60)) is None
+    for name in ("_kernel_digest", "_compilers"):
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, name, lambda *_: "another")
+            assert load() is None
+            save()
     assert load() == OFFERED[1]
-    assert len(list(folder.glob("tuning/*.json"))) == 3
+    assert len(list(folder.glob("tuning/*.json"))) == 4
 
 
 def test_a_damaged_binary_is_built_again(folder):

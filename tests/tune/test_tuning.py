@@ -23,6 +23,7 @@ from hybridops._ops.pool.problem import Window
 from hybridops._ops.registry import FAMILIES
 from hybridops._runtime import backends
 from hybridops._runtime.backends import Candidate
+from hybridops._runtime.executable import Executable
 from hybridops.tune import (
     bench,
     cache,
@@ -135,6 +136,20 @@ def test_a_wrong_and_very_fast_candidate_never_wins(broken, told):
         assert (fault if fault.startswith("does") else "does not match the reference") in reason
     assert [each.levelname for each in told.records].count("WARNING") == 2
     assert searching.recall(may_tune=True)[0].candidate == searching.offered[0]
+
+
+def test_a_trial_poisons_the_workspace(monkeypatch):
+    def noting(tensors, scalars):
+        seen.append(executable.allocate_workspace())
+
+    offered = backends.candidates(PROBLEM, "triton", describe_device(INDEX))
+    executable, seen = (
+        Executable(PROBLEM, next(c for c in offered if not c.config.teams), INDEX),
+        [],
+    )
+    monkeypatch.setattr(executable, "_enqueue", noting)
+    assert trial.Bench(PROBLEM, executable.device).fault(executable)
+    assert seen[0].view(torch.float32).isnan().all()
 
 
 def test_with_none_but_wrong_candidates_nothing_runs(broken):
@@ -339,7 +354,8 @@ def test_a_table_outlives_the_kernels_that_it_was_made_with(shipped, monkeypatch
     similar = PROBLEM._replace(spatial=640)
     assert recalled(similar, may_tune=True) is None
     assert recalled(similar)[1] == hints.SIMILAR
-    assert not hints.load(PROBLEM, device._replace(name="another card"))
+    for other in ({"name": "another card"}, {"multiprocessors": 60}):
+        assert not hints.load(PROBLEM, device._replace(**other))
     monkeypatch.setattr(backends, "candidates", lambda *_: [Candidate("triton", Broken("new"))])
     assert recalled(PROBLEM, may_tune=True) is None
 
