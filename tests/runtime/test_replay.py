@@ -220,6 +220,8 @@ def test_no_tensor_outlives_its_call():
     references = []
     for _ in range(WARM + 1):
         references += map(weakref.ref, Call(BLOCKS[-1]).step())
+    # Autograd's own thread may hold the last gradients until it is given other work.
+    leaf(1).sum().backward()
     gc.collect()
     assert not any(each() is not None for each in references)
 
