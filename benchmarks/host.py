@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import hybridops
+from hybridops._base import settings
 from hybridops._base.workload import Instance, Model
 from hybridops.tune import bench, workloads
 from hybridops.tune.timing import wall_microseconds
@@ -73,4 +74,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with settings.waiting():
+        main()

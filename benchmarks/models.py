@@ -1,7 +1,6 @@
 """Times whole models: eager, patched, compiled, and both. It needs torchvision and diffusers.
 
 python benchmarks/models.py resnet50 --compile
-python benchmarks/models.py resnet50 --first-step patched
 """
 
 import argparse
@@ -20,20 +19,23 @@ LAYOUTS = {"channels_last": torch.channels_last, "contiguous": torch.contiguous_
 WARM_UP, ROUNDS, STEPS = 4, 7, 5
 
 
-def build(options: argparse.Namespace) -> tuple[torch.nn.Module, torch.Tensor]:
-    if options.model == "decoder":
+def build(name: str, batch: int | None, layout: str) -> tuple[torch.nn.Module, torch.Tensor]:
+    if name == "decoder":
         sys.path.append(str(Path(__file__).parents[1] / "examples"))
         from stable_diffusion_decoding import random_vae
 
         model = random_vae().decoder.eval().bfloat16().requires_grad_(False)
-        x = torch.randn(options.batch or 4, 4, 64, 64, dtype=torch.bfloat16)
+        x = torch.randn(batch or 4, 4, 64, 64, dtype=torch.bfloat16)
     else:
-        import torchvision
+        if name.startswith("timm/"):
+            from timm import create_model
+        else:
+            from torchvision.models import get_model as create_model
 
-        model = torchvision.models.get_model(options.model)
-        x = torch.randn(options.batch or 256, 3, 224, 224)
-    layout = LAYOUTS[options.layout]
-    return model.to("cuda", memory_format=layout), x.to("cuda", memory_format=layout)
+        model = create_model(name.removeprefix("timm/"))
+        x = torch.randn(batch or 256, 3, 224, 224)
+    order = LAYOUTS[layout]
+    return model.to("cuda", memory_format=order), x.to("cuda", memory_format=order)
 
 
 def as_step(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], None]:
@@ -79,6 +81,8 @@ def compare(model: torch.nn.Module, x: torch.Tensor, compiles: bool) -> None:
         }
     steps = {name: as_step(each, x) for name, each in models.items()}
     for step in steps.values():
+        step()
+        hybridops.finish_tuning()
         seconds(step, WARM_UP)
     rounds = [[seconds(step, STEPS) for step in steps.values()] for _ in range(ROUNDS)]
     times = [statistics.median(each) for each in zip(*rounds, strict=True)]
@@ -89,24 +93,20 @@ def compare(model: torch.nn.Module, x: torch.Tensor, compiles: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", help="decoder, for Stable Diffusion's; or a name in torchvision")
+    parser.add_argument(
+        "model", help="decoder, for Stable Diffusion's; torchvision's NAME; timm/NAME"
+    )
     parser.add_argument("--batch", type=int)
     parser.add_argument("--layout", choices=LAYOUTS, default="channels_last")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--first-step", choices=["eager", "patched"], help="time only that")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
 
     torch.backends.cudnn.benchmark = True
-    model, x = build(options)
+    model, x = build(options.model, options.batch, options.layout)
     print(torch.cuda.get_device_name(), options.model, tuple(x.shape), options.layout, flush=True)
-    if options.first_step:
-        prepare = hybridops.patch if options.first_step == "patched" else lambda model: model
-        taken = seconds(lambda: as_step(prepare(model), x)())
-        print(f"  {options.first_step}: the first step takes {taken:.1f} s")
-    else:
-        compare(model, x, options.compile)
+    compare(model, x, options.compile)
 
 
 if __name__ == "__main__":

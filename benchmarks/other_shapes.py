@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from hybridops._base import settings
 from hybridops._base.workload import Workload
 from hybridops.tune import bench, workloads
 from hybridops.tune.timing import Timer
@@ -65,4 +66,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with settings.waiting():
+        main()

@@ -14,9 +14,10 @@ from unittest import mock
 
 import torch
 
+from hybridops._base import settings
 from hybridops._base.workload import Workload
 from hybridops._dispatch import dispatcher
-from hybridops._runtime import backends
+from hybridops._runtime import host
 from hybridops.tune import archive, bench, cache, hints, script, workloads
 from hybridops.tune.timing import Timer
 
@@ -31,7 +32,7 @@ def _choosing(way: str) -> Iterator[None]:
     with (
         mock.patch.object(cache, "_kernel_digest", digest),
         mock.patch.object(hints, "_table", return_value={}),
-        mock.patch.dict(os.environ, HYBRIDOPS_AUTOTUNE=str(int(way == "first sight"))),
+        mock.patch.dict(os.environ, HYBRIDOPS_AUTOTUNE="wait" if way == "first sight" else "0"),
     ):
         yield
 
@@ -70,7 +71,7 @@ def _times(workload: Workload) -> Iterator[tuple[str, list[float]]]:
 def main(patterns: Sequence[str]) -> None:
     if any(archive.own_files("kernels")):
         raise SystemExit("Set HYBRIDOPS_CACHE_DIR to an empty folder.")
-    backends.runtime()
+    host.runtime()
     chosen, ratios = workloads.select(patterns), []
     print(f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} cores")
     for workload in chosen:
@@ -87,4 +88,5 @@ def main(patterns: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with settings.waiting():
+        main(sys.argv[1:])

@@ -4,6 +4,7 @@ import sys as _sys
 
 from hybridops import nn
 from hybridops._dispatch import flops as _flops
+from hybridops._dispatch.finishing import finish_tuning
 from hybridops._ops import registry as _registry  # noqa: F401
 from hybridops._ops.bernoulli.op import bernoulli_nll
 from hybridops._ops.depthwise.op import depthwise_conv1d
@@ -23,6 +24,7 @@ __all__ = [
     "batch_norm_pool_group_norm",
     "bernoulli_nll",
     "depthwise_conv1d",
+    "finish_tuning",
     "group_norm",
     "linear",
     "nn",

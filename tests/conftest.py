@@ -4,7 +4,6 @@ import gc
 import os
 import shutil
 import tempfile
-import threading
 import types
 
 import pytest
@@ -24,8 +23,9 @@ if "HYBRIDOPS_BACKEND" in os.environ:
 import hybridops  # noqa: E402
 from hybridops._dispatch import dispatcher  # noqa: E402
 from hybridops._runtime import (  # noqa: E402
-    backends,
+    building,
     executable,
+    host,
 )
 from parity import pairwise, product  # noqa: E402
 
@@ -41,7 +41,14 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     if HAS_GPU and not hasattr(config, "workerinput"):
         # The workers would all wait for this build; it can run while they collect.
-        threading.Thread(target=backends.runtime).start()
+        host.begin()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _with_the_host_runtime():
+    """On a GPU, no test sees it arrive."""
+    if HAS_GPU:
+        host.runtime()
 
 
 def pytest_generate_tests(metafunc):
@@ -139,7 +146,9 @@ def dispatched(monkeypatch, kernels):
         problems.append(problem)
         run(problem, *arguments)
 
-    assert backends.runtime()
+    if isinstance(error := host.begin(waits=True).exception(), host.MissingTool):
+        pytest.skip(f"needs the host runtime, and {error}")
+    assert not error
     monkeypatch.setattr(dispatcher, "run", listing)
     return problems
 
@@ -163,16 +172,26 @@ def fusing_anywhere(monkeypatch):
 
 
 @pytest.fixture
+def own_workers(monkeypatch, tmp_path):
+    """An empty cache, and two cores' workers that end with the test."""
+    monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(building, "_supervisor", building._Supervisor())
+    yield
+    building._supervisor.end()
+
+
+@pytest.fixture
 def full_precision(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.fixture
 def tuning(monkeypatch):
-    """Switches the tuner on, with no winners stored. Compiled kernels stay shared."""
+    """Has first calls tune, with no winners stored. Compiled kernels stay shared."""
     from hybridops.tune import cache, search
 
-    monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "1")
+    monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "wait")
     unique = os.urandom(8).hex()
     monkeypatch.setattr(cache, "_kernel_digest", lambda _: unique)
     # The other workers slow every compiler down.

@@ -19,7 +19,8 @@ _ENDINGS = {
     "tuning/fatal": r"\.json",
     "tuning": r"\.json",
     "kernels": "",
-    "runtime": r"(\.lock)?",
+    "runtime": r"(\.lock|\.unfinished)?",
+    "claims": r"\.lock",
 }
 
 

@@ -81,6 +81,11 @@ def _bucket_file(key: Json, bucket: Json) -> str:
     return f"tuning/buckets/{store.digest(shared)}.json"
 
 
+def bucket_name(problem: Tunable, backends: Sequence[str], device: Device) -> str:
+    """The same for all the problems that one trial serves."""
+    return _bucket_file(_key(problem, backends, device), bucket_of(problem))
+
+
 def is_entry(value: object) -> bool:
     """Whether it is a whole entry in a format that this release reads."""
     if not isinstance(value, dict) or value.get("format") != FORMAT:

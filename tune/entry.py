@@ -40,6 +40,9 @@ class Findings:
     def ranked(self) -> list[Candidate]:
         return sorted(self.times, key=self.times.__getitem__)
 
+    def is_complete(self) -> bool:
+        return LATE not in self.rejected.values()
+
     def of_backend(self, name: str) -> "Findings":
         return Findings(
             {each: time for each, time in self.times.items() if each.backend == name},

@@ -3,26 +3,38 @@
 import abc
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from hybridops._base import log
-from hybridops._base.plan import BackendError, Problem, Tunable, describe_device, torch_device
-from hybridops._runtime import backends, sharing
+from hybridops._base import log, settings
+from hybridops._base.plan import BackendError, Plan, Problem, Tunable, describe_device, torch_device
+from hybridops._runtime import backends, building, sharing
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Executable
-from hybridops.tune import cache, compiling, hints, trial
+from hybridops.tune import cache, hints, trial
+from hybridops.tune.compiling import Compilation
 from hybridops.tune.entry import LATE, LEVELS, Findings, Json, describe, find, nearest, record
 
 # While a call waits: the seconds after which no candidate is waited for, and none is tried.
 COMPILE_SECONDS = 2.0
 TRIAL_SECONDS = 3.5
+# Once first calls have waited so long for compilers, the next ones take generic kernels.
+GUESS_SECONDS = 2.0
 
 _FATAL = "its trial ended the CUDA context of an earlier process"
 
 _Tunable = TypeVar("_Tunable", bound=Tunable)
+
+
+class Answer(NamedTuple):
+    """What `Search.load` gave, and how it was found. One that `stands_in` is not the best guess."""
+
+    loaded: Any
+    how: str
+    is_final: bool = True
+    stands_in: bool = False
 
 
 class Search(abc.ABC, Generic[_Tunable]):
@@ -35,12 +47,21 @@ class Search(abc.ABC, Generic[_Tunable]):
     offered: Sequence[Candidate]
     # Why the last `tune` gave nothing.
     obstacle = "a newer release has an entry in its place"
+    is_short = False
 
     def __init__(self, problem: _Tunable, setting: str, index: int) -> None:
         self.problem, self.setting, self.index = problem, setting, index
         self.device = describe_device(index)
         self._began = time.monotonic()
         self._fatal: list[Candidate] = []
+        # For a trial in several sittings: what the earlier ones found, and when this one ends.
+        self._earlier = Findings()
+        self._until: float | None = None
+
+    @property
+    def likely(self) -> Sequence[Candidate]:
+        """Those that the quick level tries."""
+        return self.offered
 
     def harmless(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Leaves out those that are known to end the CUDA context."""
@@ -55,12 +76,40 @@ class Search(abc.ABC, Generic[_Tunable]):
     @abc.abstractmethod
     def measure(self, level: str, hurried: bool, seed: int) -> Findings: ...
 
+    @abc.abstractmethod
+    def scratch_bytes(self) -> int: ...
+
+    def plans(self, candidates: Iterable[Candidate]) -> dict[Candidate, Plan]:
+        """A library's candidates have none, and need no compiler."""
+        return {}
+
+    def is_ready(self, candidate: Candidate) -> bool:
+        plans = self.plans([candidate]).values()
+        return not any(backends.missing(each, self.device.architecture) for each in plans)
+
+    def compile(self, candidates: Iterable[Candidate], urgency: building.Urgency) -> Compilation:
+        return Compilation(self.plans(candidates), self.device.architecture, urgency)
+
+    def stand_in(self) -> Answer | None:
+        """What can run sooner than the foremost candidate, if that is worth it."""
+        return None
+
     def adapt(self, timed: Sequence[Json]) -> Candidate | None:
         """The candidate for this size, from the ranking for another."""
         return next(filter(None, (nearest(each, self.offered) for each in timed)), None)
 
     def deadline(self, seconds: float, hurried: bool) -> float | None:
         return self._began + seconds if hurried else None
+
+    def race(
+        self,
+        calls: Mapping[Candidate, Callable[[], object]],
+        fault: Callable[[Candidate], str | None],
+        level: str,
+        hurried: bool,
+    ) -> Findings:
+        deadline = self._until or self.deadline(TRIAL_SECONDS, hurried)
+        return trial.race(calls, fault, level, deadline, self._earlier)
 
     def _tell(self, candidate: Candidate, why: str) -> None:
         level = logging.WARNING if why.startswith(trial.WRONG) else logging.INFO
@@ -84,6 +133,26 @@ class Search(abc.ABC, Generic[_Tunable]):
             yield self.adapt(entry["timed"]), "as tuned for a similar size"
         if not may_tune and (timed := hints.load_bucket(self.problem, self.device)):
             yield self.adapt(timed), hints.SIMILAR
+
+    def known(self, may_tune: bool = True) -> Candidate | None:
+        """What `recall` tries first."""
+        return next((each for each, _ in self._recollections(may_tune) if each), None)
+
+    def foremost(self) -> Candidate:
+        """What `untried` tries first."""
+        return self.known(may_tune=False) or self.offered[0]
+
+    def untried(self, reason: str = "until it is tuned") -> Answer:
+        """The best that can be had without a trial."""
+        if recalled := self.recall(may_tune=False):
+            return Answer(*recalled, is_final=recalled[1] != hints.SIMILAR)
+        return Answer(self.guess(), f"by the heuristic, {reason}", is_final=False)
+
+    def answer(self, found: Findings) -> Answer:
+        winner, *others = found.ranked()
+        how = f"tuned, at {found.times[winner]:.1f} µs"
+        how += f" against {found.times[others[0]]:.1f} for {others[0]}" if others else ""
+        return Answer(self.load(winner), how)
 
     def recall(self, may_tune: bool) -> tuple[Any, str] | None:
         """A winner that is known without timing, and from where."""
@@ -110,6 +179,11 @@ class Search(abc.ABC, Generic[_Tunable]):
             f"no kernel of {names} could be loaded for {describe(self.problem)}: {failure}"
         ) from failure
 
+    def resume(self, earlier: Findings, until: float) -> Findings | None:
+        """As `tune`, but it stops about then. Only complete findings are stored."""
+        self._earlier, self._until = earlier, until
+        return self.tune("quick", hurried=False)
+
     def tune(self, level: str, hurried: bool) -> Findings | None:
         """Stores what it finds. None if there can be no trial, as when memory is short."""
         try:
@@ -121,6 +195,7 @@ class Search(abc.ABC, Generic[_Tunable]):
                 found = self.measure(level, hurried, seed=0)
                 if not found.times:
                     # A late one may be right. And a lone sum that cancels by chance fails all.
+                    self._earlier = Findings()
                     found = self.measure(level, hurried=False, seed=1)
         except trial.ContextLost as error:
             if error.candidate is None:  # a trial inside this one has recorded it
@@ -132,10 +207,12 @@ class Search(abc.ABC, Generic[_Tunable]):
                 "recorded in the cache, and will be left out."
             ) from error
         except RuntimeError as error:
-            short = isinstance(error, torch.OutOfMemoryError)
-            self.obstacle = "there is too little free memory" if short else str(error)
+            self.is_short = isinstance(error, torch.OutOfMemoryError)
+            self.obstacle = "there is too little free memory" if self.is_short else str(error)
             log.once(f"{describe(self.problem)} cannot be tuned: {self.obstacle}")
             return None
+        if self._until and not found.is_complete():
+            return found
         found.rejected |= dict.fromkeys(self._fatal, _FATAL)
         for candidate, why in found.rejected.items():
             self._tell(candidate, why)
@@ -188,25 +265,43 @@ class PlanSearch(Search[Problem]):
     def load(self, candidate: Candidate) -> Executable:
         return Executable(self.problem, candidate, self.index)
 
-    def precompile(self) -> None:
-        """Has the kernels compiled, without waiting, that a first call would ask for."""
-        known = next((each for each, _ in self._recollections(may_tune=True) if each), None)
-        plans = (
-            backends.plan(self.problem, c, self.device)
-            for c in ([known] if known else self._likely)
-        )
-        kernels = dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches)
-        compiling.precompile(kernels, self.device.architecture)
+    @property
+    def likely(self) -> Sequence[Candidate]:
+        return self._likely
+
+    def scratch_bytes(self) -> int:
+        return trial.scratch_bytes(self.problem.operands().values())
+
+    def plans(self, candidates: Iterable[Candidate]) -> dict[Candidate, Plan]:
+        """Those that run in Triton's interpreter need no compiler."""
+        compiled = (c for c in candidates if c.backend != "triton" or not settings.interpreting())
+        return {each: backends.plan(self.problem, each, self.device) for each in compiled}
+
+    def stand_in(self) -> Answer | None:
+        foremost, first = self.foremost(), self.offered[0]
+        if self.is_ready(foremost):
+            return None
+        # The first backend's compiler is by far the quicker.
+        chosen = foremost if foremost.backend == first.backend else first
+        generic = backends.generic_candidate(self.problem, first.backend, self.device)
+        is_late = building.seconds_waited() > GUESS_SECONDS
+        if generic and not self.is_ready(chosen) and (is_late or self.is_ready(generic)):
+            chosen = generic
+        if chosen == foremost:
+            return None
+        try:
+            return Answer(self.load(chosen), f"while {foremost} compiles", False, stands_in=True)
+        except RuntimeError as error:
+            self._tell(chosen, f"it does not load: {error}")
+            return None
 
     def measure(self, level: str, hurried: bool, seed: int) -> Findings:
         tried = self._likely if level == "quick" else self.offered
-        # Without the host runtime, Triton's launcher compiles each kernel as it first runs.
-        ahead = tried if backends.runtime() else []
-        plans = {each: backends.plan(self.problem, each, self.device) for each in ahead}
-        deadline = self.deadline(COMPILE_SECONDS, hurried)
-        with compiling.Compilation(plans, self.device.architecture, deadline) as compilation:
-            bench = trial.Bench(self.problem, torch_device(self.index), seed)
-            rejected = compilation.wait()
+        compilation = self.compile(tried, building.Urgency.NOW)
+        bench = trial.Bench(self.problem, torch_device(self.index), seed)
+        rejected = compilation.wait(self.deadline(COMPILE_SECONDS, hurried))
+        if rejected.get(tried[0]) != LATE:
+            rejected.pop(tried[0], None)  # if the workers have failed at it, this process tries
         loaded = {}
         for candidate in tried:
             try:
@@ -215,11 +310,11 @@ class PlanSearch(Search[Problem]):
             except RuntimeError as error:
                 rejected[candidate] = f"it does not load: {error}"
         calls = {candidate: bench.call(each) for candidate, each in loaded.items()}
-        deadline = self.deadline(TRIAL_SECONDS, hurried)
-        found = trial.race(calls, lambda each: bench.fault(loaded[each]), level, deadline)
+        found = self.race(calls, lambda each: bench.fault(loaded[each]), level, hurried)
         if self._barred != sharing.barred(self.index):
             # The driver has refused a candidate, so what was timed in its place was another.
             self._gather()
+            self._earlier = Findings()
             return self.measure(level, hurried, seed)
         found.rejected |= rejected
         return found
@@ -229,7 +324,7 @@ class PlanSearch(Search[Problem]):
         # The same trial settles what each backend would choose by itself.
         for name in self._names if len(self._names) > 1 else ():
             own = found.of_backend(name)
-            if own.times and LATE not in own.rejected.values():
+            if own.times and own.is_complete():
                 entry = cache.make_entry(
                     self.problem, [name, *self._marks], self.device, own, level
                 )

@@ -10,7 +10,7 @@ import torch
 from hybridops._base.plan import describe_device
 from hybridops._runtime import torch_private
 
-_FLUSH_BYTES = 192 << 20
+FLUSH_BYTES = 192 << 20
 _CYCLES_PER_SECOND = 2e9  # at least any GPU's clock, so that a spin lasts no less than asked
 
 
@@ -19,7 +19,7 @@ class Timer:
 
     def __init__(self) -> None:
         l2_bytes = describe_device(torch.cuda.current_device()).l2_bytes
-        size = max(_FLUSH_BYTES, 2 * l2_bytes) // 4
+        size = max(FLUSH_BYTES, 2 * l2_bytes) // 4
         self._flush = torch.zeros(size, dtype=torch.float32, device="cuda")
 
     def device_microseconds(self, call: Callable[[], object], repeats: int = 15) -> float:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from hybridops._base.plan import BackendError, Operand, Problem, scalars_of
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Runnable
 from hybridops.tune.entry import LATE, Findings
-from hybridops.tune.timing import Timer
+from hybridops.tune.timing import FLUSH_BYTES, Timer
 
 WRONG = "it does not match the reference"
 
@@ -23,6 +23,7 @@ WRONG = "it does not match the reference"
 _REPEATS = {"quick": (3, 1, 9), "thorough": (7, 3, 15)}
 _SHORTLIST = 1.08
 _SCALAR = 0.1
+_REFERENCE_COPIES = 4
 _FLOAT32_TOLERANCE = 5e-4
 # Comparing in pieces needs little memory.
 _PIECE = 1 << 25
@@ -50,6 +51,13 @@ def tolerance_for(*dtypes: torch.dtype) -> float:
     """A few roundings in the coarsest of them."""
     steps = (3 * torch.finfo(each).eps for each in dtypes if each.is_floating_point)
     return max(_FLOAT32_TOLERANCE, *steps)
+
+
+def scratch_bytes(operands: Iterable[Operand | None]) -> int:
+    """About what a trial needs: its operands, what it expects, and the reference's copies."""
+    given = [each for each in operands if each]
+    copies = _REFERENCE_COPIES * 4 * max(each.elements for each in given)
+    return 2 * sum(each.elements * each.dtype.itemsize for each in given) + copies + FLUSH_BYTES
 
 
 class Expectation:
@@ -133,19 +141,23 @@ def race(
     fault: Callable[[Candidate], str | None],
     level: str,
     deadline: float | None,
+    earlier: Findings,
 ) -> Findings:
-    """Times those without a fault. Past the deadline, one that is right will do."""
+    """Times those without a fault that `earlier` lacks. Past the deadline, one more will do."""
 
     def overdue() -> bool:
-        return deadline is not None and bool(found.times) and time.monotonic() > deadline
+        has_one = len(found.times) > len(earlier.times)
+        return deadline is not None and has_one and time.monotonic() > deadline
 
     def microseconds(candidate: Candidate, repeats: int) -> float:
         with _on_trial(candidate):
             return timer.device_microseconds(calls[candidate], repeats)
 
     _wait_for_the_gpu()  # so that no candidate is blamed for the fault of earlier work
-    found, timer, (brief, rounds, long) = Findings(), Timer(), _REPEATS[level]
-    for candidate in calls:
+    timer, (brief, rounds, long) = Timer(), _REPEATS[level]
+    faults = {each: why for each, why in earlier.rejected.items() if why != LATE}
+    found = Findings(dict(earlier.times), faults)
+    for candidate in [each for each in calls if each not in found.times and each not in faults]:
         try:
             with _on_trial(candidate):
                 why = LATE if overdue() else fault(candidate)
@@ -164,7 +176,7 @@ def race(
     close: Sequence[Candidate] = [
         each for each, rough in found.times.items() if rough <= _SHORTLIST * best_of(each.backend)
     ]
-    if not overdue():
+    if found.is_complete():
         # Taking turns spreads a drift of the clock over all of them.
         turns = [[microseconds(each, long) for each in close] for _ in range(rounds)]
         found.times |= zip(close, map(statistics.median, zip(*turns, strict=True)), strict=True)

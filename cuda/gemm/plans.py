@@ -5,18 +5,18 @@ import itertools
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from hybridops._ops.gemm.problem import GemmProblem
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Runnable, Tensors, aligned
-from hybridops.cuda.host import runtime
+from hybridops.cuda.host import cublas
 
 # The names are those of cublasLt.h, and a test holds the values to it.
 ENUMERATIONS = {
-    "CUDA_R_32F": 0,
+    "CUDA_R_32F": cublas.FLOAT32,
     "CUDA_R_16F": 2,
     "CUDA_R_16BF": 14,
     "CUBLAS_OP_N": 0,
@@ -28,7 +28,7 @@ ENUMERATIONS = {
     "CUBLASLT_MATMUL_DESC_TRANSA": 3,
     "CUBLASLT_MATMUL_DESC_TRANSB": 4,
     "CUBLASLT_MATMUL_DESC_EPILOGUE": 7,
-    "CUBLASLT_MATMUL_DESC_BIAS_POINTER": 8,
+    "CUBLASLT_MATMUL_DESC_BIAS_POINTER": cublas.BIAS_POINTER,
     "CUBLASLT_EPILOGUE_DEFAULT": 1,
     "CUBLASLT_EPILOGUE_RELU": 2,
     "CUBLASLT_EPILOGUE_BIAS": 4,
@@ -72,13 +72,7 @@ class Algorithm(NamedTuple):
         return f"algorithm {self.kernel}" + (f", in {self.splits} parts" if self.splits > 1 else "")
 
 
-def _library() -> str:
-    return f"libcublasLt.so.{str(torch.version.cuda).partition('.')[0]}"
-
-
-@functools.cache
-def version() -> int:
-    return int(runtime.load().cublas_version(_library()))
+version = functools.cache(cublas.version)
 
 
 def _attribute(name: str, value: int | str, kind: str = "i") -> tuple[int, bytes]:
@@ -86,7 +80,7 @@ def _attribute(name: str, value: int | str, kind: str = "i") -> tuple[int, bytes
     return ENUMERATIONS[f"CUBLASLT_{name}"], struct.pack(kind, number)
 
 
-def _describe(problem: GemmProblem, index: int) -> Any:
+def _describe(problem: GemmProblem, index: int) -> cublas.Gemm:
     """cuBLASLt is column-major, so it sees the transposed product: its A is our right factor."""
     rows, columns, depth = problem.rows, problem.columns, problem.depth
     left = (rows, depth) if problem.left_transposed else (depth, rows)
@@ -124,28 +118,31 @@ def _describe(problem: GemmProblem, index: int) -> Any:
     for name, alignment in zip("ABCD", [*alignments, alignments[2]], strict=True):
         preferences.append(_attribute(f"MATMUL_PREF_MIN_ALIGNMENT_{name}_BYTES", alignment))
     compute = ENUMERATIONS["CUBLAS_COMPUTE_32F" + "_FAST_TF32" * problem.tf32]
-    return runtime.load().Gemm(_library(), index, compute, operation, preferences, layouts)
+    return cublas.Gemm(index, compute, operation, preferences, layouts)
 
 
 class Product(Runnable):
     """The algorithm of this rank among the library's proposals."""
 
-    def __init__(self, gemm: Any, rank: int, algorithm: Algorithm, index: int) -> None:
+    def __init__(self, gemm: cublas.Gemm, rank: int, algorithm: Algorithm, index: int) -> None:
         self.candidate, self.device = Candidate("cublas", algorithm), torch.device("cuda", index)
-        self._native, self._bytes = runtime.load().Product(gemm, rank), gemm.workspace_bytes()[rank]
+        self._launcher = cublas.Multiplier(gemm, gemm.proposals[rank])
+        self._bytes = gemm.proposals[rank].workspace_bytes
 
     def __call__(self, tensors: Tensors, scalars: Sequence[float] = ()) -> None:
         self._launch([None if each is None else aligned(each) for each in tensors], scalars)
 
 
-def _identities(gemm: Any) -> list[dict[str, int]]:
+def _identities(gemm: cublas.Gemm) -> list[dict[str, int]]:
     prefix = "CUBLASLT_ALGO_CONFIG_"
-    names = [name for name in ENUMERATIONS if name.startswith(prefix)]
-    rows = gemm.identities([ENUMERATIONS[name] for name in names])
-    return [{n.removeprefix(prefix): v for n, v in zip(names, row, strict=True)} for row in rows]
+    numbers = {n.removeprefix(prefix): v for n, v in ENUMERATIONS.items() if n.startswith(prefix)}
+    return [
+        {name: cublas.attribute_of(each, number) for name, number in numbers.items()}
+        for each in gemm.proposals
+    ]
 
 
-def _add_splits(gemm: Any, problem: GemmProblem) -> None:
+def _add_splits(gemm: cublas.Gemm, problem: GemmProblem) -> None:
     """A small result fills the GPU only in parts, and the library proposes few ways to cut it."""
     if problem.batch * problem.rows * problem.columns > _SMALL_RESULT:
         return

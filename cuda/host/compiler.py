@@ -1,4 +1,4 @@
-"""Compiles one specialisation of a CUDA kernel with NVRTC, through the disk cache.
+"""Turns one specialisation of a CUDA kernel into a Recipe for NVRTC.
 
 A kernel is a class template with an `Arguments` struct and a static `run`. The entry point that is
 generated here fills the struct by name, so the compiler checks every argument against it, and sees
@@ -6,14 +6,12 @@ an absent tensor as a null pointer that it can fold away. No header is needed bu
 """
 
 import functools
-import threading
-from typing import Any
 
 import torch
-from cuda.bindings import nvrtc
 
 from hybridops._base import sources, store
-from hybridops._base.plan import BackendError, Binary, Kernel
+from hybridops._base.plan import Binary, Kernel, Recipe
+from hybridops.cuda.host import nvrtc
 
 _FOLDER = sources.PACKAGE / "cuda"
 _TYPES = {
@@ -26,16 +24,8 @@ _TYPES = {
 }
 
 
-def _call(function: Any, *arguments: object) -> list[Any]:
-    status, *results = function(*arguments)
-    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        raise BackendError(f"{function.__name__} failed: {status.name}")
-    return list(results)
-
-
-@functools.cache
 def version() -> str:
-    return "NVRTC {}.{}".format(*_call(nvrtc.nvrtcVersion))
+    return nvrtc.version()
 
 
 @functools.cache
@@ -82,39 +72,19 @@ def _entry_point(kernel: Kernel) -> str:
     )
 
 
-def _compile(source: str, headers: dict[bytes, bytes], options: list[bytes], form: str) -> bytes:
-    """`form` is CUBIN or PTX."""
-    contents, names = list(headers.values()), list(headers)
-    create = nvrtc.nvrtcCreateProgram
-    (program,) = _call(create, source.encode(), b"entry.cu", len(names), contents, names)
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytes(*_call(nvrtc.nvrtcGetProgramLogSize, program))
-            _call(nvrtc.nvrtcGetProgramLog, program, log)
-            raise BackendError(f"NVRTC failed with {status.name}:\n{log[:-1].decode()}")
-        image = bytes(*_call(getattr(nvrtc, f"nvrtcGet{form}Size"), program))
-        _call(getattr(nvrtc, f"nvrtcGet{form}"), program, image)
-        return image
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+def _nearest_known(architecture: int) -> int:
+    return max(each for each in nvrtc.known_architectures() if each <= architecture)
 
 
-@functools.cache
-def _known_architectures() -> list[int]:
-    (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
-    return list(known)
-
-
-def compile_kernel(kernel: Kernel, architecture: int, stop: threading.Event | None) -> Binary:
-    """NVRTC cannot be stopped, but is quick, and lets other threads go on.
-
-    A GPU that it does not know gets an earlier one's PTX, which the driver translates.
-    """
-    known = max(each for each in _known_architectures() if each <= architecture)
+def recipe(kernel: Kernel, architecture: int) -> Recipe:
+    """A GPU that NVRTC does not know gets an earlier one's PTX, which the driver translates."""
+    known = _nearest_known(architecture)
     target, form = ("sm", "CUBIN") if known == architecture else ("compute", "PTX")
     source = _entry_point(kernel)
     options = [f"--gpu-architecture={target}_{known}".encode(), b"-std=c++17", b"-default-device"]
     name = f"kernels/{store.digest(_files_digest(kernel.source), source, options, version())}"
-    image = store.build_once(name, lambda: _compile(source, _files(kernel.source), options, form))
-    return Binary(image, starts_early=known >= 90)
+    return Recipe(name, nvrtc.__name__, (source, _files(kernel.source), options, form))
+
+
+def unpack(content: bytes, architecture: int) -> Binary:
+    return Binary(content, starts_early=_nearest_known(architecture) >= 90)

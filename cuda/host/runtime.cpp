@@ -1,19 +1,22 @@
-// The host runtime: loads compiled kernels, and launches a whole plan in one call from Python.
+// The host runtime's two ways to give the GPU work: a plan's launches, and a matrix product.
 //
+// launcher.py and cublas.py describe that work, and do the same from Python until this is built.
 // Only replay.cpp needs torch's headers, so the two build side by side.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <mutex>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "driver.h"
-#include "gemm.h"
 #include "held.h"
 #include "runner.h"
 
@@ -26,123 +29,48 @@ void bind_replay(py::module_& module);
 
 namespace {
 
-// A kernel for any context of one device. It is never unloaded, because a CUDA graph may outlive
-// its plan. The image is a cubin, or PTX.
-struct Function {
-  Gpu gpu;
-  CUkernel kernel;
-
-  Function(const std::string& image, const std::string& name, int device) : gpu(device) {
-    ContextGuard guard(gpu);
-    CUlibrary library;
-    CALL(cuLibraryLoadData, &library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
-    CALL(cuLibraryGetKernel, &kernel, library, name.c_str());
-    int limit, fixed;
-    CALL(cuDeviceGetAttribute, &limit, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-         gpu.device);
-    CALL(cuKernelGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel, gpu.device);
-    CALL(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit - fixed,
-         kernel, gpu.device);
-  }
-
-  int blocks_per_multiprocessor(int threads, size_t shared_bytes) const {
-    ContextGuard guard(gpu);
-    int blocks;
-    CALL(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks, loaded(), threads, shared_bytes);
-    return blocks;
-  }
-
-  int largest_cluster(unsigned blocks, unsigned threads, unsigned shared_bytes) const {
-    ContextGuard guard(gpu);
-    const CUlaunchConfig config{blocks, 1, 1, threads, 1, 1, shared_bytes};
-    int size;
-    CALL(cuOccupancyMaxPotentialClusterSize, &size, loaded(), &config);
-    return size;
-  }
-
- private:
-  CUfunction loaded() const {
-    CUfunction function;
-    CALL(cuKernelGetFunction, &function, kernel);
-    return function;
-  }
-};
-
-// Where a kernel argument comes from, and so what its number means.
-enum class Source { constant, operand, scalar, workspace };
-using Argument = std::pair<Source, uint64_t>;
+// The place of one of the call's words, and a number to add to that word.
+using Argument = std::pair<size_t, uint64_t>;
+// A kernel, the address of its CUlaunchConfig, and its arguments.
+using Loaded = std::tuple<uintptr_t, uintptr_t, std::vector<Argument>>;
 constexpr size_t max_arguments = 64;
-
-struct Launch {
-  Function function;
-  unsigned blocks, threads, shared_bytes, cluster;
-  bool cooperative, starts_early;
-  std::vector<Argument> arguments;
-};
-
-// Whether the launch asks for more of the GPU at once than this context has.
-bool is_refused(const Launch& launch, CUresult result) {
-  return (launch.cooperative || launch.cluster > 1) &&
-         (result == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE ||
-          result == CUDA_ERROR_INVALID_CLUSTER_SIZE ||
-          result == CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES || result == CUDA_ERROR_NOT_SUPPORTED);
-}
 
 class Plan : public Runner {
  public:
-  // The first `zeroed_words` 32-bit words of the workspace are cleared before each run. If the
-  // first launch is refused, `stand_in(operands, scalars)` does the work.
-  Plan(std::vector<Launch> launches, size_t zeroed_words, py::object stand_in)
-      : launches_(std::move(launches)),
+  Plan(int device, const std::vector<Loaded>& launches, size_t zeroed_words,
+       std::vector<int> refusals, py::object stand_in)
+      : launches_(copy(launches)),
+        gpu_(device),
         zeroed_words_(zeroed_words),
-        stand_in_(hybridops::hold(std::move(stand_in))) {
-    if (launches_.empty()) throw std::invalid_argument("a plan needs a launch");
-    for (const Launch& launch : launches_) {
-      if (launch.arguments.size() > max_arguments)
-        throw std::invalid_argument("too many arguments");
-    }
-  }
+        refusals_(std::move(refusals)),
+        stand_in_(hybridops::hold(std::move(stand_in))) {}
 
   void run(const uint64_t* operands, size_t operand_count, const std::vector<float>& scalars,
            uint64_t workspace, uint64_t stream_handle) override {
+    const size_t word_count = 2 + operand_count + scalars.size();
+    if (word_count > max_arguments) throw std::invalid_argument("too many operands");
+    std::array<uint64_t, max_arguments> words{0, workspace};
+    uint64_t* next = std::copy_n(operands, operand_count, &words[2]);
+    for (const float& each : scalars) std::memcpy(next++, &each, sizeof each);
+
     const auto stream = reinterpret_cast<CUstream>(stream_handle);
-    ContextGuard guard(launches_[0].function.gpu);
+    ContextGuard guard(gpu_);
     if (zeroed_words_) CALL(cuMemsetD32Async, workspace, 0, zeroed_words_, stream);
-    for (const Launch& launch : launches_) {
-      // The driver reads as many bytes of a value as the kernel declares: here, the low ones.
+    for (Launch& launch : launches_) {
       std::array<uint64_t, max_arguments> values;
       std::array<void*, max_arguments> pointers;
       for (size_t i = 0; i < launch.arguments.size(); ++i) {
-        const auto [source, number] = launch.arguments[i];
-        values[i] = number;
-        if (source == Source::operand) {
-          if (number >= operand_count) throw std::out_of_range("an operand is missing");
-          values[i] = operands[number];
-        }
-        if (source == Source::scalar) std::memcpy(&values[i], &scalars.at(number), sizeof(float));
-        if (source == Source::workspace) values[i] += workspace;
+        const auto [word, number] = launch.arguments[i];
+        if (word >= word_count) throw std::out_of_range("an operand is missing");
+        values[i] = words[word] + number;
         pointers[i] = &values[i];
       }
-      CUlaunchAttribute attributes[2]{};
-      unsigned count = 0;
-      const auto add = [&](CUlaunchAttributeID id) {
-        attributes[count].id = id;
-        return &attributes[count++].value;
-      };
-      if (launch.cluster > 1) {
-        add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)->clusterDim = {launch.cluster, 1, 1};
-      }
-      if (launch.cooperative) {
-        add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE)->cooperative = 1;
-      } else if (launch.starts_early) {
-        add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
-            ->programmaticStreamSerializationAllowed = 1;
-      }
-      const CUlaunchConfig config{launch.blocks,       1,      1,          launch.threads, 1, 1,
-                                  launch.shared_bytes, stream, attributes, count};
-      const auto kernel = reinterpret_cast<CUfunction>(launch.function.kernel);
-      const CUresult result = DRIVER(cuLaunchKernelEx)(&config, kernel, pointers.data(), nullptr);
-      if (&launch == &launches_[0] && is_refused(launch, result)) {
+      CUlaunchConfig config = launch.config;
+      config.hStream = stream;
+      config.attrs = launch.attributes.data();
+      const CUresult result =
+          DRIVER(cuLaunchKernelEx)(&config, launch.kernel, pointers.data(), nullptr);
+      if (&launch == &launches_[0] && std::count(refusals_.begin(), refusals_.end(), result)) {
         py::gil_scoped_acquire gil;
         py::handle(stand_in_.get())(std::vector(operands, operands + operand_count), scalars);
         return;
@@ -152,50 +80,83 @@ class Plan : public Runner {
   }
 
  private:
+  struct Launch {
+    CUfunction kernel;
+    CUlaunchConfig config;
+    std::vector<CUlaunchAttribute> attributes;
+    std::vector<Argument> arguments;
+  };
+
+  static std::vector<Launch> copy(const std::vector<Loaded>& launches) {
+    if (launches.empty()) throw std::invalid_argument("a plan needs a launch");
+    std::vector<Launch> copies;
+    for (const auto& [kernel, address, arguments] : launches) {
+      if (arguments.size() > max_arguments) throw std::invalid_argument("too many arguments");
+      const auto& config = *reinterpret_cast<const CUlaunchConfig*>(address);
+      const std::vector attributes(config.attrs, config.attrs + config.numAttrs);
+      copies.push_back({reinterpret_cast<CUfunction>(kernel), config, attributes, arguments});
+    }
+    return copies;
+  }
+
   std::vector<Launch> launches_;
+  Gpu gpu_;
   size_t zeroed_words_;
+  std::vector<int> refusals_;
   std::shared_ptr<PyObject> stand_in_;
 };
 
-// One algorithm of a Gemm. Its operands are those of a GemmProblem, whose left factor is B.
+// cublasLt.h needs headers that torch's wheels lack, so its functions and its objects come as
+// addresses. The `owner` keeps those objects alive.
 class Product : public Runner {
  public:
-  Product(std::shared_ptr<Gemm> gemm, size_t rank) : gemm_(std::move(gemm)), rank_(rank) {}
+  Product(int device, std::array<uintptr_t, 3> functions, std::array<uintptr_t, 5> objects,
+          std::array<uint64_t, 8> algorithm, size_t workspace_bytes, py::object owner)
+      : gpu_(device),
+        functions_(functions),
+        objects_(objects),
+        algorithm_(algorithm),
+        workspace_bytes_(workspace_bytes),
+        owner_(hybridops::hold(std::move(owner))) {}
 
   void run(const uint64_t* operands, size_t count, const std::vector<float>&, uint64_t workspace,
            uint64_t stream) override {
     if (count != 5) throw std::invalid_argument("a product has five operands");
-    gemm_->run(rank_, {operands[1], operands[0], operands[2], operands[3], operands[4]}, workspace,
-               stream);
+    const uint64_t b = operands[0], a = operands[1], c = operands[2], bias = operands[3],
+                   d = operands[4];
+    const auto [handle, operation, of_a, of_b, of_d] = objects_;
+    const float alpha = 1.f, beta = c ? 1.f : 0.f;
+    ContextGuard guard(gpu_);
+    std::lock_guard lock(mutex_);  // the bias's address is part of the operation
+    if (bias) call(set_attribute, operation, bias_pointer, &bias, sizeof bias);
+    call(matmul, handle, operation, &alpha, a, of_a, b, of_b, &beta, c ? c : d, of_d, d, of_d,
+         algorithm_.data(), workspace, workspace_bytes_, stream);
   }
 
  private:
-  std::shared_ptr<Gemm> gemm_;
-  size_t rank_;
+  enum Function { matmul, set_attribute, status_string };
+  static constexpr int bias_pointer = 8;  // CUBLASLT_MATMUL_DESC_BIAS_POINTER
+
+  template <class... Arguments>
+  void call(Function function, Arguments... arguments) const {
+    const int status = reinterpret_cast<int (*)(Arguments...)>(functions_[function])(arguments...);
+    if (!status) return;
+    const auto explain = reinterpret_cast<const char* (*)(int)>(functions_[status_string]);
+    throw std::runtime_error(std::string("cuBLASLt failed: ") + explain(status));
+  }
+
+  Gpu gpu_;
+  std::array<uintptr_t, 3> functions_;
+  std::array<uintptr_t, 5> objects_;
+  std::array<uint64_t, 8> algorithm_;
+  size_t workspace_bytes_;
+  std::shared_ptr<PyObject> owner_;
+  std::mutex mutex_;
 };
 
 }  // namespace
 
 PYBIND11_MODULE(hybridops_runtime, module) {
-  py::enum_<Source>(module, "Source")
-      .value("constant", Source::constant)
-      .value("operand", Source::operand)
-      .value("scalar", Source::scalar)
-      .value("workspace", Source::workspace);
-  py::class_<Function>(module, "Function")
-      .def(py::init<const std::string&, const std::string&, int>())
-      .def("blocks_per_multiprocessor", &Function::blocks_per_multiprocessor)
-      .def("largest_cluster", &Function::largest_cluster);
-  py::class_<Launch>(module, "Launch")
-      .def(py::init<Function, unsigned, unsigned, unsigned, unsigned, bool, bool,
-                    std::vector<Argument>>());
-  py::class_<Gemm, std::shared_ptr<Gemm>>(module, "Gemm")
-      .def(py::init<const std::string&, int, int, const Attributes&, const Attributes&,
-                    const std::array<Layout, 3>&>())
-      .def("add_variant", &Gemm::add_variant)
-      .def("identities", &Gemm::identities)
-      .def("workspace_bytes", &Gemm::workspace_bytes);
-  module.def("cublas_version", &cublas_version);
   // A launch blocks while the stream's queue is full; other Python threads go on meanwhile.
   py::class_<Runner, std::shared_ptr<Runner>>(module, "Runner", py::module_local())
       .def(
@@ -206,9 +167,9 @@ PYBIND11_MODULE(hybridops_runtime, module) {
           },
           py::call_guard<py::gil_scoped_release>());
   py::class_<Plan, Runner, std::shared_ptr<Plan>>(module, "Plan")
-      .def(py::init<std::vector<Launch>, size_t, py::object>(), py::arg("launches"),
-           py::arg("zeroed_words"), py::arg("stand_in") = py::none());
+      .def(py::init<int, const std::vector<Loaded>&, size_t, std::vector<int>, py::object>());
   py::class_<Product, Runner, std::shared_ptr<Product>>(module, "Product")
-      .def(py::init<std::shared_ptr<Gemm>, size_t>());
+      .def(py::init<int, std::array<uintptr_t, 3>, std::array<uintptr_t, 5>,
+                    std::array<uint64_t, 8>, size_t, py::object>());
   hybridops::bind_replay(module);
 }

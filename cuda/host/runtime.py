@@ -1,26 +1,25 @@
-"""Builds the host runtime with ninja and the system's compiler, on first use, and imports it."""
+"""The Recipes of the host runtime, for the system's C++ compiler; and its import."""
 
-import contextlib
 import ctypes
-import functools
 import importlib.machinery
 import importlib.util
 import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sysconfig
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-import ninja
 import torch
 
 from hybridops._base import store
-from hybridops._base.plan import BackendError
+from hybridops._base.plan import Recipe
+from hybridops._runtime.host import MissingTool
+from hybridops.cuda.host import cxx
 
+_PARTS = "replay.cpp", "runtime.cpp"
 _SOURCES = [path for each in ("*.cpp", "*.h") for path in Path(__file__).parent.glob(each)]
 _NAME = "hybridops_runtime"
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
@@ -28,15 +27,6 @@ _STANDARD = 17 if torch.__version__ < "2.12" else 20  # that of torch's headers
 _FLAGS = (f"-std=c++{_STANDARD}", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-w")
 # Torch has loaded these, so they are found again without a path.
 _LIBRARIES = ("-ltorch_python", "-ltorch_cpu", "-lc10", "-ldl")
-_BUILD_FILE = """\
-rule compile
-  command = {compile} -MD -MF $out.d -c $in -o $out
-rule link
-  command = {compiler} -shared -s $in -o $out {libraries}
-build replay.o: compile replay.cpp
-build runtime.o: compile runtime.cpp
-build runtime.so: link replay.o runtime.o
-"""
 
 
 def _driver_headers() -> Path:
@@ -48,45 +38,45 @@ def _driver_headers() -> Path:
     for root in roots:
         if (root / "include/cuda.h").is_file():
             return root / "include"
-    raise BackendError("cuda.h is in neither torch's NVIDIA wheels nor CUDA_HOME")
+    raise MissingTool("cuda.h is in neither torch's NVIDIA wheels nor CUDA_HOME")
 
 
 def _compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX", "")) or ["c++"]
 
 
-def build(folder: Path) -> Path:
-    """Builds in an empty folder, where the .d files then list every header that was read."""
+def name() -> str:
+    """That of the library in the cache. It holds on a machine that has no compiler, too."""
+    system = sysconfig.get_config_var("SOABI"), platform.libc_ver(), torch.__version__
+    return f"runtime/{store.digest(store.digest_files(_SOURCES), _compiler(), _FLAGS, system)}"
+
+
+def parts() -> list[Recipe]:
     compiler = _compiler()
     if not shutil.which(compiler[0]):
-        raise BackendError(f"no C++ compiler was found ({compiler[0]}); install g++, or set CXX")
+        raise MissingTool(f"no C++ compiler was found ({compiler[0]}); install g++, or set CXX")
     python_headers = Path(sysconfig.get_path("include"))
     if not (python_headers / "Python.h").is_file():
-        raise BackendError(f"Python.h is not in {python_headers}; install Python's headers")
+        raise MissingTool(f"Python.h is not in {python_headers}; install Python's headers")
     includes = (_driver_headers(), Path(torch.__file__).with_name("include"), python_headers)
-    commands = {
-        "compiler": compiler,
-        "compile": [*compiler, *_FLAGS, *(f"-I{each}" for each in includes)],
-        "libraries": [f"-L{Path(torch.__file__).with_name('lib')}", *_LIBRARIES],
-    }
-    quoted = {name: shlex.join(words).replace("$", "$$") for name, words in commands.items()}
-    for source in _SOURCES:
-        shutil.copyfile(source, folder / source.name)
-    (folder / "build.ninja").write_text(_BUILD_FILE.format(**quoted))
-    # The environment's own bin folder need not be on the PATH.
-    program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-    result = subprocess.run([program], cwd=folder, capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise BackendError(f"ninja failed:\n{result.stdout[-2000:]}{result.stderr[-2000:]}")
-    return folder / "runtime.so"
+    command = [*compiler, *_FLAGS, *(f"-I{e}" for e in includes)]
+    files = {each.name: each.read_bytes() for each in _SOURCES}
+    return [
+        Recipe(
+            f"runtime/{store.digest(name(), part)}", cxx.__name__, ([*command, "-c", part], files)
+        )
+        for part in _PARTS
+    ]
 
 
-def _build_library() -> bytes:
-    with tempfile.TemporaryDirectory(prefix="hybridops-") as folder:
-        return build(Path(folder)).read_bytes()
+def library(objects: Sequence[bytes]) -> Recipe:
+    files = {f"{place}.o": each for place, each in enumerate(objects)}
+    folder = Path(torch.__file__).with_name("lib")
+    command = [*_compiler(), "-shared", "-s", *files, f"-L{folder}", *_LIBRARIES]
+    return Recipe(name(), cxx.__name__, (command, files))
 
 
-def _import(library: bytes) -> ModuleType:
+def load(library: bytes) -> ModuleType:
     """Loading from memory works whether the cache folder is missing, read-only or noexec."""
     # Some builds of Python, such as conda-forge's, have no os.memfd_create.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(_NAME.encode(), _CLOSE_ON_EXEC)
@@ -99,26 +89,4 @@ def _import(library: bytes) -> ModuleType:
     spec = importlib.machinery.ModuleSpec(_NAME, loader, origin=loader.path)
     module = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
-    return module
-
-
-def _import_stored(name: str) -> ModuleType | None:
-    """One that does not load, perhaps as another machine has built it, is a miss."""
-    with contextlib.suppress(ImportError):
-        if library := store.read_checked(name):
-            return _import(library)
-    return None
-
-
-@functools.cache
-def load() -> ModuleType:
-    system = sysconfig.get_config_var("SOABI"), platform.libc_ver(), torch.__version__
-    name = f"runtime/{store.digest(store.digest_files(_SOURCES), _compiler(), _FLAGS, system)}"
-    if module := _import_stored(name):
-        return module
-    with store.taking_turns(name, patience_seconds=300):
-        if not (module := _import_stored(name)):
-            library = _build_library()
-            module = _import(library)
-            store.write_checked(name, library)
     return module

@@ -532,7 +532,8 @@ struct norm_parameter_gradients {
   __device__ static void run(const Arguments& arguments) {
     constexpr int per_block = Config::threads / Config::helpers;
     const Index first = Index(blockIdx.x) * per_block;
-    const Index samples = arguments.groups * Config::group / arguments.parameters;
+    const Index samples =
+        arguments.groups * size_of_group<Config>(arguments) / arguments.parameters;
     merge_items<Config::threads, Config::helpers, 8>(
         min(Index(per_block), arguments.parameters - first), samples * arguments.team,
         [&](int item, Index i) {

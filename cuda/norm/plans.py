@@ -38,6 +38,12 @@ def split_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     return list(dict.fromkeys(_splits(problem, device, (512, 1), (512, 2), (256, 1))))
 
 
+def generic_config(problem: NormProblem, device: Device) -> NormConfig:
+    """One tile for every size, so that a model's layers share a few quickly compiled kernels."""
+    split = schedule.split(problem, device, ragged=_is_ragged(problem), tile=schedule.Tile(8, 32))
+    return split._replace(apply_steps=split.unroll, streaming=False, generic=True)
+
+
 def extra_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     ragged = _is_ragged(problem)
     found = _splits(problem, device, (512, 2), (512, 4), (256, 1))

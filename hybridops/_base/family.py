@@ -1,6 +1,6 @@
 """What a family of ops declares about itself. hybridops/_ops/registry.py lists the families."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,9 @@ class Family:
     expected: Callable[..., dict[str, Any]] | None = None
     # The least that a trial allows, relative to a value. Dtypes may ask for more.
     tolerance: float = 0.0
+    # `backward(problem)` gives the problems that a forward one's gradient will likely have. They
+    # are compiled while the forward pass goes on.
+    backward: Callable[[Any], Iterable[Any]] = lambda _: ()
     # Its public ops by name, and those of their options that no other family has.
     ops: Mapping[str, Builder] = field(default_factory=dict)
     options: Mapping[str, Option] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """What the ops, the backends and the tuner say to each other. All of it is plain data."""
 
 import functools
+import importlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -106,6 +107,23 @@ class Kernel(NamedTuple):
     blocks_per_multiprocessor: int = 1
 
 
+class Recipe(NamedTuple):
+    """A file of the cache, and the module whose `build` makes its content from these arguments.
+
+    That module imports no torch, so that a worker can run it.
+    """
+
+    name: str
+    builder: str
+    arguments: tuple[Any, ...]
+
+    def build(self) -> bytes:
+        try:
+            return bytes(importlib.import_module(self.builder).build(*self.arguments))
+        except Exception as error:  # each compiler has exceptions of its own
+            raise BackendError(str(error)) from error
+
+
 class Binary(NamedTuple):
     """A compiled kernel. It takes the Kernel's parameters, then `null_parameters` null pointers.
 
@@ -130,6 +148,11 @@ class Launch:
     shared_bytes: int = 0
     cooperative: bool = False
     cluster: int = 1
+
+
+# A launch's argument at run time: the place of one of the call's words, and a number to add to it.
+# The words are 0, the workspace's address, the operands' addresses, and the bits of the scalars.
+Argument = tuple[int, int]
 
 
 class Workspace(NamedTuple):

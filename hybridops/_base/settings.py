@@ -1,9 +1,13 @@
 """The environment variables."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 BACKENDS = ("auto", "cuda", "triton", "torch")
+
+_waiting: list[None] = []
 
 
 def choose(setting: str, value: object, valid: tuple[str, ...]) -> str:
@@ -19,8 +23,27 @@ def _read(variable: str, valid: tuple[str, ...]) -> str:
     return choose(variable, value, valid) if value.strip() else valid[0]
 
 
-def autotune() -> bool:
-    return _read("HYBRIDOPS_AUTOTUNE", ("1", "0")) == "1"
+def autotune() -> str:
+    return _read("HYBRIDOPS_AUTOTUNE", ("1", "0", "wait"))
+
+
+def tunes() -> bool:
+    return autotune() != "0"
+
+
+def waits() -> bool:
+    """Whether a first call waits for the host runtime, and for any trial."""
+    return bool(_waiting) or autotune() == "wait"
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """For commands that measure. Their child processes are not affected."""
+    _waiting.append(None)
+    try:
+        yield
+    finally:
+        _waiting.pop()
 
 
 def cooperative() -> bool:

@@ -2,10 +2,12 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import tempfile
+import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import filelock
@@ -96,12 +98,45 @@ def build_once(name: str, build: Callable[[], bytes]) -> bytes:
     return content
 
 
-@contextlib.contextmanager
-def taking_turns(name: str, patience_seconds: float) -> Iterator[None]:
-    """Spares processes the same long build. The system frees the lock of a killed one."""
-    path = settings.cache_dir() / f"{name}.lock"
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path, timeout=patience_seconds))
-        yield
+def remove(name: str) -> None:
+    path = settings.cache_dir() / name
+    _unwritten.pop(path, None)
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+class Claim:
+    """Spares processes the same work. The system frees the claim of a killed one.
+
+    One that has been refused for `patience` seconds is granted, as its holder may be stopped. So is
+    every claim in a folder that cannot be locked.
+    """
+
+    def __init__(self, *subject: object, patience: float = math.inf) -> None:
+        self._path = settings.cache_dir() / f"claims/{digest(*subject)}.lock"
+        self._patience, self._deadline = patience, math.inf
+        self._lock: filelock.BaseFileLock | None = None
+
+    def take(self) -> bool:
+        """Whether it is ours now. This does not wait."""
+        try:
+            if self._lock is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                lock = filelock.FileLock(self._path, blocking=False, thread_local=False)
+                lock.acquire()
+                self._lock = lock
+        except filelock.Timeout:
+            self._deadline = min(self._deadline, time.monotonic() + self._patience)
+            return time.monotonic() > self._deadline
+        except (OSError, NotImplementedError):
+            pass
+        return True
+
+    def release(self, for_good: bool = False) -> None:
+        """Once the work is done, its file can go."""
+        lock, self._lock = self._lock, None
+        if lock:
+            with contextlib.suppress(OSError):
+                if for_good:
+                    self._path.unlink()
+            lock.release()

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 import hybridops
-from hybridops._base import settings
+from hybridops._base import settings, store
 from hybridops._base.plan import BackendError
 from hybridops._cli import cache_command, demo, doctor, terminal, tune_command
-from hybridops._runtime import override
+from hybridops._runtime import host, override
 from hybridops.tune import bench, workloads
 
 # Wall time is noisier than device time, and includes the gaps between launches.
@@ -86,6 +86,17 @@ def _run_bench(options: argparse.Namespace) -> int:
     return status
 
 
+def _run_build(_: argparse.Namespace) -> int:
+    store.check_writable()
+    with terminal.console().status("Building the host runtime"):
+        if error := host.begin(waits=True).exception():
+            raise BackendError(f"the host runtime could not be built: {error}")
+    if store.has_unwritten():
+        raise OSError(f"{settings.cache_dir()} did not take the host runtime")
+    print(f"The host runtime is in {settings.cache_dir()}.")
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hybridops", description=hybridops.__doc__)
     parser.add_argument("--version", action="version", version=hybridops.__version__)
@@ -118,6 +129,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     check = commands.add_parser("doctor", help="report what works here, and how to mend the rest")
     check.set_defaults(run=doctor.run)
+    build = commands.add_parser("build", help="build the host runtime into the cache; needs no GPU")
+    build.set_defaults(run=_run_build)
     return parser
 
 
@@ -128,7 +141,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(words)
     options.program = program
     try:
-        status: int = options.run(options)
+        with settings.waiting():
+            status: int = options.run(options)
     except (BackendError, ValueError, OSError) as error:
         terminal.complain(error)
         return 2

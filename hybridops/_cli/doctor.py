@@ -15,7 +15,7 @@ from hybridops._base.plan import describe_device
 from hybridops._base.sources import BACKEND_FOLDERS
 from hybridops._cli import terminal
 from hybridops._cli.terminal import counted
-from hybridops._runtime import backends
+from hybridops._runtime import backends, host
 from hybridops.tune import archive, cache, collector, hints
 
 _PACKAGES = {"cuda": "cuda-bindings", "triton": "triton"}
@@ -48,7 +48,7 @@ def _versions() -> Iterator[Finding]:
 def _settings_in_force() -> Iterator[Finding]:
     readers: dict[str, Callable[[], object]] = {
         "HYBRIDOPS_BACKEND": settings.backend,
-        "HYBRIDOPS_AUTOTUNE": lambda: int(settings.autotune()),
+        "HYBRIDOPS_AUTOTUNE": settings.autotune,
         "HYBRIDOPS_COOPERATIVE": lambda: int(settings.cooperative()),
     }
     for name, read in readers.items():
@@ -79,11 +79,10 @@ def _gpus() -> Iterator[Finding]:
 
 
 def _runtime() -> Iterator[Finding]:
-    if why := backends.runtime_obstacle():
-        remedy = (
-            "It needs a C++ compiler (g++, or CXX), Python's headers and a CUDA build of torch."
-        )
-        yield _fault("host runtime", why, remedy)
+    if error := host.begin(waits=True).exception():
+        remedy = "Until it is built, kernels launch from Python, which costs more host time."
+        is_broken = not isinstance(error, host.MissingTool)
+        yield Finding("host runtime", f"not built: {error}", remedy, is_broken)
     else:
         yield Finding("host runtime", "built")
 
@@ -121,8 +120,7 @@ def _backend(name: str) -> Finding:
     gpu = describe_device(torch.cuda.current_device())
     if why := backends.obstacle(name, gpu):
         supported = gpu.architecture >= 80 and not torch.version.hip
-        remedy = "Mend the host runtime." if backends.runtime_obstacle() else "Upgrade torch."
-        return _fault(subject, why, remedy if supported else "Use such a GPU.")
+        return _fault(subject, why, "Upgrade torch." if supported else "Use such a GPU.")
     try:
         _try_kernels(name, "cuda")
     except (RuntimeError, ValueError) as error:

@@ -9,18 +9,20 @@ import torch
 from hybridops._base import log, settings
 from hybridops._base.plan import BackendError, Problem, Tunable
 from hybridops._base.tensors import is_strided
-from hybridops._runtime import backends, override, recording, replay, sharing
+from hybridops._dispatch import precompile
+from hybridops._runtime import backends, host, override, recording, replay, sharing
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Executable, Tensors
 from hybridops._runtime.torch_private import constant, in_forward_mode, in_func_transform, is_fake
-from hybridops.tune import collector, compiling, hints
+from hybridops.tune import collector, isolation
+from hybridops.tune.background import Background
 from hybridops.tune.entry import describe
-from hybridops.tune.search import PlanSearch, Search
+from hybridops.tune.search import Answer, PlanSearch, Search
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 NO_KERNEL = "no backend runs here"
-_OFF = "tuning is off"
+_OFF = "as tuning is off"
 
 # Inputs of ever new sizes would otherwise fill the memory. A dropped winner is still on disk.
 _MAX_CHOICES = 2048
@@ -29,9 +31,8 @@ _lock = threading.RLock()
 # The problem, the setting, the device's index; whether in deterministic mode, and what is barred.
 _Key = tuple[Tunable, str, int, tuple[bool, tuple[str, ...]]]
 _chosen: dict[_Key, Any] = {}
-# Guesses that stand in while timing is off, or forbidden by a graph capture.
+# What runs until the background has a winner, or while timing is off or forbidden.
 _provisional: dict[_Key, Any] = {}
-_precompiled: dict[_Key, None] = {}
 
 
 def _key(problem: Tunable, setting: str, index: int) -> _Key:
@@ -43,7 +44,9 @@ def _remember(choices: dict[_Key, Any], key: _Key, choice: object) -> None:
     with _lock:
         choices[key] = choice
         if len(choices) > _MAX_CHOICES:
-            del choices[next(iter(choices))]
+            del choices[oldest := next(iter(choices))]
+            if choices is _provisional:
+                background.drop(oldest)
 
 
 @constant
@@ -83,18 +86,9 @@ def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[floa
     assert first is not None
     if is_fake(first):
         return
-    key = _key(problem, setting, first.get_device())
-    (_chosen.get(key) or _choose(key))(tensors, scalars)
-
-
-def precompile(problem: Problem, setting: str, index: int) -> None:
-    """Starts to compile for a problem that will soon be run on this GPU."""
+    precompile.look_ahead(problem, setting, index := first.get_device(), tensors)
     key = _key(problem, setting, index)
-    if key not in _precompiled:
-        _remember(_precompiled, key, None)
-        may_tune = not (key[3][0] or settings.interpreting() or _ban(index))
-        if may_tune and compiling.spare_cores() and backends.runtime():
-            PlanSearch(problem, setting, index).precompile()
+    (_chosen.get(key) or _choose(key))(tensors, scalars)
 
 
 def decide(problem: Tunable, setting: str, index: int, kind: type[Search[Any]]) -> Any:
@@ -112,13 +106,9 @@ def forget() -> None:
     """Drops this process's choices. The disk cache stays."""
     _chosen.clear()
     _provisional.clear()
-    _precompiled.clear()
+    precompile.forget()
+    background.clear()
     replay.forget()
-
-
-def _capturing(index: int) -> bool:
-    with torch.cuda.device(index):
-        return torch.cuda.is_current_stream_capturing()
 
 
 def _choose(key: _Key) -> Executable:
@@ -126,44 +116,63 @@ def _choose(key: _Key) -> Executable:
     return executable
 
 
-def _answer(search: Search[Any], untimed: bool, ban: str | None) -> tuple[Any, str, bool]:
-    """The winner, how it was found, and whether it is final. A `ban` on timing may end."""
-    if untimed:
-        return search.guess(), "by the heuristic, as timing may not choose", True
-    if recalled := search.recall(may_tune=not ban):
-        return *recalled, not ban or recalled[1] != hints.SIMILAR
-    if ban:
-        return search.guess(), f"by the heuristic, as {ban}", False
-    if not (found := search.tune("quick", hurried=True)):
-        return search.guess(), "by the heuristic", True
-    winner, *others = found.ranked()
-    how = f"tuned, at {found.times[winner]:.1f} µs"
-    how += f" against {found.times[others[0]]:.1f} for {others[0]}" if others else ""
-    return search.load(winner), how, True
-
-
 def _ban(index: int) -> str | None:
-    if not settings.autotune() or collector.is_on():
+    """Why there can be no trial now."""
+    if not settings.tunes() or collector.is_on():
         return _OFF
-    return "a graph is being captured" if index >= 0 and _capturing(index) else None
+    return "as a graph is being captured" if index >= 0 and isolation.is_capturing(index) else None
+
+
+def _answer(search: Search[Any], untimed: bool, ban: str | None) -> Answer:
+    if untimed:
+        return Answer(search.guess(), "by the heuristic, as timing may not choose")
+    if ban:
+        return search.untried(ban)
+    if not settings.waits():
+        return search.stand_in() or search.untried()
+    if recalled := search.recall(may_tune=True):
+        return Answer(*recalled)
+    found = search.tune("quick", hurried=True)
+    return search.answer(found) if found else Answer(search.guess(), "by the heuristic")
+
+
+def _adopt(key: _Key, answer: Answer | None) -> None:
+    with _lock:
+        before = _provisional.pop(key, None)
+        if answer:
+            log.once(f"{describe(key[0])} runs on {answer.loaded.candidate}, {answer.how}")
+            _remember(_chosen if answer.is_final else _provisional, key, answer.loaded)
+        if before and not (answer and answer.loaded.candidate == before.candidate):
+            replay.forget()
+
+
+background = Background[_Key](_adopt)
 
 
 def _settle(key: _Key, kind: type[Search[Any]]) -> Any:
     problem, setting, index, (deterministic, _) = key
-    untimed = deterministic or index < 0 or (setting == "triton" and settings.interpreting())
+    background.attend()
+    guess = _provisional.get(key)
+    if guess and key in background and not settings.waits():
+        return guess
     ban = _ban(index)
     # A tape may hold neither a search, nor a guess that lasts only as long as a capture.
-    if (ban != _OFF or key not in _provisional) and (recorder := recording.current()):
+    if (ban != _OFF or not guess) and (recorder := recording.current()):
         recorder.spoil(may_retry=True)
-    if ban and (guess := _provisional.get(key)):
+    if ban and guess:
         return guess
+    interprets = index < 0 or (setting == "triton" and settings.interpreting())
+    if not interprets:
+        host.begin(settings.waits())
     with _lock:
-        if key in _chosen:
-            return _chosen[key]
+        if found := _chosen.get(key) or (not guess and _provisional.get(key)):
+            return found
         search = kind(problem, setting, index)
-        if not untimed:
+        if not (untimed := deterministic or interprets):
             collector.note(search)
-        found, how, final = _answer(search, untimed, ban)
-        log.once(f"{describe(problem)} runs on {found.candidate}, {how}")
-        _remember(_chosen if final else _provisional, key, found)
-        return found
+        answer = _answer(search, untimed, ban)
+        background.drop(key)
+        _adopt(key, answer)
+        if not answer.is_final and ban != _OFF:
+            background.add(key, search, answer)
+        return answer.loaded

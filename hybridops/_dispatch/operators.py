@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from hybridops._dispatch import flops
+from hybridops._dispatch import flops, precompile
 from hybridops._runtime import recording, torch_private
 from hybridops._runtime.replay import Node
 
@@ -132,7 +132,11 @@ class Operator:
         outputs: int = 1,
     ) -> None:
         def eager_forward(ctx: Any, *inputs: Any) -> Sequence[Tensor]:
-            results = self._run(*inputs)
+            precompile.thread.differentiates = True
+            try:
+                results = self._run(*inputs)
+            finally:
+                precompile.thread.differentiates = False
             save(ctx, inputs, results)
             return tuple(each for each in results[:outputs] if each is not None)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from hybridops._patch import rules, views
+from hybridops._patch import forecast, rules, views
 from hybridops._patch.derive import Derived
 from hybridops._patch.subclass import assign, functions, is_from, original_class, set_class
 from hybridops._runtime.torch_private import AnyBatchNorm, is_observed, submodules
@@ -166,6 +166,7 @@ def patch(model: _Model) -> _Model:
         for module, kind in before:
             set_class(module, kind)
         raise
+    forecast.follow(model)
     return model
 
 

@@ -2,15 +2,13 @@
 
 import functools
 import importlib
-import os
-import shutil
 import threading
 from types import ModuleType
 from typing import NamedTuple, cast
 
 import torch
 
-from hybridops._base import log, settings
+from hybridops._base import log, settings, store
 from hybridops._base.family import family_of
 from hybridops._base.plan import (
     BackendError,
@@ -20,10 +18,11 @@ from hybridops._base.plan import (
     Kernel,
     Plan,
     Problem,
+    Recipe,
     describe_device,
 )
 from hybridops._base.sources import BACKEND_FOLDERS
-from hybridops._runtime import replay
+from hybridops._runtime import building
 
 _binaries: dict[tuple[Kernel, int], Binary] = {}
 _compiling: dict[tuple[Kernel, int], threading.Lock] = {}
@@ -58,41 +57,43 @@ def extra_candidates(problem: Problem, backend: str, device: Device) -> list[Can
     return [Candidate(backend, config) for config in ask(problem, device)] if ask else []
 
 
+def generic_candidate(problem: Problem, backend: str, device: Device) -> Candidate | None:
+    """One whose kernels serve every size, if the family has such. It is never tuned."""
+    ask = getattr(_plans(problem, backend), "generic_config", None)
+    return ask and Candidate(backend, ask(problem, device))
+
+
 def plan(problem: Problem, candidate: Candidate, device: Device) -> Plan:
     return cast(Plan, _plans(problem, candidate.backend).plan(problem, candidate.config, device))
 
 
-def binary(kernel: Kernel, architecture: int, stop: threading.Event | None = None) -> Binary:
-    """With `stop`, a slow compiler runs apart, and gives up when that is set."""
+def _compiler(kernel: Kernel) -> ModuleType:
+    return module(kernel.backend, "host.compiler")
+
+
+@functools.lru_cache(maxsize=4096)
+def _recipe(kernel: Kernel, architecture: int) -> Recipe:
+    return cast(Recipe, _compiler(kernel).recipe(kernel, architecture))
+
+
+def binary(kernel: Kernel, architecture: int) -> Binary:
+    """This waits for the compiler, if it must."""
     key = kernel, architecture
     with _compiling.setdefault(key, threading.Lock()):
         if key not in _binaries:
-            _binaries[key] = module(kernel.backend, "host.compiler").compile_kernel(*key, stop)
+            _binaries[key] = _compiler(kernel).unpack(building.obtain(_recipe(*key)), architecture)
     return _binaries[key]
 
 
-def is_compiled(kernel: Kernel, architecture: int) -> bool:
-    return (kernel, architecture) in _binaries
+def missing(plan: Plan, architecture: int) -> list[Recipe]:
+    """Those of its kernels that neither this process nor the cache has."""
+    keys = ((launch.kernel, architecture) for launch in plan.launches)
+    recipes = (_recipe(*key) for key in keys if key not in _binaries)
+    return [each for each in recipes if store.read_checked(each.name) is None]
 
 
 def compiler_version(backend: str) -> str:
     return str(module(backend, "host.compiler").version())
-
-
-def runtime() -> ModuleType | None:
-    """The host runtime, or None if it cannot be built."""
-    return None if runtime_obstacle() else module("cuda", "host.runtime").load()
-
-
-@functools.cache
-def runtime_obstacle() -> str | None:
-    try:
-        replay.enable(module("cuda", "host.runtime").load())
-    except (BackendError, OSError) as error:
-        return f"the host runtime could not be built: {error}"
-    except ImportError as error:
-        return f"the host runtime could not be loaded: {error}"
-    return None
 
 
 @functools.cache
@@ -102,18 +103,14 @@ def obstacle(backend: str, device: Device) -> str | None:
         return f"{device.name} is not an NVIDIA GPU of sm_80 or later"
     try:
         compiler_version(backend)
+        module("cuda", "host.launcher")
     except Exception as error:  # each loader has exceptions of its own
         return f"its compiler could not be loaded: {error}"
-    if backend == "cuda":
-        return runtime_obstacle()
-    if not settings.interpreting() and not module(backend, "host.compiler").knows(
-        device.architecture
-    ):
-        return f"{device.name} is newer than {compiler_version(backend)}"
-    compilers = (os.environ.get("CC"),) if "CC" in os.environ else ("gcc", "clang")
-    if settings.interpreting() or runtime() or any(shutil.which(c or "") for c in compilers):
+    if backend == "cuda" or settings.interpreting():
         return None
-    return "no C compiler was found, and Triton needs one for its launcher"
+    if not module(backend, "host.compiler").knows(device.architecture):
+        return f"{device.name} is newer than {compiler_version(backend)}"
+    return None
 
 
 @functools.cache

@@ -4,13 +4,13 @@ import abc
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from hybridops._base import settings
 from hybridops._base.plan import (
+    Argument,
     BackendError,
     Kernel,
     Launch,
@@ -20,7 +20,7 @@ from hybridops._base.plan import (
     scalars_of,
     torch_device,
 )
-from hybridops._runtime import backends, recording, sharing, torch_private
+from hybridops._runtime import backends, recording, replay, sharing, torch_private
 from hybridops._runtime.backends import Candidate
 
 Tensors = Sequence[torch.Tensor | None]
@@ -38,7 +38,9 @@ class Runnable(abc.ABC):
 
     candidate: Candidate
     device: torch.device
-    _native: Any = None  # the host runtime's Runner
+    # What launches it from Python, and then the same as a Runner of the host runtime.
+    _launcher: Any = None
+    _native: Any = None
     _bytes = 0
     _poisons = False
 
@@ -47,6 +49,8 @@ class Runnable(abc.ABC):
 
     def _launch(self, tensors: Tensors, scalars: Sequence[float]) -> None:
         recording.thread.launches += 1
+        if self._launcher and not self._native and (runtime := replay.runtime()):
+            self._native = self._launcher.native(runtime)
         if recorder := recording.current():
             native = (self._native, self._bytes) if self._native else None
             recorder.launch(self._enqueue, native, tensors, scalars)
@@ -58,7 +62,7 @@ class Runnable(abc.ABC):
 
     def run_at(self, addresses: Sequence[int], scalars: Sequence[float]) -> None:
         workspace = self.allocate_workspace() if self._bytes else None
-        self._native.run(
+        (self._native or self._launcher).run(
             addresses,
             scalars,
             0 if workspace is None else workspace.data_ptr(),
@@ -86,6 +90,7 @@ class Executable(Runnable):
         self.problem, self.candidate, self.index = problem, candidate, index
         self.plan = backends.plan(problem, candidate, describe_device(index))
         self.device = torch_device(index)
+        self._names = [*problem.operands(), *scalars_of(problem)]
 
         self._wide_inputs = [
             place
@@ -103,18 +108,17 @@ class Executable(Runnable):
             if space.zeroed:
                 self._zeroed_bytes = self._bytes
 
-        interpreted = candidate.backend == "triton" and settings.interpreting()
-        runtime = None if interpreted else backends.runtime()
-        self._native = runtime and runtime.Plan(
-            [self._load(runtime, launch) for launch in self.plan.launches],
-            self._zeroed_bytes // 4,
-            functools.partial(_run_after_refusal, problem, candidate.backend, index),
-        )
+        if not (candidate.backend == "triton" and settings.interpreting()):
+            self._launcher = backends.module("cuda", "host.launcher").Launcher(
+                list(map(self._load, self.plan.launches)),
+                self._zeroed_bytes // 4,
+                functools.partial(_run_after_refusal, problem, candidate.backend, index),
+            )
 
-    def _load(self, runtime: ModuleType, launch: Launch) -> Any:
+    def _load(self, launch: Launch) -> Any:
         device, kernel = describe_device(self.index), launch.kernel
         binary = backends.binary(kernel, device.architecture)
-        function = _function(runtime, kernel, self.index)
+        function = _function(kernel, self.index)
         shared_bytes = launch.shared_bytes + binary.shared_bytes
         resident = function.blocks_per_multiprocessor(kernel.threads, shared_bytes)
         if resident * device.multiprocessors < (launch.blocks if launch.cooperative else 1):
@@ -122,20 +126,16 @@ class Executable(Runnable):
         size = launch.blocks, kernel.threads, shared_bytes
         if launch.cluster > 1 and launch.cluster > function.largest_cluster(*size):
             raise BackendError(f"a cluster of {launch.cluster} blocks does not fit {device.name}")
+        arguments = list(map(self._argument, launch.arguments + (0,) * binary.null_parameters))
+        loaded = backends.module("cuda", "host.launcher").Loaded
+        return loaded(function, launch, shared_bytes, binary.starts_early, arguments)
 
-        source, operands = runtime.Source, list(self.problem.operands())
-        arguments = []
-        for value in launch.arguments + (0,) * binary.null_parameters:
-            if isinstance(value, int):
-                arguments.append((source.constant, value))
-            elif value in self._places:
-                arguments.append((source.workspace, self._places[value].start))
-            elif value in operands:
-                arguments.append((source.operand, operands.index(value)))
-            else:
-                arguments.append((source.scalar, scalars_of(self.problem).index(value)))
-        manner = launch.cluster, launch.cooperative, binary.starts_early
-        return runtime.Launch(function, *size, *manner, arguments)
+    def _argument(self, value: str | int) -> Argument:
+        if isinstance(value, int):
+            return 0, value
+        if value in self._places:
+            return 1, self._places[value].start
+        return 2 + self._names.index(value), 0
 
     def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None:
         for place in self._wide_inputs:
@@ -144,46 +144,33 @@ class Executable(Runnable):
         self._launch(tensors, scalars)
 
     def _enqueue(self, tensors: Tensors, scalars: Sequence[float]) -> None:
-        (super()._enqueue if self._native else self._run_through_triton)(tensors, scalars)
+        (super()._enqueue if self._launcher else self._interpret)(tensors, scalars)
 
-    def _run_through_triton(self, tensors: Tensors, scalars: Sequence[float]) -> None:
-        """Triton's own launcher serves its interpreter, and machines without the host runtime."""
-        compiler = backends.module("triton", "host.compiler")
-        workspace = self.allocate_workspace()
+    def _interpret(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        interpreter, workspace = (
+            backends.module("triton", "host.interpreter"),
+            self.allocate_workspace(),
+        )
         workspace[: self._zeroed_bytes].zero_()
-        values: dict[str | int, object] = {
-            **dict(zip(self.problem.operands(), tensors, strict=True)),
-            **dict(zip(scalars_of(self.problem), scalars, strict=True)),
-        }
+        values: dict[str | int, object] = dict(zip(self._names, (*tensors, *scalars), strict=True))
         for name, place in self._places.items():
             values[name] = workspace[place].view(self.plan.workspaces[name].dtype)
-        with torch.cuda.device(self.index) if self.index >= 0 else contextlib.nullcontext():
-            for launch in self.plan.launches:
-                try:
-                    compiler.launch(launch, [values.get(each, each) for each in launch.arguments])
-                except RuntimeError as error:
-                    if not (launch.cooperative and "cooperative launch" in str(error)):
-                        raise
-                    return _after_refusal(self.problem, "triton", self.index)(tensors, scalars)
+        for launch in self.plan.launches:
+            interpreter.launch(launch, [values.get(each, each) for each in launch.arguments])
 
 
-def _after_refusal(problem: Problem, backend: str, index: int) -> Executable:
-    """A plan that runs on any part of the GPU."""
+def _run_after_refusal(
+    problem: Problem, backend: str, index: int, addresses: Sequence[int], scalars: Sequence[float]
+) -> None:
+    """Runs a plan that suits any part of the GPU. This may be in the middle of a replay."""
     sharing.note_refusal(index)
     device = describe_device(index)
     offered = backends.candidates(problem, backend, device)
     modest = (c for c in offered if not sharing.kinds_in(backends.plan(problem, c, device)))
-    return Executable(problem, next(modest), index)
-
-
-def _run_after_refusal(
-    problem: Problem, backend: str, index: int, addresses: list[int], scalars: list[float]
-) -> None:
-    """The host runtime calls this, perhaps in the middle of a replay."""
-    _after_refusal(problem, backend, index).run_at(addresses, scalars)
+    Executable(problem, next(modest), index).run_at(addresses, scalars)
 
 
 @functools.cache
-def _function(runtime: ModuleType, kernel: Kernel, index: int) -> Any:
+def _function(kernel: Kernel, index: int) -> Any:
     binary = backends.binary(kernel, describe_device(index).architecture)
-    return runtime.Function(binary.cubin, kernel.name, index)
+    return backends.module("cuda", "host.driver").Function(binary.cubin, kernel.name, index)

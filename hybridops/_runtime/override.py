@@ -60,11 +60,6 @@ def _recall() -> str | None:
     return settings.backend()
 
 
-def _inside_checkpoint() -> bool:
-    hooks = torch_private.saved_tensor_hooks()
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-
-
 @contextlib.contextmanager
 def _remembered(name: str) -> Iterator[None]:
     """Notes which nodes the block makes: a checkpoint recomputes them later, on another thread."""
@@ -96,7 +91,8 @@ def use_backend(name: str) -> Iterator[None]:
         else:
             _override.graph_task = torch_private.running_backward()
             # A block inside a checkpointed function is opened again by the recomputation.
-            with contextlib.nullcontext() if _inside_checkpoint() else _remembered(chosen):
+            is_inside = torch_private.checkpoint_hooks()
+            with contextlib.nullcontext() if is_inside else _remembered(chosen):
                 yield
     finally:
         _override.backend, _override.graph_task = previous

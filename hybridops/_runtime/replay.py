@@ -56,12 +56,24 @@ class _Library:
 
 
 _library: _Library | None = None
+_watcher: Callable[[], None] | None = None
 _tokens = itertools.count()
 
 
 def enable(runtime: ModuleType) -> None:
     global _library
     _library = _Library(runtime, records_at_once=False)
+
+
+def runtime() -> ModuleType | None:
+    """The host runtime, once it is loaded."""
+    return _library.runtime if _library else None
+
+
+def watch(watcher: Callable[[], None] | None) -> None:
+    """It is called before each call that may be replayed."""
+    global _watcher
+    _watcher = watcher
 
 
 def forget() -> None:
@@ -79,6 +91,8 @@ def replayed(function: _Function) -> _Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _library is None:
             return function(*args, **kwargs)
+        if (watcher := _watcher) is not None:
+            watcher()
         setting = override.current()
         result = _library.table.replay(token, setting, args, kwargs)
         if result is None:

@@ -135,6 +135,27 @@ def saved_tensor_hooks() -> Any:
     return _C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def checkpoint_hooks() -> Any:
+    """That pair, if it is a checkpoint's."""
+    hooks = saved_tensor_hooks()
+    is_one = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return hooks if is_one else None
+
+
+def may_be_in_function() -> bool:
+    """An autograd Function's forward switches off forward-mode gradients. So does inference."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def has_freed_saved(context: Any) -> bool:
+    """Whether backward has been through an autograd Function for the last time."""
+    try:
+        _ = context._raw_saved_tensors
+    except RuntimeError:
+        return True
+    return False
+
+
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

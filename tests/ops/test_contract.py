@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hybridops
 from contract import OPS, Call, each_op, each_sample, gradient_for
-from hybridops._base.family import family_of
+from hybridops._base.family import FAMILIES, family_of
 from hybridops._dispatch import dispatcher
 from hybridops._ops.registry import OPS as BUILDERS
 from parity import DEVICE, DTYPES, LAYOUTS, WARM, assert_accurate, assert_identical, lay_out
@@ -29,8 +29,25 @@ def assert_ours_ran(backend):
 
 
 def test_every_public_op_has_a_builder_and_a_sample():
-    public = set(hybridops.__all__) - {"nn", "patch", "patch_report", "unpatch", "use_backend"}
+    others = {"finish_tuning", "nn", "patch", "patch_report", "unpatch", "use_backend"}
+    public = set(hybridops.__all__) - others
     assert public == set(BUILDERS) == {each.name.split()[0] for each in OPS}
+
+
+# The forward problems of these do not tell what backward will need.
+FORESEEABLE = [each for each in OPS if not re.match("linear|pointwise|.*halves", each.name)]
+
+
+@pytest.mark.parametrize("sample", FORESEEABLE, ids=lambda each: each.name)
+def test_backward_is_foreseen(monkeypatch, sample):
+    """So it compiles while forward goes on."""
+    met = []
+    monkeypatch.setattr(dispatcher, "run", lambda problem, *_: met.append(problem))
+    monkeypatch.setattr(dispatcher, "kernel_setting", lambda *_: "triton")
+    Call(sample).step()
+    forward = [each for each in met if each.direction == "forward"]
+    foreseen = {b for each in forward for b in FAMILIES[family_of(each)].backward(each)}
+    assert foreseen == set(met) - set(forward)
 
 
 @each_op

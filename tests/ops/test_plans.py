@@ -1,6 +1,5 @@
 """What needs no GPU: plans are sound, both backends compile, and the host runtime builds."""
 
-import dataclasses
 import itertools
 import random
 import re
@@ -14,8 +13,8 @@ import triton
 import test_pool
 from hybridops._ops.norm.problem import view_of
 from hybridops._ops.norm.schedule import part_of
-from hybridops._runtime import backends
-from hybridops.cuda.host import runtime
+from hybridops._runtime import backends, host
+from hybridops.cuda.host import cxx, runtime
 from hybridops.triton_kernels.host import compiler
 from parity import ACTIVATIONS, DTYPES, GPUS, only_with_full, run_python
 from problems import kernel_problems, norm_problems, offered, pool_problems
@@ -93,7 +92,7 @@ def test_a_triton_kernel_refuses_arguments_out_of_order():
     (launch,) = backends.plan(problem, offered(problem)[-1], H100).launches
     swapped = launch.kernel._replace(parameters=launch.kernel.parameters[::-1])
     with pytest.raises(RuntimeError, match="not in its order"):
-        compiler.launch(dataclasses.replace(launch, kernel=swapped), [])
+        compiler.recipe(swapped, 90)
 
 
 def large_problems():
@@ -196,9 +195,11 @@ def test_accesses_are_sixteen_bytes_wide(tmp_path):
 
 
 @without_a_gpu
-def test_the_runtime_builds_without_a_toolkit(tmp_path):
-    runtime.build(tmp_path)
-    words = {word for file in tmp_path.glob("*.d") for word in file.read_text().split()}
+def test_the_runtime_needs_no_toolkit():
+    listings = (
+        cxx.build([*each.arguments[0], "-M"], each.arguments[1]) for each in runtime.parts()
+    )
+    words = {word for each in listings for word in each.decode().split()}
     headers = [Path(word) for word in words if "/" in word]
     site = Path(torch.__file__).parents[1]
     from_nvidia = [
@@ -223,4 +224,4 @@ def test_the_grid_barrier_lies_where_cooperative_groups_find_it():
 
 def test_the_runtime_loads_without_a_driver():
     with pytest.raises(ValueError, match="a plan needs a launch"):
-        runtime.load().Plan([], 0)
+        host.runtime().Plan(0, [], 0, [], None)

@@ -61,7 +61,7 @@ def test_two_ranks_under_inductor():
 @pytest.mark.parametrize("setting", ["cuda", pytest.param("auto", marks=pytest.mark.full)])
 @pytest.mark.full
 def test_ranks_tune_under_data_parallel(setting):
-    on_two_ranks(setting, ["data_parallel"], HYBRIDOPS_AUTOTUNE="1")
+    on_two_ranks(setting, ["data_parallel"], HYBRIDOPS_AUTOTUNE="wait")
 
 
 @pytest.mark.gpu

@@ -23,7 +23,7 @@ def test_settings_ignore_case_and_spaces(monkeypatch, launches):
 
 @pytest.mark.parametrize(
     ("variable", "valid"),
-    [("HYBRIDOPS_BACKEND", "auto, cuda, triton, torch"), ("HYBRIDOPS_AUTOTUNE", "1, 0")],
+    [("HYBRIDOPS_BACKEND", "auto, cuda, triton, torch"), ("HYBRIDOPS_AUTOTUNE", "1, 0, wait")],
 )
 def test_unknown_setting_lists_the_valid_ones(monkeypatch, variable, valid):
     monkeypatch.setenv("HYBRIDOPS_BACKEND", "triton")
@@ -87,32 +87,29 @@ def test_import_is_inert(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-FALLBACK = """
+NO_COMPILER = """
 import warnings, torch, hybridops
 from hybridops._dispatch import dispatcher
-from norm_cases import check_case
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    check_case((4, 8, 4, 4), activation="relu", residual=True)
-    check_case((4, 8, 4, 4), layout="channels_last", mode=2) if dispatcher.winners() else None
-print(sum("hybridops" in str(each.message) for each in caught))
-print({each.backend for each in dispatcher.winners().values()})
-with hybridops.use_backend("cuda"):
-    try:
-        check_case((4, 8, 4, 4))
-    except RuntimeError as error:
-        print(error)
+from hybridops._runtime import host
+from contract import OPS, Call
+torch.backends.cudnn.allow_tf32 = False
+warnings.filterwarnings("error", ".*hybridops")
+for name, samples in (("cuda", OPS), ("triton", OPS[:1])):
+    with hybridops.use_backend(name):
+        for sample in samples:
+            ours, stock = Call(sample), Call(sample)
+            torch.testing.assert_close(ours.step(), stock.step(stock.stock), atol=1e-3, rtol=1e-3)
+ran = dispatcher._chosen | dispatcher._provisional
+print(*sorted({each.candidate.backend for each in ran.values()}))
+print(host.runtime(), hybridops.finish_tuning())
 """
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("missing", "used"), [(["CXX"], "{'triton'}"), (["CXX", "CC"], "set()")])
 @pytest.mark.long
-def test_without_compilers(tmp_path, missing, used):
-    compilers = dict.fromkeys(missing, "no-such-compiler")
-    output = run_python(FALLBACK, HYBRIDOPS_CACHE_DIR=tmp_path, **compilers).splitlines()
-    assert output[:2] == ["1", used]
-    assert "no C++ compiler was found" in output[2]
+def test_both_backends_and_cublas_run_without_compilers():
+    compilers = dict.fromkeys(["CXX", "CC"], "no-such-compiler")
+    assert run_python(NO_COMPILER, **compilers) == "cublas cuda triton\nNone True\n"
 
 
 @pytest.mark.gpu

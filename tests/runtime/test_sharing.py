@@ -114,7 +114,7 @@ print(*sharing.barred(0), {each.config.meeting for each in dispatcher.winners().
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "steps_before", "tunes"),
-    [("cuda", 4, 0), ("triton", 1, 0), pytest.param("cuda", 0, 1, marks=pytest.mark.full)],
+    [("cuda", 4, 0), ("triton", 1, 0), pytest.param("cuda", 0, "wait", marks=pytest.mark.full)],
 )
 def test_in_a_green_context(name, steps_before, tunes):
     """In a replay, in a call from Python, and in a trial."""
@@ -132,7 +132,6 @@ def test_a_candidate_that_ends_the_context_is_recorded(tuning, monkeypatch, tmp_
         raise RuntimeError("an illegal memory access was encountered")
 
     monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(backends, "runtime", lambda: None)
     monkeypatch.setattr(trial, "Timer", lambda: None)
     monkeypatch.setattr(trial.Bench, "fault", fault)
     searching = search.PlanSearch(PROBLEM, "triton", INDEX)
@@ -167,7 +166,7 @@ print(search.PlanSearch(problem, "cuda", 0).stored()["rejected"][0]["reason"])
 @pytest.mark.gpu
 @pytest.mark.long
 def test_the_next_process_leaves_out_a_stray_kernel():
-    settings = {"HYBRIDOPS_BACKEND": "cuda", "HYBRIDOPS_AUTOTUNE": 1}
+    settings = {"HYBRIDOPS_BACKEND": "cuda", "HYBRIDOPS_AUTOTUNE": "wait"}
     assert "Start the program again" in start_python("-c", STRAY, **settings).communicate()[1]
     assert "ended the CUDA context" in run_python(STRAY, **settings)
 

@@ -42,7 +42,8 @@ def cases(device):
     """The first (problem, candidate) that has each trait."""
     seen, small = set(), device._replace(multiprocessors=3)
     for problem in problems():
-        for candidate in backends.candidates(problem, "cuda", small):
+        generic = backends.generic_candidate(problem, "cuda", small)
+        for candidate in filter(None, [*backends.candidates(problem, "cuda", small), generic]):
             for variant in variants(candidate):
                 traits = set(traits_of(backends.plan(problem, variant, small)))
                 if traits - seen:
@@ -62,6 +63,7 @@ def traits_of(plan):
         kind = launch.kernel.name, constants.get("planar"), constants.get("stage")
         taken = {each.name for each in launch.kernel.parameters}
         yield kind, "totals" in taken, "population" in taken
+        yield kind, "any group", constants.get("group") == 0 and constants["per_sample"]
         yield kind, "held", bool(constants.get("held"))
         yield from ((kind, name, constants.get(name)) for name in TRAITS)
 

@@ -187,7 +187,7 @@ def each_candidate(monkeypatch, launches, backend):
             return
 
 
-def start_python(*arguments, **environment):
+def start_python(*arguments, stdin=None, **environment):
     """A value of None removes a variable."""
     folders = ROOT, *sorted(ROOT.glob("tests/[a-z]*/")), ROOT / "benchmarks"
     path = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
@@ -195,6 +195,7 @@ def start_python(*arguments, **environment):
     return subprocess.Popen(
         [sys.executable, *arguments],
         env={name: str(value) for name, value in variables.items() if value is not None},
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -3,7 +3,6 @@
 import errno
 import json
 import signal
-import threading
 from pathlib import Path
 
 import pytest
@@ -113,8 +112,8 @@ def test_an_unwritable_folder_warns_once(folder, monkeypatch):
 
     def use_the_cache():
         save()
-        with store.taking_turns("runtime", 1):
-            return store.build_once("kernel", lambda: b"built")
+        assert store.Claim("kernel").take()
+        return store.build_once("kernel", lambda: b"built")
 
     with pytest.warns(UserWarning, match="cannot write") as caught:
         assert use_the_cache() == b"built"
@@ -150,24 +149,22 @@ def test_a_killed_write_leaves_the_old_file(folder):
 
 
 @pytest.mark.portable
-def test_a_lock_is_waited_for_until_its_holder_is_killed(folder):
-    def build():
-        with store.taking_turns("build", 300):
-            entered.set()
-
+def test_a_claim_is_refused_until_its_holder_is_killed(folder):
     holder = start_python(
         "-c",
         "import time; from hybridops._base import store\n"
-        "with store.taking_turns('build', 1): print(flush=True); time.sleep(600)",
+        "claim = store.Claim('build'); print(claim.take(), flush=True); time.sleep(600)",
     )
-    holder.stdout.readline()
-    entered = threading.Event()
-    threading.Thread(target=build, daemon=True).start()
-    entered_early = entered.wait(0.5)
+    held, claim, impatient = (
+        holder.stdout.readline(),
+        store.Claim("build"),
+        store.Claim("build", patience=0),
+    )
+    early = claim.take(), impatient.take() or impatient.take()
     holder.send_signal(signal.SIGKILL)
     holder.communicate()
-    assert not entered_early
-    assert entered.wait(60)
+    assert (held, early) == ("True\n", (False, True))
+    assert claim.take()
 
 
 STEP = """
@@ -177,23 +174,25 @@ from hybridops.tune import search
 from norm_cases import check_case
 search.COMPILE_SECONDS = search.TRIAL_SECONDS = 600
 check_case((4, 16, 8, 8), activation="relu")
+assert hybridops.finish_tuning()
 print(*dispatcher.winners().values())
 """
 FORBID_WORK = """
-from hybridops.cuda.host import compiler
-from hybridops.cuda.host import runtime
+from hybridops._runtime import building
+from hybridops.cuda.host import nvrtc
 from hybridops.tune import timing
 def forbidden(*arguments):
     raise SystemExit("the cache was not warm")
-compiler._compile = runtime.build = timing.Timer.__init__ = forbidden
+nvrtc.build = building._Supervisor.submit = timing.Timer.__init__ = forbidden
 """
 
 
 @pytest.mark.gpu
 @pytest.mark.long
 @pytest.mark.full
-def test_eight_cold_processes_then_a_warm_one(folder):
-    settings = {"HYBRIDOPS_AUTOTUNE": 1, "HYBRIDOPS_BACKEND": "cuda"}
+@pytest.mark.parametrize("mode", ["1", "wait"])
+def test_eight_cold_processes_then_a_warm_one(folder, mode):
+    settings = {"HYBRIDOPS_AUTOTUNE": mode, "HYBRIDOPS_BACKEND": "cuda"}
     cold = [start_python("-c", STEP, **settings) for _ in range(8)]
     assert all(map(output_of, cold))
     assert len(list(folder.glob("tuning/*.json"))) == 2
@@ -282,7 +281,8 @@ def test_clearing_removes_only_our_files(folder, capsys):
     before = contents(folder)
     save()
     store.build_once(f"kernels/{store.digest()}", lambda: b"cubin")
-    with store.taking_turns(f"runtime/{store.digest()}", 1):
-        (folder / f"tuning/.{store.digest()}.tmp").write_text("of a killed writer")
+    assert store.Claim("work").take()
+    store.write(f"runtime/{store.digest()}.unfinished", b".")
+    (folder / f"tuning/.{store.digest()}.tmp").write_text("of a killed writer")
     assert cache_command(capsys, "clear")[0] == 0
     assert contents(folder) == before

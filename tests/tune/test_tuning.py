@@ -7,7 +7,6 @@ import json
 import logging
 import random
 import threading
-import time
 from typing import NamedTuple
 
 import pytest
@@ -27,7 +26,6 @@ from hybridops._runtime.executable import Executable
 from hybridops.tune import (
     bench,
     cache,
-    compiling,
     entry,
     hints,
     search,
@@ -36,7 +34,7 @@ from hybridops.tune import (
     trial,
 )
 from norm_cases import check_case
-from parity import DEVICE, GPUS, INDEX, assert_values, run_python, sample, tensor
+from parity import DEVICE, GPUS, INDEX, assert_values, sample, tensor
 from problems import PROBLEM, norm_problems, offered
 
 H100 = GPUS[1]
@@ -113,8 +111,6 @@ def broken(monkeypatch, tuning):
     monkeypatch.setattr(backends, "candidates", candidates)
     monkeypatch.setattr(backends, "plan", faulty_plan)
     monkeypatch.setattr(trial, "Timer", Clock)
-    if DEVICE == "cpu":
-        monkeypatch.setattr(backends, "runtime", lambda: None)
     return faults
 
 
@@ -161,45 +157,6 @@ def test_with_none_but_wrong_candidates_nothing_runs(broken):
     ):
         searching.tune("quick", hurried=True)
     assert searching.stored() is None
-
-
-IMPATIENT = """
-import time, test_tuning as t
-from hybridops._runtime import backends
-from hybridops.tune.compiling import Compilation
-plans = {each: backends.plan(t.PROBLEM, each, t.H100) for each in t.offered(t.PROBLEM)}
-with Compilation(plans, 90, time.monotonic()) as compilation:
-    late = compilation.wait()
-print(0 < len(late) < len(plans), {*late.values()} == {t.entry.LATE})
-last = [*plans][-1]
-__import__("triton").compile = None  # only another process can compile now
-with Compilation({last: plans[last]}, 90, None) as compilation:
-    print(last.backend, compilation.wait())
-"""
-
-
-@pytest.mark.long
-@pytest.mark.portable
-def test_a_waiting_call_leaves_slow_kernels_out_but_never_all(tmp_path):
-    output = run_python(IMPATIENT, TRITON_INTERPRET=None, HYBRIDOPS_CACHE_DIR=tmp_path)
-    assert output.splitlines() == ["True True", "triton {}"]
-
-
-def test_a_kernel_that_was_too_slow_is_not_waited_for_again(monkeypatch):
-    plans = {each: backends.plan(PROBLEM, each, H100) for each in offered(PROBLEM)[:2]}
-    slow, started = [*plans.values()][1].launches[0].kernel, []
-
-    def compile_one(kernel, architecture, stop):
-        started.append(kernel)
-        return kernel == slow and stop.wait()
-
-    monkeypatch.setattr(backends, "binary", compile_one)
-    monkeypatch.setattr(backends, "is_compiled", lambda *_: False)
-    monkeypatch.setattr(compiling, "_too_slow", set())
-    for _ in range(2):
-        with compiling.Compilation(plans, 90, time.monotonic() + 1) as compilation:
-            assert compilation.wait() == {[*plans][1]: entry.LATE}
-    assert started.count(slow) == 1
 
 
 @pytest.mark.gpu
@@ -426,36 +383,3 @@ def test_a_guess_inside_a_capture_gives_way_to_tuning(tuning, told):
     guessed, tuned = told.messages
     assert guessed.endswith("as a graph is being captured")
     assert ", tuned, at " in tuned
-
-
-@pytest.mark.gpu
-def test_backward_is_compiled_while_forward_goes_on(tuning, monkeypatch):
-    asked = []
-    monkeypatch.setattr(compiling, "spare_cores", lambda: 1)
-    monkeypatch.setattr(compiling, "precompile", lambda kernels, _: asked.extend(kernels))
-    x = sample((4, 16, 24, 24)).requires_grad_()
-    with hybridops.use_backend("cuda"):
-        with torch.no_grad():
-            hybridops.group_norm(x, 4, residual=x, activation="relu")
-        assert not asked
-        hybridops.group_norm(x, 4, residual=x, activation="relu").sum().backward()
-    problem, winner = list(dispatcher.winners().items())[-1]
-    launches = backends.plan(problem, winner, describe_device(0)).launches
-    assert problem.direction == "backward"
-    assert {each.kernel for each in launches} <= set(asked)
-
-
-@pytest.mark.portable
-def test_a_program_ends_without_the_kernels_that_it_would_precompile():
-    code = """
-import os, time
-from hybridops._runtime import backends
-from hybridops.tune import compiling
-os.sched_getaffinity = lambda _: range(4)
-backends.binary = lambda kernel, *_: (os.write(1, b"%d " % kernel), time.sleep(0.5), 1 / 0)
-compiling.precompile(range(1000), 90)
-time.sleep(0.7)
-"""
-    compiled = run_python(code).split()
-    assert "0" in compiled
-    assert len(compiled) < 1000

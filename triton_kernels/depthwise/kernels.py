@@ -13,7 +13,6 @@ from hybridops.triton_kernels.common.reduce import Pair, span
 from hybridops.triton_kernels.common.sweep import Area, read
 
 Tiles = tuple[tl.tensor, ...]
-ROUND = tl.constexpr(8)
 
 
 @triton.jit
@@ -140,8 +139,8 @@ def convolve(
     """Taps go in `rounds` of a few, and then the `rest`: compile time soars with unrolled loads."""
     sums, source = repeated(bias, config.strip, config), (rows, start)
     for turn in range(config.rounds):
-        sums = add_taps(sums, source, shift, weights, turn * ROUND, ROUND, config)
-    return add_taps(sums, source, shift, weights, config.rounds * ROUND, config.rest, config)
+        sums = add_taps(sums, source, shift, weights, turn * config.round, config.round, config)
+    return add_taps(sums, source, shift, weights, config.rounds * config.round, config.rest, config)
 
 
 @triton.jit
@@ -257,11 +256,11 @@ def depthwise_backward(
     target = partials + member * (config.taps + 2) * channels + channel, channels, present
 
     # The sums of the last `held` taps stay in registers. Any others are added up in memory.
-    tap_sums, zeros = repeated(0.0, config.held, config), repeated(0.0, ROUND, config)
+    tap_sums, zeros = repeated(0.0, config.held, config), repeated(0.0, config.round, config)
     bias_sum, input_bias_sum = zeros[0], zeros[0]
     if config.held < config.taps:
         for turn in range(config.rounds):
-            store_sums(target, turn * ROUND, zeros, ROUND, False, config)
+            store_sums(target, turn * config.round, zeros, config.round, False, config)
         tl.debug_barrier()
     for item in span(member * part, tl.minimum(member * part + part, batch * stretches), 1):
         place = item // stretches, channel, present, channels
@@ -295,14 +294,16 @@ def depthwise_backward(
             taps = inputs, start - left
             for turn in range(config.rounds):
                 if config.held < config.taps:
-                    found = correlate(zeros, counted, taps, shift, turn * ROUND, ROUND, config)
-                    store_sums(target, turn * ROUND, found, ROUND, True, config)
+                    found = correlate(
+                        zeros, counted, taps, shift, turn * config.round, config.round, config
+                    )
+                    store_sums(target, turn * config.round, found, config.round, True, config)
                 elif config.rounds > 0:
                     tap_sums = correlate(
-                        tap_sums, counted, taps, shift, turn * ROUND, ROUND, config
+                        tap_sums, counted, taps, shift, turn * config.round, config.round, config
                     )
             tap_sums = correlate(
-                tap_sums, counted, taps, shift, config.rounds * ROUND, config.rest, config
+                tap_sums, counted, taps, shift, config.rounds * config.round, config.rest, config
             )
             if config.held < config.taps:
                 tl.debug_barrier()

@@ -16,9 +16,10 @@ from hybridops._base.plan import (
     round_up,
 )
 from hybridops._ops.depthwise.problem import DepthwiseProblem, finish_step, partials
-from hybridops.triton_kernels.depthwise.kernels import ROUND
 from hybridops.triton_kernels.host import compiler
 
+# The taps that one turn of a loop unrolls.
+_ROUND = 8
 _THREADS = 128
 # Backward holds a register for each.
 _MAX_HELD_TAPS = 64
@@ -50,14 +51,15 @@ def configs(problem: DepthwiseProblem, device: Device) -> list[DepthwiseConfig]:
 def plan(problem: DepthwiseProblem, config: DepthwiseConfig, device: Device) -> Plan:
     lanes, slabs = _THREADS // config.columns, divide_up(problem.channels, config.columns)
     # The rest is never empty, and takes in a ninth tap.
-    rounds = max(problem.width - 2, 0) // ROUND.value
-    rest = problem.width - rounds * ROUND.value
+    rounds = max(problem.width - 2, 0) // _ROUND
+    rest = problem.width - rounds * _ROUND
     # As many strips as the dilation interleave, and make one braid of positions.
     braid = config.strip * problem.dilation
     constants = {
         "planar": not problem.channels_last,
         "taps": problem.width,
         "dilation": problem.dilation,
+        "round": _ROUND,
         "rounds": rounds,
         "rest": rest,
         "held": problem.width if problem.width <= _MAX_HELD_TAPS else rest,

@@ -23,10 +23,19 @@ def _bernoulli(make: Tensors) -> tuple[Model, Model]:
     return partial(bernoulli_nll, target=target), stock
 
 
+def _backward(problem: BernoulliProblem) -> list[BernoulliProblem]:
+    """Training uses the ELBO if there is one, and wants only the gradient of the logits."""
+    elbo = problem.outputs[1]
+    return [
+        problem._replace(direction="backward", outputs=(not elbo, elbo), gradients=(True, False))
+    ]
+
+
 FAMILY = Family(
     "bernoulli",
     BernoulliProblem,
     expected,
+    backward=_backward,
     ops={"bernoulli_nll": _bernoulli},
     workloads=[Workload.of("nll", _bernoulli, (4096, 12288), dtype=torch.bfloat16)],
     samples=["bernoulli_nll shape=3x4x6x5"],

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hybridops._base.plan import Operand
 from hybridops._base.tensors import autocast, memory_format
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.convolution.problem import ConvolutionProblem, Geometry, Sizes
@@ -96,6 +98,12 @@ class _RouteSearch(search.Search[ConvolutionProblem]):
     def load(self, candidate: Candidate) -> _Choice:
         return _Choice(candidate)
 
+    def scratch_bytes(self) -> int:
+        shape, weight, geometry, dtype = self.problem[:4]
+        growth = math.prod(geometry.stride) * weight[1] * geometry.groups / shape[1]
+        sizes = math.prod(shape), math.ceil(math.prod(shape) * growth), math.prod(weight)
+        return trial.scratch_bytes(Operand(dtype, each) for each in sizes * 2)
+
     def measure(self, level: str, hurried: bool, seed: int) -> Findings:
         problem, generator = self.problem, torch.Generator("cuda").manual_seed(seed)
         layout = memory_format(problem.channels_last)
@@ -114,7 +122,7 @@ class _RouteSearch(search.Search[ConvolutionProblem]):
             def fault(candidate: Candidate) -> str | None:
                 return None if expected.is_met_by(calls[candidate]()) else trial.WRONG
 
-            return trial.race(calls, fault, level, self.deadline(search.TRIAL_SECONDS, hurried))
+            return self.race(calls, fault, level, hurried)
 
     def _run(self, route: Route, x: Tensor, weight: Tensor) -> Tensor:
         """Without autograd, whose saved scratch tensors would confuse an enclosing checkpoint."""

@@ -40,10 +40,16 @@ def _depthwise(
 
 _CAUSAL: dict[str, Any] = {"dtype": torch.bfloat16, "padding": "causal", "activation": "silu"}
 
+
+def _backward(problem: DepthwiseProblem) -> list[DepthwiseProblem]:
+    return [problem._replace(direction="backward")]
+
+
 FAMILY = Family(
     "depthwise",
     DepthwiseProblem,
     expected,
+    backward=_backward,
     ops={"depthwise_conv1d": _depthwise},
     options={"input_bias": Option(bool, "yes or no")},
     workloads=(

@@ -28,8 +28,8 @@ def _cublas() -> ModuleType:
 
 @functools.lru_cache(maxsize=1024)
 def _products(problem: GemmProblem, index: int) -> Sequence[Runnable]:
-    """There are none without a GPU or the host runtime, or if cuBLASLt proposes no algorithm."""
-    if index < 0 or backends.runtime() is None:
+    """There are none without a GPU, or if cuBLASLt proposes no algorithm."""
+    if index < 0:
         return ()
     found: Sequence[Runnable]
     try:
@@ -76,6 +76,9 @@ class _AlgorithmSearch(search.Search[GemmProblem]):
     def load(self, candidate: Candidate) -> Runnable:
         return self._ways[candidate]
 
+    def scratch_bytes(self) -> int:
+        return trial.scratch_bytes(self.problem.operands().values())
+
     def adapt(self, timed: Sequence[Json]) -> Candidate:
         """Only a kernel that has passed its trial; the proposals for another size may lack all."""
         for each in timed:
@@ -100,11 +103,13 @@ class _AlgorithmSearch(search.Search[GemmProblem]):
                 return "its ReLU turns NaN into 0"
             return bench.fault(way)
 
+        # Torch keeps a workspace for each stream. Made later, it would pin a freed scratch block.
+        torch.cuda.current_blas_handle()
         bench = trial.Bench(self.problem, torch_device(self.index), seed)
         # The one that needs other problems tuned first comes last, in case time runs out.
         order = sorted(self.offered, key=lambda each: isinstance(each.config, _Apart))
         calls = {each: bench.call(self._ways[each]) for each in order}
-        return trial.race(calls, fault, level, self.deadline(search.TRIAL_SECONDS, hurried))
+        return self.race(calls, fault, level, hurried)
 
 
 def _dense(matrix: Tensor) -> tuple[Tensor, bool]:

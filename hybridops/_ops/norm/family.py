@@ -63,10 +63,16 @@ def _diffusion(name: str, batch: int, channels: int, size: int) -> Workload:
     return Workload.of(name, _group_norm, (batch, channels, size, size), layout=layout, **options)
 
 
+def _backward(problem: NormProblem) -> list[NormProblem]:
+    """One that only adds a bias belongs to a matrix product, whose backward is another."""
+    return [] if problem.frozen and problem.running is None else [problem.backward()]
+
+
 FAMILY = Family(
     "norm",
     NormProblem,
     expected,
+    backward=_backward,
     ops={"batch_norm": _batch_norm, "group_norm": _group_norm},
     workloads=(
         Workload.of("bn-large-train", _batch_norm, (64, 64, 512, 512)),

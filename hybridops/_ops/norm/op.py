@@ -171,11 +171,6 @@ def _save(ctx: Any, inputs: Sequence[Any], saved: Results) -> None:
     needed = residual if activation is not None and not masked else None
     ctx.save_for_backward(x, weight, bias, needed, *saved)
     ctx.options = not dense(x).is_contiguous(), groups, frozen, eps, activation, setting
-    if x.is_cuda and not operators.is_traced(x):
-        for_residual = activation is not None and residual is not None and residual.requires_grad
-        options = groups, frozen, activation, for_residual, slope_from(saved[1], needed), None
-        problem = _problem("backward", dense(x), weight, bias, None, *options)
-        dispatcher.precompile(problem, setting, x.get_device())
 
 
 def unmask(grad_y: Tensor, mask: Tensor, x: Tensor, activation: str) -> Tensor:

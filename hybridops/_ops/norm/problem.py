@@ -57,6 +57,12 @@ class NormProblem(NamedTuple):
         """What must be read before anything can be written."""
         return self.elements * self.dtype.itemsize * (1 if self.direction == "forward" else 2)
 
+    def backward(self) -> "NormProblem":
+        """That of this forward one, if every input wants a gradient."""
+        gates = self.residual and self.activation is not None
+        slope = "input_and_residual" if gates and self.slope != "mask" else self.slope
+        return self._replace(direction="backward", running=None, residual=gates, slope=slope)
+
     def bucket(self) -> dict[str, Any]:
         view = view_of(self)
         kind = {"planar": view.planar, "folded": view.folded, "wide": view.vector_bytes == 16}

@@ -27,6 +27,8 @@ _MAX_SLAB_WIDTH = 1024
 _SMALL_THREADS = 256
 # In vectors. A shorter run would leave too many lanes idle if it were a channel of its own.
 _LONG_RUN = 512
+# What a generic merge is laid out for. It takes any number.
+_USUAL_PARTIALS = 128
 
 # What norm_finish_forward reads and writes.
 FINISH_ARGUMENTS = (
@@ -48,6 +50,7 @@ class NormConfig(NamedTuple):
     `meeting`. So many steps of a part are `kept` on chip meanwhile; under CUDA that is in shared
     memory, more are `held` in registers, and so many of the next slab are sent for `ahead`.
     `streaming` tells L2 what will not be read again. Loads start `stages` batches early.
+    The kernels of a `generic` one have no size compiled in.
     """
 
     columns: int
@@ -65,11 +68,12 @@ class NormConfig(NamedTuple):
     ahead: int = 0
     relays: bool = False
     ragged: bool = False
+    generic: bool = False
 
     def __str__(self) -> str:
         tile = f"{self.columns}x{self.lanes}x{self.unroll}" + " ragged" * self.ragged
         if not self.teams:
-            return f"{tile} split"
+            return f"{tile} split" + ", generic" * self.generic
         team = f"team of {self.team} ({self.meeting})" if self.team > 1 else "one block"
         kept = f", keeps {self.kept}" * (self.kept > 0) + f" + {self.held}" * (self.held > 0)
         return f"{tile} {team}{kept}"
@@ -148,10 +152,11 @@ def split(
     row_bytes: int = 512,
     batches: int = 1,
     ragged: bool = False,
+    tile: Tile | None = None,
 ) -> NormConfig:
     """The form that suits every problem. Its first launch fills the GPU with one wave of blocks."""
     view, (threads, resident, unroll) = view_of(problem, ragged), Shape(256, 2, 4)
-    tile = tile_of(view, threads, row_bytes, whole_groups=False)
+    tile = tile or tile_of(view, threads, row_bytes, whole_groups=False)
     assert tile is not None
     wave = device.multiprocessors * (2 * resident if view.planar else resident)
     team = team_of(view, min(wave // tile.slabs(view), divide_up(tile.steps(view), unroll)))
@@ -196,8 +201,9 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
     tile = Tile(config.columns, config.lanes)
     masks = forward and problem.slope == "mask"
     activation = problem.activation or "none"
-    records = problem.frozen and not forward and config.team == 1 and view.group == 1
-    group = 0 if view.folded == "any" else view.group
+    group = 0 if view.folded == "any" or config.generic else view.group
+    records = problem.frozen and not forward and config.team == 1 and group == 1
+    usual = _USUAL_PARTIALS * config.generic
     shared = {"group": group, "per_sample": problem.groups > 0, "unfolded": False}
 
     def sizes(view: View, tile: Tile, team: int) -> dict[str, str | int]:
@@ -260,7 +266,7 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             else ("weight", "grad_weight", "grad_bias", "partials", "totals")
         )
         constants = shared | {"values_per_position": view.vector if view.planar else 1}
-        counts = problem.statistics, view.group * config.team
+        counts = problem.statistics, usual or view.group * config.team
         arguments = by_name(*names) | sizes(view, tile, config.team)
         return merge_step(f"norm_finish_{problem.direction}", *counts, constants, arguments)
 
@@ -268,7 +274,7 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
         names = {f"grad_{each}": f"grad_{prefix}{each}" for each in ("weight", "bias")}
         arguments = sizes(view, tile, team) | names | {"partials": f"{prefix}partials"}
         constants = shared | ({"Weight": torch.float32, "Bias": torch.float32} if prefix else {})
-        counts = problem.channels, problem.batch * team
+        counts = problem.channels, usual or problem.batch * team
         return merge_step("norm_parameter_gradients", *counts, constants, arguments)
 
     found = []

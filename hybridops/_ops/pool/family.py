@@ -9,11 +9,13 @@ from torch import Tensor
 
 from hybridops._base.activations import activate
 from hybridops._base.family import Family
+from hybridops._base.plan import Problem
 from hybridops._base.workload import Model, Tensors, Workload
 from hybridops._ops.norm.family import affine, batch_norm_arguments
 from hybridops._ops.pool.functions import batch_norm_max_pool2d, batch_norm_pool_group_norm
 from hybridops._ops.pool.problem import PoolProblem
 from hybridops._ops.pool.reference import expected
+from hybridops._ops.pool.schedule import as_norm
 
 
 def _max_pool(
@@ -50,10 +52,18 @@ def _pool_group_norm(
     )
 
 
+def _backward(problem: PoolProblem) -> list[Problem]:
+    """A GroupNorm after the pool has a problem of its own, and so a backward."""
+    own = PoolProblem("backward", *problem[1:9])
+    of_winners = as_norm(problem).backward()._replace(frozen=True)
+    return [of_winners, own] if problem.activates else [own]
+
+
 FAMILY = Family(
     "pool",
     PoolProblem,
     expected,
+    backward=_backward,
     ops={"batch_norm_max_pool2d": _max_pool, "batch_norm_pool_group_norm": _pool_group_norm},
     workloads=[Workload.of("tail", _pool_group_norm, (512, 128, 34, 34), (1.25, 3.5), groups=8)],
     samples=(

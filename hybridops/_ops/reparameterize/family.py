@@ -24,10 +24,16 @@ def _reparameterize(make: Tensors, halves: bool = False) -> tuple[Model, Model]:
     return lambda x: reparameterize(*arguments(x)), lambda x: compose(*arguments(x))
 
 
+def _backward(problem: ReparameterizeProblem) -> list[ReparameterizeProblem]:
+    """Training uses both results, and wants no gradient of the noise."""
+    return [problem._replace(direction="backward", gradients=(True, True, False))]
+
+
 FAMILY = Family(
     "reparameterize",
     ReparameterizeProblem,
     expected,
+    backward=_backward,
     ops={"reparameterize": _reparameterize},
     options={"halves": Option(bool, "yes if mu and logvar are the halves of one tensor")},
     samples=("reparameterize shape=3x4x6", "reparameterize shape=9x40 halves=yes"),

@@ -1,0 +1,139 @@
+"""Gets the host runtime: from the cache, or by a build that calls need not wait for."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from types import ModuleType
+
+from hybridops._base import log, store
+from hybridops._base.plan import BackendError, Recipe
+from hybridops._runtime import backends, building, replay
+
+# Its longest part cannot be cut short, so a program that never lasts as long must once wait for it.
+_MAX_UNFINISHED = 3
+
+
+class MissingTool(BackendError):
+    """This machine cannot build the host runtime. That only costs host time."""
+
+
+class _Build:
+    """The workers build the parts and then the library. Each is stored as soon as it is made."""
+
+    def __init__(self) -> None:
+        self.outcome = futures.Future[ModuleType]()
+        self._source = backends.module("cuda", "host.runtime")
+        self._name: str = self._source.name()
+        self._parts: Sequence[Recipe] = ()
+        self._counter = store.Claim(self._name, "count")
+
+    def start(self) -> None:
+        if library := store.read_checked(self._name):
+            with contextlib.suppress(ImportError, OSError):  # another machine may have built it
+                return self._enable(library)
+            store.remove(self._name)
+        self._attempt(self._compile)
+
+    def is_overdue(self) -> bool:
+        """Counts this run, unless it goes on beside another that is counted."""
+        if self.outcome.done() or not self._counter.take():
+            return False
+        name = f"{self._name}.unfinished"
+        runs = len(store.read(name) or b"")
+        store.write(name, b"." * (runs + 1) if runs < _MAX_UNFINISHED else b"")
+        self.outcome.add_done_callback(lambda _: store.remove(name))
+        return runs >= _MAX_UNFINISHED
+
+    def _compile(self) -> None:
+        self._parts = self._source.parts()
+        self._after(self._parts, self._link)
+
+    def _link(self) -> None:
+        objects = [self._content(each.name) for each in self._parts]
+        self._after([self._source.library(objects)], self._load)
+
+    def _load(self) -> None:
+        self._enable(self._content(self._name))
+
+    def _content(self, name: str) -> bytes:
+        if (content := store.read_checked(name)) is None:
+            raise BackendError("the cache was cleared meanwhile")
+        return content
+
+    def _enable(self, library: bytes) -> None:
+        module = self._source.load(library)
+        replay.enable(module)
+        self.outcome.set_result(module)
+
+    def _after(self, recipes: Sequence[Recipe], step: Callable[[], None]) -> None:
+        def go_on(awaited: Sequence[futures.Future[None]]) -> None:
+            if not awaited:
+                return step()
+
+            def with_the_rest() -> None:
+                awaited[0].result()
+                go_on(awaited[1:])
+
+            awaited[0].add_done_callback(lambda _: self._attempt(with_the_rest))
+
+        go_on(building.submit(recipes, building.Urgency.NOW))
+
+    def _attempt(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except (BackendError, ImportError, OSError) as error:
+            if isinstance(error, ImportError):
+                for name in (self._name, *(each.name for each in self._parts)):
+                    store.remove(name)
+            level = logging.INFO if isinstance(error, MissingTool) else logging.WARNING
+            log.once(f"hybridops launches from Python, without its host runtime: {error}", level)
+            self.outcome.set_exception(error)
+
+
+_lock = threading.Lock()
+_build: _Build | None = None
+
+
+def begin(waits: bool = False) -> futures.Future[ModuleType]:
+    """Loads the runtime, or starts to build it. From then on, `replay.runtime` may give it."""
+    global _build
+    if _build is None:
+        with _lock:
+            if _build is None:
+                started = _Build()
+                started.start()
+                _build = started
+                if not waits and (waits := started.is_overdue()):
+                    message = "hybridops waits for its host runtime, as earlier runs were too short"
+                    log.once(message, logging.WARNING)
+    if waits:
+        _build.outcome.exception()
+    return _build.outcome
+
+
+def pending() -> list[futures.Future[ModuleType]]:
+    """The build, if one is under way."""
+    return [_build.outcome] if _build and not _build.outcome.done() else []
+
+
+def runtime() -> ModuleType | None:
+    """Waits for it. None if it cannot be built."""
+    outcome = begin(waits=True)
+    return None if outcome.exception() else outcome.result()
+
+
+def _after_fork() -> None:
+    """A build that is under way stays with the parent."""
+    global _build, _lock
+    _lock = threading.Lock()
+    if _build and not _build.outcome.done():
+        _inherited.append(_build)
+        _build = None
+
+
+# Freeing one would release the parent's claim.
+_inherited: list[_Build] = []
+os.register_at_fork(after_in_child=_after_fork)

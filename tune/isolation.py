@@ -1,0 +1,70 @@
+"""Keeps a trial that runs between a program's calls out of that program's way."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from hybridops._runtime import backends, recording, torch_private
+
+# The GPUs on which torch's allocator still holds the memory of earlier trials.
+_holding: set[int] = set()
+
+
+def is_capturing(index: int = -1) -> bool:
+    """Whether the current stream of this GPU is; by default, that of the current GPU."""
+    with torch.cuda.device(index):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a transform or our recorder would take a trial's ops for the program's."""
+    return (
+        recording.thread.recorder is not None
+        or torch_private.count_dispatch_modes() > 0
+        or torch_private.is_jit_tracing()
+        or torch_private.in_func_transform()
+    )
+
+
+def is_any_capturing(index: int) -> bool:
+    """This also sees another thread's `torch.cuda.graph`, on that class's usual stream."""
+    if usual := torch.cuda.graph.default_capture_stream:
+        with torch.cuda.stream(usual):
+            if torch.cuda.is_current_stream_capturing():
+                return True
+    return is_capturing(index)
+
+
+def _free_bytes(index: int) -> float:
+    free, total = torch.cuda.mem_get_info(index)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(index)
+    return min(free, allowed - torch.cuda.memory_reserved(index))
+
+
+def has_room(index: int, scratch_bytes: int) -> bool:
+    """A trial leaves as much as it takes, for other threads, libraries and processes."""
+    if _free_bytes(index) < 2 * scratch_bytes and index in _holding:
+        give_back()
+    return _free_bytes(index) >= 2 * scratch_bytes
+
+
+def give_back() -> None:
+    if _holding:
+        _holding.clear()
+        torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def apart(index: int, purpose: object) -> Iterator[None]:
+    """Torch's allocator keeps each stream's blocks apart, and frees idle ones when it is short.
+
+    So on a stream of its own, a trial neither splits the program's blocks nor keeps memory from it.
+    """
+    driver = backends.module("cuda", "host.driver")
+    with torch.cuda.device(index), driver.relaxed_capture():
+        stream = torch.cuda.ExternalStream(driver.private_stream(index, purpose), index)
+        torch.cuda.current_stream().synchronize()  # the program's work would spoil the times
+        _holding.add(index)
+        with torch.cuda.stream(stream):
+            yield

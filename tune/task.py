@@ -1,0 +1,70 @@
+"""One problem's way to its winner, in steps that are short enough to take between calls."""
+
+import time
+from typing import Any
+
+from hybridops._base import store
+from hybridops._runtime.building import Urgency
+from hybridops.tune import cache, isolation
+from hybridops.tune.entry import Findings
+from hybridops.tune.search import Answer, Search
+
+# In seconds: when memory is looked at again, and when another process's trial is given up on.
+_RETRY, _PATIENCE = 5.0, 30.0
+
+
+class Task:
+    """While it `stands_in`, the problem does not even run on its best guess yet."""
+
+    def __init__(self, search: Search[Any], first: Answer) -> None:
+        self.search, self.stands_in, self._latest = search, first.stands_in, first
+        self._found, self._retry_at = Findings(), 0.0
+        self._recalled, self.scratch_bytes = search.known(), search.scratch_bytes()
+        # Processes with the same GPUs take one problem each, and find the others' in the cache.
+        bucket = cache.bucket_name(search.problem, search.backends, search.device)
+        self.claim = store.Claim(bucket, patience=_PATIENCE)
+        self._compile()
+
+    def _compile(self) -> None:
+        search = self.search
+        self.compilation = (
+            search.compile([search.foremost()], Urgency.SOON)
+            if self.stands_in
+            else search.compile(search.likely, Urgency.LATER)
+        )
+
+    def is_short_of_memory(self) -> bool:
+        return time.monotonic() < self._retry_at
+
+    def best_guess(self) -> Answer:
+        """This waits for the compiler, if it must."""
+        self._latest, self.stands_in = self.search.untried(), False
+        if not self._latest.is_final:
+            self._compile()
+        return self._latest
+
+    def advance(self, until: float, insists: bool) -> Answer | None:
+        """A better answer, if there is one by about then. One that `insists` tries any memory."""
+        search = self.search
+        if self.stands_in:
+            return self.best_guess()
+        # Another process may have found the winner meanwhile, or this one for a similar size.
+        if (known := search.known()) and known != self._recalled:
+            self._recalled, self.stands_in = known, True
+            self._compile()
+            return self.best_guess() if search.is_ready(known) else None
+        if not (insists or isolation.has_room(search.index, self.scratch_bytes)):
+            self._retry_at = time.monotonic() + _RETRY
+            return None
+        if not self.claim.take():
+            return None
+        with isolation.apart(search.index, type(search)):
+            found = search.resume(self._found, until)
+        if found is None and search.is_short and not insists:
+            self._retry_at = time.monotonic() + _RETRY
+            self.claim.release()
+            return None
+        if found is None:
+            return self._latest._replace(is_final=True)
+        self._found = found
+        return search.answer(found) if found.is_complete() else None
