@@ -8,20 +8,22 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from hybridops._base import log, settings
-from hybridops._base.plan import BackendError, Plan, Problem, Tunable, describe_device, torch_device
-from hybridops._runtime import backends, building, sharing
+from hybridops._base import log
+from hybridops._base.plan import (
+    BackendError,
+    Plan,
+    Tunable,
+    describe_device,
+)
+from hybridops._runtime import backends, building
 from hybridops._runtime.backends import Candidate
-from hybridops._runtime.executable import Executable
 from hybridops.tune import cache, hints, trial
 from hybridops.tune.compiling import Compilation
-from hybridops.tune.entry import LATE, LEVELS, Findings, Json, describe, find, nearest, record
+from hybridops.tune.entry import LEVELS, Findings, Json, describe, find, nearest, record
 
 # While a call waits: the seconds after which no candidate is waited for, and none is tried.
 COMPILE_SECONDS = 2.0
 TRIAL_SECONDS = 3.5
-# Once first calls have waited so long for compilers, the next ones take generic kernels.
-GUESS_SECONDS = 2.0
 
 _FATAL = "its trial ended the CUDA context of an earlier process"
 
@@ -44,7 +46,8 @@ class Search(abc.ABC, Generic[_Tunable]):
     """
 
     backends: Sequence[str]
-    offered: Sequence[Candidate]
+    # Those of them that the quick level tries.
+    likely: Sequence[Candidate]
     # Why the last `tune` gave nothing.
     obstacle = "a newer release has an entry in its place"
     is_short = False
@@ -59,9 +62,11 @@ class Search(abc.ABC, Generic[_Tunable]):
         self._until: float | None = None
 
     @property
-    def likely(self) -> Sequence[Candidate]:
-        """Those that the quick level tries."""
-        return self.offered
+    def offered(self) -> Sequence[Candidate]:
+        return self.likely
+
+    def _find(self, timing: Json) -> Candidate | None:
+        return find(timing, self.likely) or find(timing, self.offered)
 
     def harmless(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Leaves out those that are known to end the CUDA context."""
@@ -118,17 +123,17 @@ class Search(abc.ABC, Generic[_Tunable]):
     def stored(self) -> Json | None:
         """The cache's entry for this very problem, provided that its winner is still offered."""
         entry = cache.load(self.problem, self.backends, self.device)
-        return entry if entry and find(entry["winner"], self.offered) else None
+        return entry if entry and self._find(entry["winner"]) else None
 
     def _cached(self) -> Iterator[Candidate | None]:
         if entry := self.stored():
-            yield find(entry["winner"], self.offered)
+            yield self._find(entry["winner"])
 
     def _recollections(self, may_tune: bool) -> Iterator[tuple[Candidate | None, str]]:
         for candidate in self._cached():
             yield candidate, "from the cache"
         for hint in hints.load(self.problem, self.device):
-            yield find(hint, self.offered), "from the shipped table"
+            yield self._find(hint), "from the shipped table"
         if entry := cache.load_bucket(self.problem, self.backends, self.device):
             yield self.adapt(entry["timed"]), "as tuned for a similar size"
         if not may_tune and (timed := hints.load_bucket(self.problem, self.device)):
@@ -140,7 +145,7 @@ class Search(abc.ABC, Generic[_Tunable]):
 
     def foremost(self) -> Candidate:
         """What `untried` tries first."""
-        return self.known(may_tune=False) or self.offered[0]
+        return self.known(may_tune=False) or next(self._in_order())
 
     def untried(self, reason: str = "until it is tuned") -> Answer:
         """The best that can be had without a trial."""
@@ -165,10 +170,14 @@ class Search(abc.ABC, Generic[_Tunable]):
                 self._tell(candidate, f"it does not load: {error}")
         return None
 
+    def _in_order(self) -> Iterator[Candidate]:
+        yield from self.likely
+        yield from (each for each in self.offered if each not in self.likely)
+
     def guess(self) -> Any:
         """The first candidate that loads."""
         failure = None
-        for candidate in self.offered:
+        for candidate in self._in_order():
             try:
                 return self.load(candidate)
             except RuntimeError as error:
@@ -228,104 +237,3 @@ class Search(abc.ABC, Generic[_Tunable]):
     def save(self, found: Findings, level: str) -> None:
         entry = cache.make_entry(self.problem, self.backends, self.device, found, level)
         cache.put(entry, replaces_up_to=len(LEVELS))
-
-
-class PlanSearch(Search[Problem]):
-    """Among the configurations of the backends that the setting allows."""
-
-    def __init__(self, problem: Problem, setting: str, index: int) -> None:
-        super().__init__(problem, setting, index)
-        self._names = backends.usable(setting, index)
-        self._gather()
-
-    def _gather(self) -> None:
-        def is_allowed(candidate: Candidate) -> bool:
-            plan = backends.plan(self.problem, candidate, self.device)
-            return sharing.kinds_in(plan).isdisjoint(self._barred)
-
-        likely, extra = (
-            [c for name in self._names for c in ask(self.problem, name, self.device)]
-            for ask in (backends.candidates, backends.extra_candidates)
-        )
-        self._barred, every = (
-            sharing.barred(self.index),
-            self.harmless(dict.fromkeys(likely + extra)),
-        )
-        self.offered = list(filter(is_allowed, every)) if self._barred else every
-        self._likely = [each for each in likely if each in self.offered]
-        # The best of fewer candidates is stored apart from the best of all.
-        self._marks = [f"no {kind}" for kind in self._barred] if self.offered != every else []
-        self.backends = [*self._names, *self._marks]
-
-    def _cached(self) -> Iterator[Candidate | None]:
-        yield from super()._cached()
-        if self._marks and (entry := cache.load(self.problem, self._names, self.device)):
-            yield from (find(each, self.offered) for each in entry["timed"])
-
-    def load(self, candidate: Candidate) -> Executable:
-        return Executable(self.problem, candidate, self.index)
-
-    @property
-    def likely(self) -> Sequence[Candidate]:
-        return self._likely
-
-    def scratch_bytes(self) -> int:
-        return trial.scratch_bytes(self.problem.operands().values())
-
-    def plans(self, candidates: Iterable[Candidate]) -> dict[Candidate, Plan]:
-        """Those that run in Triton's interpreter need no compiler."""
-        compiled = (c for c in candidates if c.backend != "triton" or not settings.interpreting())
-        return {each: backends.plan(self.problem, each, self.device) for each in compiled}
-
-    def stand_in(self) -> Answer | None:
-        foremost, first = self.foremost(), self.offered[0]
-        if self.is_ready(foremost):
-            return None
-        # The first backend's compiler is by far the quicker.
-        chosen = foremost if foremost.backend == first.backend else first
-        generic = backends.generic_candidate(self.problem, first.backend, self.device)
-        is_late = building.seconds_waited() > GUESS_SECONDS
-        if generic and not self.is_ready(chosen) and (is_late or self.is_ready(generic)):
-            chosen = generic
-        if chosen == foremost:
-            return None
-        try:
-            return Answer(self.load(chosen), f"while {foremost} compiles", False, stands_in=True)
-        except RuntimeError as error:
-            self._tell(chosen, f"it does not load: {error}")
-            return None
-
-    def measure(self, level: str, hurried: bool, seed: int) -> Findings:
-        tried = self._likely if level == "quick" else self.offered
-        compilation = self.compile(tried, building.Urgency.NOW)
-        bench = trial.Bench(self.problem, torch_device(self.index), seed)
-        rejected = compilation.wait(self.deadline(COMPILE_SECONDS, hurried))
-        if rejected.get(tried[0]) != LATE:
-            rejected.pop(tried[0], None)  # if the workers have failed at it, this process tries
-        loaded = {}
-        for candidate in tried:
-            try:
-                if candidate not in rejected:
-                    loaded[candidate] = self.load(candidate)
-            except RuntimeError as error:
-                rejected[candidate] = f"it does not load: {error}"
-        calls = {candidate: bench.call(each) for candidate, each in loaded.items()}
-        found = self.race(calls, lambda each: bench.fault(loaded[each]), level, hurried)
-        if self._barred != sharing.barred(self.index):
-            # The driver has refused a candidate, so what was timed in its place was another.
-            self._gather()
-            self._earlier = Findings()
-            return self.measure(level, hurried, seed)
-        found.rejected |= rejected
-        return found
-
-    def save(self, found: Findings, level: str) -> None:
-        super().save(found, level)
-        # The same trial settles what each backend would choose by itself.
-        for name in self._names if len(self._names) > 1 else ():
-            own = found.of_backend(name)
-            if own.times and own.is_complete():
-                entry = cache.make_entry(
-                    self.problem, [name, *self._marks], self.device, own, level
-                )
-                cache.put(entry, replaces_up_to=cache.effort(entry))

@@ -153,7 +153,7 @@ def estimate(problem: NormProblem, config: NormConfig, device: Device) -> float:
     return (1 + 0.03 * resident) * moved + (1 + (rounds - 1) / resident**2) * pause * microsecond
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=256)
 def configs(problem: NormProblem, device: Device, ragged: bool, depth: int = 1) -> list[NormConfig]:
     """The best estimate first. `depth` multiplies the bytes in flight."""
     view = view_of(problem, ragged)

@@ -17,7 +17,8 @@ from hybridops._runtime.torch_private import constant, in_forward_mode, in_func_
 from hybridops.tune import collector, isolation
 from hybridops.tune.background import Background
 from hybridops.tune.entry import describe
-from hybridops.tune.search import Answer, PlanSearch, Search
+from hybridops.tune.plan_search import PlanSearch
+from hybridops.tune.search import Answer, Search
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -11,7 +11,7 @@ from hybridops._base.plan import Problem
 from hybridops._runtime import building
 from hybridops._runtime.executable import Tensors
 from hybridops.tune import collector
-from hybridops.tune.search import PlanSearch
+from hybridops.tune.plan_search import PlanSearch
 
 # Each gives the problems that it expects after one that has come with these tensors.
 FORECASTS: list[Callable[[Problem, Tensors], Iterable[Problem]]] = []
@@ -56,7 +56,7 @@ def look_ahead(problem: Problem, setting: str, index: int, tensors: Tensors) -> 
 def _compile(search: PlanSearch) -> None:
     """What its first call will ask for."""
     if torch.are_deterministic_algorithms_enabled():
-        wanted = search.offered[:1]
+        wanted = search.likely[:1]
     elif settings.waits() and settings.tunes() and not (collector.is_on() or search.known()):
         wanted = search.likely
     else:

@@ -3,14 +3,18 @@
 import __future__
 
 import ast
+import contextlib
 import dis
+import functools
 import inspect
 import linecache
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 
+_OPENING = re.compile(r"class |def |@")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -28,7 +32,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _compile(statements: list[ast.stmt], like: CodeType) -> CodeType:
     """The function that these statements define in the place of `like`. Nothing is executed."""
     flags = like.co_flags & __future__.annotations.compiler_flag
-    module = ast.fix_missing_locations(ast.Module(statements, []))
+    module = ast.Module(statements, [])
     whole = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
     place = like.co_name, like.co_firstlineno
     return next(each for each in _nested(whole) if (each.co_name, each.co_firstlineno) == place)
@@ -40,6 +44,33 @@ def _essence(code: CodeType) -> CodeType:
     return code.replace(co_linetable=b"", co_consts=tuple(constants))
 
 
+def _excerpt(lines: list[str], number: int) -> str:
+    """What looks like the class around a line, in its place. A long file is slow to parse."""
+    start = next((i for i in range(min(number, len(lines)))[::-1] if _OPENING.match(lines[i])), 0)
+    end = next((i for i in range(number, len(lines)) if _OPENING.match(lines[i])), None)
+    return "\n" * start + "".join(lines[start:end])
+
+
+def _find(text: str, function: FunctionType) -> tuple[ast.stmt, ast.FunctionDef] | None:
+    code, file = function.__code__, ast.parse(text).body
+    names = {name for each in (code, *_nested(code)) for name in each.co_names}
+    modules = [name for name in names if isinstance(function.__globals__.get(name), ModuleType)]
+    imports = ast.parse("".join(f"import {name}\n" for name in modules)).body
+    for statement in file:
+        for node in ast.walk(statement):
+            if not (isinstance(node, ast.FunctionDef) and node.name == code.co_name):
+                continue
+            if min([node.lineno, *(e.lineno for e in node.decorator_list)]) != code.co_firstlineno:
+                continue
+            if isinstance(statement, ast.ClassDef) and node in statement.body:
+                statement.body = [node]
+            # Imports change the bytecode, and a notebook compiles each statement without them.
+            for surroundings in ([*imports, statement], [statement], file):
+                if _essence(_compile(surroundings, code)) == _essence(code):
+                    return statement, node
+    return None
+
+
 def _locate(function: FunctionType) -> tuple[ast.stmt, ast.FunctionDef]:
     """The file's statement that holds the definition, and the definition."""
     code = function.__code__
@@ -49,17 +80,11 @@ def _locate(function: FunctionType) -> tuple[ast.stmt, ast.FunctionDef]:
         lines = sys.orig_argv[-len(sys.argv) :][:1]
     if not lines:
         raise NotUnderstood("its source cannot be found")
-    file = ast.parse("".join(lines)).body
-    for statement in file:
-        for node in ast.walk(statement):
-            if not (isinstance(node, ast.FunctionDef) and node.name == code.co_name):
-                continue
-            first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
-            # Imports change the bytecode, and a notebook compiles each statement without them.
-            if first_line == code.co_firstlineno and any(
-                _essence(_compile(each, code)) == _essence(code) for each in ([statement], file)
-            ):
-                return statement, node
+    with contextlib.suppress(SyntaxError):
+        if found := _find(_excerpt(lines, code.co_firstlineno), function):
+            return found
+    if found := _find("".join(lines), function):
+        return found
     raise NotUnderstood("its source is not the code that was loaded")
 
 
@@ -79,17 +104,21 @@ def changed(function: FunctionType, change: Callable[[ast.FunctionDef], None]) -
         with warnings.catch_warnings(action="ignore"):  # the import has given these
             statement, definition = _locate(function)
             change(definition)
+            ast.fix_missing_locations(definition)
             return _copy(function, _compile([statement], function.__code__), {})
     except (SyntaxError, RecursionError) as error:
         raise NotUnderstood(f"its source does not compile: {error}") from error
 
 
-def calls_super_of_own_type(function: FunctionType) -> bool:
-    if "super" not in function.__code__.co_names:
-        return False
-    loaded = [each.argval for each in dis.get_instructions(function)]
+@functools.lru_cache(maxsize=1024)
+def _calls_super_of_own_type(code: CodeType) -> bool:
+    loaded = [each.argval for each in dis.get_instructions(code)]
     following = (loaded[i + 1 : i + 3] for i, each in enumerate(loaded) if each == "super")
     return any(pair[:1] == ["type"] or pair[1:] == ["__class__"] for pair in following)
+
+
+def calls_super_of_own_type(function: FunctionType) -> bool:
+    return "super" in function.__code__.co_names and _calls_super_of_own_type(function.__code__)
 
 
 def rewrapped(wrapper: FunctionType, old: object, new: object) -> FunctionType:

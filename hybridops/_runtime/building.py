@@ -21,12 +21,12 @@ from hybridops._runtime.worker import Worker
 
 # All in seconds. After so long without work, a worker ends and leaves its core to others.
 _IDLE = 15.0
-_POLL = 0.02
+_POLL = 0.04
 # How often a claim that has failed is tried again, and when its holder is taken to be stopped.
 _RETRY, _STOPPED = 0.5, 120.0
 # A call waits so long for a worker, which other programs may be crowding out.
-_PATIENCE = 2.0
-# What is for LATER starts once no call has had to wait for so long.
+_PATIENCE = 4.0
+# What is for LATER starts once no call has had to wait for so long, on half of the cores.
 _QUIET = 1.0
 # Calls that wait within so long of each other count as one first step.
 _SPELL = 10.0
@@ -65,7 +65,8 @@ class _Supervisor:
         self._jobs: dict[str, _Job] = {}
         self._posts: list[_Post] = []
         self._is_running = self._has_ended = False
-        self._hire_at = self._quiet_at = self._waited = 0.0
+        self._hire_at = self._quiet_at = self._hurry_until = self._waited = 0.0
+        self._cores = 1
 
     def submit(self, recipe: Recipe, urgency: Urgency) -> futures.Future[None]:
         with self._lock:
@@ -91,7 +92,7 @@ class _Supervisor:
                     job.urgency = Urgency.LATER
 
     def hurry(self) -> None:
-        self._quiet_at = 0.0
+        self._hurry_until = time.monotonic() + _QUIET
 
     def seconds_waited(self) -> float:
         return self._waited if time.monotonic() < self._quiet_at + _SPELL else 0.0
@@ -114,6 +115,7 @@ class _Supervisor:
                 job.done.set_result(None)
 
     def _run(self) -> None:
+        self._cores = len(cores.usable())
         while True:
             with self._lock:
                 if self._has_ended or not (self._jobs or self._posts):
@@ -132,7 +134,10 @@ class _Supervisor:
     def _take(self) -> _Job | None:
         """The most urgent job that is due, and of those the oldest."""
         now = time.monotonic()
-        limit = Urgency.LATER if now >= self._quiet_at else Urgency.SOON
+        # A busy neighbour slows the program's core down, whatever its priority.
+        has_room = 2 * sum(bool(each.job) for each in self._posts) < self._cores
+        is_due = now < self._hurry_until or (now >= self._quiet_at and has_room)
+        limit = Urgency.LATER if is_due else Urgency.SOON
         with self._lock:
             free = (job for job in self._jobs.values() if not job.is_taken and job.retry_at <= now)
             job = min(free, key=lambda each: each.urgency, default=None)
@@ -179,7 +184,7 @@ class _Supervisor:
 
     def _hire(self) -> _Post | None:
         """A process may always have one worker, so that no other can hold it up."""
-        core = cores.claim() if len(self._posts) < len(cores.usable()) else None
+        core = cores.claim() if len(self._posts) < self._cores else None
         with self._lock:
             if self._has_ended or (self._posts and not core):
                 return None
@@ -189,7 +194,8 @@ class _Supervisor:
     def _collect(self, post: _Post) -> None:
         job, post.job, post.idle_since = post.job, None, time.monotonic()
         try:
-            built = post.worker.connection.recv()
+            with self._lock:  # or the program's end could close it halfway
+                built = post.worker.connection.recv()
         except (EOFError, OSError):
             built = f"its compiler ended with status {self._dismiss(post)}"
             # It may have been killed from outside.
@@ -268,7 +274,7 @@ def defer(unwanted: Container[futures.Future[None]]) -> None:
 
 
 def hurry() -> None:
-    """Lets what is for LATER start at once."""
+    """For the next second, what is for LATER starts at once, and on all cores."""
     _supervisor.hurry()
 
 

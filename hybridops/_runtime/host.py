@@ -84,7 +84,7 @@ class _Build:
     def _attempt(self, step: Callable[[], None]) -> None:
         try:
             step()
-        except (BackendError, ImportError, OSError) as error:
+        except Exception as error:  # whoever waits must hear of it
             if isinstance(error, ImportError):
                 for name in (self._name, *(each.name for each in self._parts)):
                     store.remove(name)

@@ -111,6 +111,11 @@ class Recorder(torch_private.QuietMode):
         finally:
             self.listening = listening and not self.spoiled
 
+    def close(self) -> None:
+        """A graph holds its pack hook, and so this recorder, which must not hold that graph."""
+        self._tensors.clear()
+        self._aliases.clear()
+
     def spoil(self, may_retry: bool = False) -> None:
         self.listening, self.spoiled, self.may_retry = False, True, may_retry
 

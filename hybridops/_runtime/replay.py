@@ -4,6 +4,7 @@ The second call with one signature is recorded, and later ones are replayed by t
 checks and all: they have passed for that signature. The same goes for each node's backward.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -46,11 +47,11 @@ class _Library:
             result = call()
             self._worth_recording.setdefault(signature, recording.thread.launches > launches)
             return result
-        recorder = Recorder(self.runtime, tensors)
-        with recorder.watching():
-            result = call()
-        if tape := recorder.tape(result):
-            self.table.add(signature, tape)
+        with contextlib.closing(Recorder(self.runtime, tensors)) as recorder:
+            with recorder.watching():
+                result = call()
+            if tape := recorder.tape(result):
+                self.table.add(signature, tape)
         self._worth_recording[signature] = recorder.may_retry
         return result
 

@@ -9,6 +9,7 @@ import torch
 from hybridops._cli import main, tune_command
 from hybridops._runtime import executable
 from hybridops.tune import archive, cache, collector, entry, script, search, spec
+from hybridops.tune.plan_search import PlanSearch
 from parity import DEVICE, INDEX, ROOT, start_python
 from problems import PROBLEM
 
@@ -156,6 +157,7 @@ def test_budget_ctrl_c_resuming_and_levels(tuning, capsys, monkeypatch):
 
 PROGRAM = """
 import os, signal, sys, torch, hybridops
+from hybridops.tune.plan_search import PlanSearch
 from hybridops.tune import timing
 timing.Timer.__init__ = None
 for length in (784, 800, 64):
@@ -194,7 +196,7 @@ def test_the_table_and_an_interruption(capsys, monkeypatch):
 def test_a_recording_survives_half_a_file(tmp_path, monkeypatch):
     monkeypatch.setenv(collector.VARIABLE, str(tmp_path))
     for _ in range(3):
-        collector.note(search.PlanSearch(PROBLEM, "triton", INDEX))
+        collector.note(PlanSearch(PROBLEM, "triton", INDEX))
     file = next(tmp_path.iterdir())
     file.write_bytes(file.read_bytes()[:50])
     assert [job.problem for job in collector.read(tmp_path)] == [PROBLEM]

@@ -12,7 +12,8 @@ from hybridops._dispatch import dispatcher
 from hybridops._ops.gemm import products
 from hybridops.cuda.gemm import plans as gemm
 from hybridops.cuda.host import runtime
-from hybridops.tune import search, timing
+from hybridops.tune import timing
+from hybridops.tune.plan_search import PlanSearch
 from norm_cases import STOCK_ACTIVATIONS, widened
 from parity import (
     ACTIVATIONS,
@@ -120,7 +121,7 @@ def test_no_algorithm_that_may_win_loses_nan(tuning, monkeypatch, sizes, dtype):
         timed.extend(map(self.load, found.times) if self.problem.activation else [])
 
     monkeypatch.setattr(products._AlgorithmSearch, "save", record)
-    monkeypatch.setattr(search.PlanSearch, "tune", lambda *_, **__: None)
+    monkeypatch.setattr(PlanSearch, "tune", lambda *_, **__: None)
     x, (weight, bias) = (
         vector((rows, inputs), dtype),
         parameters_for(inputs, outputs, dtype).values(),

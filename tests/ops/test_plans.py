@@ -151,7 +151,7 @@ def compile_representatives(backend, architecture):
 
 @pytest.mark.parametrize(
     ("name", "architecture"),
-    only_with_full(list(itertools.product(["cuda", "triton"], [80, 90, 100])), 2, 3, 5),
+    only_with_full(list(itertools.product(["cuda", "triton"], [80, 90, 100])), 0, 2, 3, 5),
 )
 @pytest.mark.long
 @without_a_gpu

@@ -8,6 +8,7 @@ from hybridops._dispatch import dispatcher, precompile
 from hybridops._ops.norm.problem import NormProblem
 from hybridops._runtime import backends, building
 from hybridops.tune import search
+from hybridops.tune.plan_search import PlanSearch
 from parity import GPUS
 
 
@@ -24,7 +25,7 @@ def first_step(monkeypatch):
     monkeypatch.setattr(dispatcher, "kernel_setting", lambda *_: "triton")
     monkeypatch.setattr(search, "describe_device", lambda _: GPUS[1])
     monkeypatch.setattr(backends, "usable", lambda *_: ("cuda",))
-    monkeypatch.setattr(search.PlanSearch, "compile", lambda self, *_: asked.add(self.problem))
+    monkeypatch.setattr(PlanSearch, "compile", lambda self, *_: asked.add(self.problem))
     monkeypatch.setattr(building, "seconds_waited", lambda: 1.0)
     return met
 

@@ -87,6 +87,14 @@ def test_tuning_gives_way_to_a_first_step(monkeypatch):
     later.result(120)
 
 
+def test_tuning_leaves_half_of_the_cores_to_the_program(tmp_path):
+    jobs = recipe("slow", "await", tmp_path / "never"), recipe("next", "tell")
+    _, second = building.submit(jobs, Urgency.LATER)
+    assert not futures.wait([second], 1).done
+    building.hurry()
+    second.result(120)
+
+
 def test_a_full_disk_loses_nothing_for_this_process(monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")

@@ -8,7 +8,8 @@ import torch
 import hybridops
 from hybridops._base.plan import describe_device
 from hybridops._runtime import backends, override
-from hybridops.tune import search, timing
+from hybridops.tune import timing
+from hybridops.tune.plan_search import PlanSearch
 from norm_cases import arguments_for, check_case, our_norm, stock_norm
 from parity import DEVICE, assert_ran, force_candidate, run_python, sample
 
@@ -115,7 +116,7 @@ def test_both_backends_and_cublas_run_without_compilers():
 @pytest.mark.gpu
 def test_deterministic_mode_never_times(backend, launches, tuning, monkeypatch):
     monkeypatch.setattr(timing.Timer, "__init__", None)
-    monkeypatch.setattr(search.PlanSearch, "recall", None)
+    monkeypatch.setattr(PlanSearch, "recall", None)
     torch.use_deterministic_algorithms(True)
     try:
         hybridops.group_norm(sample((8, 32, 32, 32)), 4)

@@ -9,6 +9,7 @@ from hybridops._cli import main
 from hybridops._dispatch import dispatcher
 from hybridops._runtime import backends, executable, sharing
 from hybridops.tune import entry, search, trial
+from hybridops.tune.plan_search import PlanSearch
 from parity import GPUS, INDEX, run_python, sample, start_python
 from problems import PROBLEM, norm_problems
 
@@ -21,9 +22,9 @@ def on_an_h100(monkeypatch, tuning):
     """Searches give candidates, and compile nothing."""
     monkeypatch.setattr(search, "describe_device", lambda _: H100)
     monkeypatch.setattr(backends, "usable", lambda *_: ("cuda", "triton"))
-    monkeypatch.setattr(search.PlanSearch, "load", lambda _, candidate: candidate)
+    monkeypatch.setattr(PlanSearch, "load", lambda _, candidate: candidate)
     problem, _ = norm_problems(LARGE, torch.bfloat16, "channels_last")
-    return lambda: search.PlanSearch(problem, "auto", 0)
+    return lambda: PlanSearch(problem, "auto", 0)
 
 
 def kinds(searching, candidate):
@@ -134,18 +135,19 @@ def test_a_candidate_that_ends_the_context_is_recorded(tuning, monkeypatch, tmp_
     monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(trial, "Timer", lambda: None)
     monkeypatch.setattr(trial.Bench, "fault", fault)
-    searching = search.PlanSearch(PROBLEM, "triton", INDEX)
+    searching = PlanSearch(PROBLEM, "triton", INDEX)
     with pytest.raises(RuntimeError, match=r"illegal memory access.*Start the program again"):
         searching.tune("quick", hurried=True)
-    assert search.PlanSearch(PROBLEM, "triton", INDEX).offered == searching.offered[1:]
+    assert PlanSearch(PROBLEM, "triton", INDEX).likely == searching.likely[1:]
     assert main(["cache", "clear"]) == 0
-    assert search.PlanSearch(PROBLEM, "triton", INDEX).offered == searching.offered
+    assert PlanSearch(PROBLEM, "triton", INDEX).likely == searching.likely
 
 
 STRAY = """
 import dataclasses, torch, hybridops
 from hybridops._runtime import backends
 from hybridops._dispatch import dispatcher
+from hybridops.tune.plan_search import PlanSearch
 from hybridops.tune import search
 search.COMPILE_SECONDS = search.TRIAL_SECONDS = 600
 def plan(problem, candidate, device, sound=backends.plan):
@@ -159,7 +161,7 @@ backends.plan = plan
 x = torch.randn(4, 16, 8, 8, device="cuda")
 torch.testing.assert_close(hybridops.group_norm(x, 2), torch.group_norm(x, 2))
 (problem,) = dispatcher.winners()
-print(search.PlanSearch(problem, "cuda", 0).stored()["rejected"][0]["reason"])
+print(PlanSearch(problem, "cuda", 0).stored()["rejected"][0]["reason"])
 """
 
 

@@ -33,6 +33,7 @@ from hybridops.tune import (
     timing,
     trial,
 )
+from hybridops.tune.plan_search import PlanSearch
 from norm_cases import check_case
 from parity import DEVICE, GPUS, INDEX, assert_values, sample, tensor
 from problems import PROBLEM, norm_problems, offered
@@ -124,7 +125,7 @@ def told(caplog, monkeypatch):
 def test_a_wrong_and_very_fast_candidate_never_wins(broken, told):
     broken += ["stops short", "trusts the workspace"]
     broken += ["does not compile", "does not launch"] * (DEVICE == "cuda")
-    searching = search.PlanSearch(PROBLEM, "triton", INDEX)
+    searching = PlanSearch(PROBLEM, "triton", INDEX)
     assert searching.tune("quick", hurried=True).ranked() == searching.offered[:1]
     reasons = {each["config"]["fault"]: each["reason"] for each in searching.stored()["rejected"]}
     assert sorted(reasons) == sorted(broken)
@@ -150,8 +151,8 @@ def test_a_trial_poisons_the_workspace(monkeypatch):
 
 def test_with_none_but_wrong_candidates_nothing_runs(broken):
     broken.append("stops short")
-    searching = search.PlanSearch(PROBLEM, "triton", INDEX)
-    searching._likely = searching.offered[1:]
+    searching = PlanSearch(PROBLEM, "triton", INDEX)
+    searching.likely = searching.offered[1:]
     with pytest.raises(
         BackendError, match=r"no candidate passed.*does not match the reference in y"
     ):
@@ -164,14 +165,14 @@ def test_the_fastest_of_both_backends_wins(tuning, launches, monkeypatch):
     x = sample((32, 64, 28, 28))
     hybridops.group_norm(x, 8)
     ran = launches[-1]
-    stored = search.PlanSearch(ran.problem, "auto", 0).stored()
+    stored = PlanSearch(ran.problem, "auto", 0).stored()
     assert {each["backend"] for each in stored["timed"]} == {"cuda", "triton"}
     assert stored["winner"] == entry.record(ran.candidate)
     assert not stored["rejected"]
 
     # With tuning off, the stored winner still comes before the heuristic.
     monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "0")
-    monkeypatch.setattr(search.PlanSearch, "guess", None)
+    monkeypatch.setattr(PlanSearch, "guess", None)
     dispatcher.forget()
     hybridops.group_norm(x, 8)
     assert launches[-1].candidate == ran.candidate
@@ -183,7 +184,7 @@ def test_tuning_repeats_no_side_effect(tuning):
     states = torch.get_rng_state(), torch.cuda.get_rng_state()
     with hybridops.use_backend("cuda"), torch.autocast("cuda"):
         torch.utils.checkpoint.checkpoint(torch.sin, norm(x), use_reentrant=False).sum().backward()
-    assert all(search.PlanSearch(each, "cuda", 0).stored() for each in dispatcher.winners())
+    assert all(PlanSearch(each, "cuda", 0).stored() for each in dispatcher.winners())
     assert_values(torch.cat([x.flatten(), norm.running_mean, norm.running_var]), [0, 2, 0.1, 1.1])
     assert norm.num_batches_tracked == 1
     assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state())))
@@ -264,18 +265,18 @@ def test_sizes_share_kernels(problems, sizes, most):
 
 
 def store(problem, candidate, level="quick"):
-    searching = search.PlanSearch(problem, "triton", INDEX)
+    searching = PlanSearch(problem, "triton", INDEX)
     searching.save(entry.Findings({candidate: 1.0}), level)
 
 
 def recalled(problem, may_tune=False):
-    return search.PlanSearch(problem, "triton", INDEX).recall(may_tune)
+    return PlanSearch(problem, "triton", INDEX).recall(may_tune)
 
 
 @pytest.fixture
 def unloaded(monkeypatch, tuning):
     """Searches give candidates, and compile nothing."""
-    monkeypatch.setattr(search.PlanSearch, "load", lambda _, candidate: candidate)
+    monkeypatch.setattr(PlanSearch, "load", lambda _, candidate: candidate)
     return lambda problem: backends.candidates(problem, "triton", describe_device(INDEX))
 
 

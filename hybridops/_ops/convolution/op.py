@@ -93,7 +93,7 @@ class _RouteSearch(search.Search[ConvolutionProblem]):
     def __init__(self, problem: ConvolutionProblem, setting: str, index: int) -> None:
         super().__init__(problem, setting, index)
         self._routes = {Candidate("cudnn", route): route for route in routes(*problem[:3])}
-        self.backends, self.offered = [setting], self.harmless(self._routes)
+        self.backends, self.likely = [setting], self.harmless(self._routes)
 
     def load(self, candidate: Candidate) -> _Choice:
         return _Choice(candidate)

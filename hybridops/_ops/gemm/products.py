@@ -71,7 +71,7 @@ class _AlgorithmSearch(search.Search[GemmProblem]):
         if problem.activation == "relu":
             ways.insert(0, _ProductThenRelu(problem, setting, index))
         self._ways = {each.candidate: each for each in ways}
-        self.backends, self.offered = [f"cublas {_cublas().version()}"], self.harmless(self._ways)
+        self.backends, self.likely = [f"cublas {_cublas().version()}"], self.harmless(self._ways)
 
     def load(self, candidate: Candidate) -> Runnable:
         return self._ways[candidate]
