@@ -120,7 +120,7 @@ class Background(Generic[_Key]):
             if task.stands_in or (may_try and not task.is_short_of_memory())
         ]
         indices = {task.search.index for _, task in ready}
-        if not ready or any(map(isolation.is_any_capturing, indices)):
+        if not ready or not all(map(isolation.may_wait, indices)):
             return
         began = time.monotonic()
         try:

@@ -18,11 +18,12 @@ def is_capturing(index: int = -1) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a tracer, a transform or our recorder would take a trial's ops for the program's."""
+    """Whether a tracer, a profiler or our recorder would take a trial's ops for the program's."""
     return (
         recording.thread.recorder is not None
         or torch_private.count_dispatch_modes() > 0
         or torch_private.is_jit_tracing()
+        or torch_private.is_profiling()
         or torch_private.in_func_transform()
     )
 
@@ -36,10 +37,18 @@ def is_any_capturing(index: int) -> bool:
     return is_capturing(index)
 
 
+def may_wait(index: int) -> bool:
+    """Whether the program allows a trial to wait for the GPU."""
+    return not (is_any_capturing(index) or torch.cuda.get_sync_debug_mode())
+
+
 def _free_bytes(index: int) -> float:
     free, total = torch.cuda.mem_get_info(index)
-    allowed = total * torch.cuda.get_per_process_memory_fraction(index)
-    return min(free, allowed - torch.cuda.memory_reserved(index))
+    try:
+        allowed = total * torch.cuda.get_per_process_memory_fraction(index)
+        return min(free, allowed - torch.cuda.memory_reserved(index))
+    except RuntimeError:  # an allocator that was plugged in keeps no such figures
+        return free
 
 
 def has_room(index: int, scratch_bytes: int) -> bool:

@@ -9,12 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from hybridops._base import log
-from hybridops._base.plan import (
-    BackendError,
-    Plan,
-    Tunable,
-    describe_device,
-)
+from hybridops._base.plan import BackendError, Plan, Tunable, describe_device
 from hybridops._runtime import backends, building
 from hybridops._runtime.backends import Candidate
 from hybridops.tune import cache, hints, trial
@@ -46,7 +41,7 @@ class Search(abc.ABC, Generic[_Tunable]):
     """
 
     backends: Sequence[str]
-    # Those of them that the quick level tries.
+    # The candidates that the quick level tries.
     likely: Sequence[Candidate]
     # Why the last `tune` gave nothing.
     obstacle = "a newer release has an entry in its place"

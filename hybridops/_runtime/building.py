@@ -165,7 +165,7 @@ class _Supervisor:
     def _assign(self, job: _Job, post: _Post | None) -> None:
         try:
             post = post or self._hire()
-        except OSError:  # no process can be started
+        except Exception:  # no process can be started
             return self._build_here(job)
         if post is None:
             self._hire_at = time.monotonic() + _RETRY

@@ -184,6 +184,9 @@ def is_jit_tracing() -> bool:
     return _C._get_tracing_state() is not None
 
 
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
+
+
 def name_of(op: Any) -> str:
     return str(op._schema.name)
 

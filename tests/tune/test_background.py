@@ -57,7 +57,8 @@ class MadeUp(search.Search):
 
 @pytest.fixture
 def world(monkeypatch):
-    state = types.SimpleNamespace(now=1.0, tried=[], fault=None, room=True, capturing=False)
+    state = types.SimpleNamespace(now=1.0, tried=[], fault=None, room=True)
+    state.capturing = state.may_not_wait = False
     clock = types.SimpleNamespace(monotonic=lambda: state.now, sleep=None)
     for module in (background, finishing, task, trial):
         monkeypatch.setattr(module, "time", clock)
@@ -72,6 +73,7 @@ def world(monkeypatch):
     monkeypatch.setattr(isolation, "has_room", lambda *_: state.room)
     for name in ("is_capturing", "is_any_capturing"):
         monkeypatch.setattr(isolation, name, lambda *_: state.capturing)
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: state.may_not_wait)
     return state
 
 
@@ -109,12 +111,18 @@ def test_trials_take_a_tenth_of_the_time_in_short_sittings(world):
         )
 
 
-@pytest.mark.parametrize("obstacle", [{"capturing": True}, {"room": False}])
+@pytest.mark.parametrize("obstacle", [{"capturing": True}, {"room": False}, {"may_not_wait": True}])
 def test_a_trial_waits_for_a_better_moment(world, obstacle):
     before = dict(vars(world))
     vars(world).update(obstacle)
     assert (run_for(world, 20), world.tried) == ([0], [])
     vars(world).update({name: before[name] for name in obstacle})
+    assert run_for(world, 20) == [LAST]
+
+
+def test_a_profile_shows_no_trial(world):
+    with torch.autograd.profiler.profile():
+        assert (run_for(world, 5), world.tried) == ([0], [])
     assert run_for(world, 20) == [LAST]
 
 
