@@ -21,11 +21,14 @@ if "HYBRIDOPS_BACKEND" in os.environ:
     os.environ["HYBRIDOPS_TEST_ONLY"] = os.environ.pop("HYBRIDOPS_BACKEND").strip().lower()
 
 import hybridops  # noqa: E402
-from hybridops._dispatch import dispatcher  # noqa: E402
+from hybridops._base import store  # noqa: E402
+from hybridops._dispatch import dispatcher, precompile  # noqa: E402
 from hybridops._runtime import (  # noqa: E402
     building,
+    cores,
     executable,
     host,
+    worker,
 )
 from parity import pairwise, product  # noqa: E402
 
@@ -49,6 +52,21 @@ def _with_the_host_runtime():
     """On a GPU, no test sees it arrive."""
     if HAS_GPU:
         host.runtime()
+
+
+@pytest.fixture(autouse=True)
+def _on_busy_cores(request, monkeypatch):
+    """The other tests leave no core idle, so workers get no lower priority, and no spare work."""
+    if "own_workers" not in request.fixturenames:
+        monkeypatch.setattr(worker, "NICENESS", 0)
+        monkeypatch.setattr(cores, "claim", lambda: store.Claim(os.getpid()))
+    if "first_step" not in request.fixturenames:
+        monkeypatch.setattr(precompile, "_compile", lambda _: None)
+    yield
+    with building._lock:
+        for name, job in list(building._supervisor._jobs.items()):
+            if job.urgency == building.Urgency.LATER and not job.is_taken:
+                del building._supervisor._jobs[name]
 
 
 def pytest_generate_tests(metafunc):

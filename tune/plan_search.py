@@ -13,7 +13,7 @@ from hybridops.tune.entry import LATE, Findings
 from hybridops.tune.search import Answer, Search
 
 # Once first calls have waited so long for compilers, the next ones take generic kernels.
-GUESS_SECONDS = 2.0
+GUESS_SECONDS = 1.5
 
 
 class PlanSearch(Search[Problem]):
@@ -71,13 +71,16 @@ class PlanSearch(Search[Problem]):
         compiled = (c for c in candidates if c.backend != "triton" or not settings.interpreting())
         return {each: backends.plan(self.problem, each, self.device) for each in compiled}
 
+    def generic(self) -> Candidate | None:
+        return backends.generic_candidate(self.problem, self._names[0], self.device)
+
     def stand_in(self) -> Answer | None:
         foremost, first = self.foremost(), next(self._in_order())
         if self.is_ready(foremost):
             return None
         # The first backend's compiler is by far the quicker.
         chosen = foremost if foremost.backend == first.backend else first
-        generic = backends.generic_candidate(self.problem, first.backend, self.device)
+        generic = self.generic()
         is_late = building.seconds_waited() > GUESS_SECONDS
         if generic and not self.is_ready(chosen) and (is_late or self.is_ready(generic)):
             chosen = generic

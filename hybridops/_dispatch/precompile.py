@@ -61,4 +61,8 @@ def _compile(search: PlanSearch) -> None:
         wanted = search.likely
     else:
         wanted = [search.foremost()]
+        # In a slow first step, that may not be ready in time.
+        is_slow = settings.tunes() and building.seconds_waited() and not search.is_ready(*wanted)
+        if is_slow and (generic := search.generic()):
+            wanted = [generic, *wanted]
     search.compile(wanted, building.Urgency.SOON)

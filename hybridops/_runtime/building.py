@@ -14,7 +14,7 @@ from concurrent import futures
 from dataclasses import dataclass, field
 from multiprocessing import connection
 
-from hybridops._base import store
+from hybridops._base import settings, store
 from hybridops._base.plan import BackendError, Recipe
 from hybridops._runtime import cores
 from hybridops._runtime.worker import Worker
@@ -25,11 +25,14 @@ _POLL = 0.04
 # How often a claim that has failed is tried again, and when its holder is taken to be stopped.
 _RETRY, _STOPPED = 0.5, 120.0
 # A call waits so long for a worker, which other programs may be crowding out.
-_PATIENCE = 4.0
+_PATIENCE = 1.0
 # What is for LATER starts once no call has had to wait for so long, on half of the cores.
 _QUIET = 1.0
 # Calls that wait within so long of each other count as one first step.
 _SPELL = 10.0
+
+# A fork also takes it. Halfway through a worker's start, the child would keep that one's pipes.
+_lock = threading.RLock()
 
 
 class Urgency(enum.IntEnum):
@@ -61,7 +64,6 @@ class _Post:
 
 class _Supervisor:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         self._jobs: dict[str, _Job] = {}
         self._posts: list[_Post] = []
         self._is_running = self._has_ended = False
@@ -69,9 +71,11 @@ class _Supervisor:
         self._cores = 1
 
     def submit(self, recipe: Recipe, urgency: Urgency) -> futures.Future[None]:
-        with self._lock:
+        with _lock:
             if (job := self._jobs.get(recipe.name)) is None:
-                job = _Job(recipe, urgency, store.Claim(recipe.name, patience=_STOPPED))
+                job = _Job(
+                    recipe, urgency, store.Claim(os.path.basename(recipe.name), patience=_STOPPED)
+                )
                 self._jobs[recipe.name] = job
             job.urgency = min(job.urgency, urgency)
             if self._has_ended or not self._keep_running():
@@ -86,7 +90,7 @@ class _Supervisor:
         return self._is_running
 
     def defer(self, unwanted: Container[futures.Future[None]]) -> None:
-        with self._lock:
+        with _lock:
             for job in self._jobs.values():
                 if job.done in unwanted:
                     job.urgency = Urgency.LATER
@@ -100,7 +104,7 @@ class _Supervisor:
     def obtain(self, recipe: Recipe) -> bytes:
         began, waited = time.monotonic(), self.seconds_waited()
         self._quiet_at = began + _PATIENCE + _QUIET
-        with self._lock:
+        with _lock:
             job = self._jobs.get(recipe.name)
             if is_ours := job is not None and not job.is_taken:
                 del self._jobs[recipe.name]
@@ -117,7 +121,7 @@ class _Supervisor:
     def _run(self) -> None:
         self._cores = len(cores.usable())
         while True:
-            with self._lock:
+            with _lock:
                 if self._has_ended or not (self._jobs or self._posts):
                     self._is_running = False
                     return
@@ -138,7 +142,7 @@ class _Supervisor:
         has_room = 2 * sum(bool(each.job) for each in self._posts) < self._cores
         is_due = now < self._hurry_until or (now >= self._quiet_at and has_room)
         limit = Urgency.LATER if is_due else Urgency.SOON
-        with self._lock:
+        with _lock:
             free = (job for job in self._jobs.values() if not job.is_taken and job.retry_at <= now)
             job = min(free, key=lambda each: each.urgency, default=None)
             if job is None or job.urgency > limit:
@@ -185,7 +189,7 @@ class _Supervisor:
     def _hire(self) -> _Post | None:
         """A process may always have one worker, so that no other can hold it up."""
         core = cores.claim() if len(self._posts) < self._cores else None
-        with self._lock:
+        with _lock:
             if self._has_ended or (self._posts and not core):
                 return None
             self._posts.append(_Post(Worker(), core))
@@ -194,7 +198,7 @@ class _Supervisor:
     def _collect(self, post: _Post) -> None:
         job, post.job, post.idle_since = post.job, None, time.monotonic()
         try:
-            with self._lock:  # or the program's end could close it halfway
+            with _lock:  # or the program's end could close it halfway
                 built = post.worker.connection.recv()
         except (EOFError, OSError):
             built = f"its compiler ended with status {self._dismiss(post)}"
@@ -213,7 +217,7 @@ class _Supervisor:
             ):  # a filter may turn that of a full disk into an error
                 store.write_checked(job.recipe.name, built)
         job.claim.release(for_good=True)
-        with self._lock:
+        with _lock:
             del self._jobs[job.recipe.name]
         if isinstance(built, str):
             job.done.set_exception(BackendError(built))
@@ -221,7 +225,7 @@ class _Supervisor:
             job.done.set_result(None)
 
     def _dismiss(self, post: _Post) -> int:
-        with self._lock:
+        with _lock:
             if post in self._posts:
                 self._posts.remove(post)
             if post.core:
@@ -229,7 +233,7 @@ class _Supervisor:
             return post.worker.close()
 
     def end(self) -> None:
-        with self._lock:
+        with _lock:
             self._has_ended = True
             for post in self._posts:
                 post.worker.kill()
@@ -247,25 +251,35 @@ _inherited: list[_Supervisor] = []
 
 
 def _after_fork() -> None:
-    global _supervisor
+    global _lock, _supervisor
+    _lock = threading.RLock()
     _supervisor.disown()
     _inherited.append(_supervisor)
     _supervisor = _Supervisor()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=lambda: _lock.acquire(),
+    after_in_parent=lambda: _lock.release(),
+    after_in_child=_after_fork,
+)
 atexit.register(lambda: _supervisor.end())
+
+
+def _placed(recipe: Recipe) -> Recipe:
+    """With its whole path, since the setting for the folder may change while a job waits."""
+    return recipe._replace(name=str(settings.cache_dir() / recipe.name))
 
 
 def submit(recipes: Iterable[Recipe], urgency: Urgency) -> list[futures.Future[None]]:
     """A future for each file, which is done once the cache has that file."""
-    return [_supervisor.submit(each, urgency) for each in recipes]
+    return [_supervisor.submit(_placed(each), urgency) for each in recipes]
 
 
 def obtain(recipe: Recipe) -> bytes:
     """For a call that waits. Unless a worker has begun the file, this thread builds it."""
     content = store.read_checked(recipe.name)
-    return _supervisor.obtain(recipe) if content is None else content
+    return _supervisor.obtain(_placed(recipe)) if content is None else content
 
 
 def defer(unwanted: Container[futures.Future[None]]) -> None:

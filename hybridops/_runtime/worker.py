@@ -18,7 +18,7 @@ import uuid
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-_NICENESS = 10
+NICENESS = 10
 
 
 class Worker:
@@ -34,7 +34,12 @@ class Worker:
         with far_end, watched:
             # In a group of its own it does not hear the terminal's Ctrl-C, nor a notebook's.
             self._process = subprocess.Popen(
-                [sys.executable or "", "-P", __file__, *map(str, (*inherited, *sys.path))],
+                [
+                    sys.executable or "",
+                    "-P",
+                    __file__,
+                    *map(str, (*inherited, NICENESS, *sys.path)),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -88,7 +93,6 @@ def _build(builder: str, arguments: tuple[object, ...]) -> bytes | str:
 
 
 def _serve(connection: Connection, lifeline: Connection, path: list[str]) -> None:
-    os.nice(_NICENESS)
     _end_with(lifeline)
     sys.path = path
     # An empty module stands in for the package, whose own would import torch.
@@ -99,4 +103,5 @@ def _serve(connection: Connection, lifeline: Connection, path: list[str]) -> Non
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), Connection(int(sys.argv[2])), sys.argv[3:])
+    os.nice(int(sys.argv[3]))
+    _serve(Connection(int(sys.argv[1])), Connection(int(sys.argv[2])), sys.argv[4:])

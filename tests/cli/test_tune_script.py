@@ -157,7 +157,6 @@ def test_budget_ctrl_c_resuming_and_levels(tuning, capsys, monkeypatch):
 
 PROGRAM = """
 import os, signal, sys, torch, hybridops
-from hybridops.tune.plan_search import PlanSearch
 from hybridops.tune import timing
 timing.Timer.__init__ = None
 for length in (784, 800, 64):

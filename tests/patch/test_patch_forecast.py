@@ -40,6 +40,15 @@ def test_most_layers_compile_ahead(first_step, name, surprises):
     assert sum(isinstance(each, NormProblem) for each in unforeseen) <= surprises
 
 
+def test_a_slow_first_step_gets_generic_kernels_ready_too(first_step, monkeypatch, tmp_path):
+    asked, x = [], torch.zeros(2, 24, 40, requires_grad=True)
+    monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "1")
+    monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(PlanSearch, "compile", lambda _, wanted, __: asked.extend(wanted))
+    hybridops.group_norm(x, 3)
+    assert [each.config.generic for each in asked] == [True, False]
+
+
 def test_a_warm_cache_is_spared_the_forecast(first_step, monkeypatch):
     monkeypatch.setattr(building, "seconds_waited", lambda: 0.0)
     blocks = [

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from concurrent import futures
 from pathlib import Path
@@ -145,6 +146,22 @@ def test_workers_run_both_compilers():
     assert [b"\x7fELF" in store.read_checked(each.name)[:12] for each in recipes] == [True] * 2
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_waits_while_a_worker_starts(monkeypatch):
+    def slow_start(start=building.Worker):
+        starting.set()
+        time.sleep(0.3)
+        return start()
+
+    starting = threading.Event()
+    monkeypatch.setattr(building, "Worker", slow_start)
+    building.submit([recipe("one", "tell")], Urgency.NOW)
+    assert starting.wait(60)
+    if not (child := os.fork()):
+        os._exit(len(building._inherited[-1]._posts))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
 # It has no __main__ guard.
 PROGRAM = """
 import os, sys, time
@@ -201,7 +218,7 @@ cores.usable = lambda: [0, 1, 2, 3]
 for _ in range(8):
     if not os.fork():
         jobs = [recipe(n, "count", sys.argv[1]) for n in range(40)]
-        sys.exit(any(each.result() for each in building.submit(jobs, building.Urgency.NOW)))
+        os._exit(any(each.result() for each in building.submit(jobs, building.Urgency.NOW)))
 assert not any(os.wait()[1] for _ in range(8))
 """
 

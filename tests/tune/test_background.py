@@ -6,6 +6,7 @@ import io
 import sys
 import time
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,6 +30,8 @@ def behind(tuning, monkeypatch):
     monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "1")
     monkeypatch.setattr(background, "FIRST_TRIAL", 0)
     monkeypatch.setattr(dispatcher.background, "_try_at", 0)
+    for name in ("_hooks", "_contexts"):
+        monkeypatch.setattr(checkpoints, name, weakref.WeakSet())
     monkeypatch.setattr(dispatcher.background, "_sit_at", 0)
 
 
@@ -262,7 +265,7 @@ def test_a_training_loop_gets_its_winners_and_notices_nothing(monkeypatch):
     states = x.clone(), torch.get_rng_state(), torch.cuda.get_rng_state()
     step(ours, x), step(stock, x)
     assert not chosen()
-    allocated, deadline = torch.cuda.memory_allocated(), time.monotonic() + 600
+    allocated, deadline = torch.cuda.memory_allocated(), time.monotonic() + 120
     while len(chosen()) < 2 and time.monotonic() < deadline:
         torch.testing.assert_close(step(ours, x), step(stock, x), atol=1e-4, rtol=1e-4)
     assert all(PlanSearch(each, "cuda", 0).stored() for each in chosen())
