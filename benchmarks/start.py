@@ -5,8 +5,11 @@ python benchmarks/start.py resnet50 --steady 90
 """
 
 import argparse
+import collections
+import itertools
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -45,6 +48,13 @@ def _first_step(name: str, is_ours: bool) -> Callable[[], Callable[[], None]]:
     return lambda: step
 
 
+def _device_milliseconds(step: Callable[[], None], count: int = 10) -> float:
+    """The sum of a step's kernels."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        models.seconds(step, count)
+    return sum(each.self_device_time_total for each in profile.key_averages()) / count / 1e3
+
+
 def _measure(name: str, is_ours: bool, steady: float, finishes: bool) -> dict[str, Any]:
     make = _first_step(name, is_ours)
     torch.cuda.synchronize()
@@ -56,7 +66,7 @@ def _measure(name: str, is_ours: bool, steady: float, finishes: bool) -> dict[st
         later.append(models.seconds(step))
     if finishes:
         hybridops.finish_tuning()
-    return {"first": first, "later": later}
+    return {"first": first, "later": later, "device": steady and _device_milliseconds(step)}
 
 
 def _apart(cache: str, cores: int, *arguments: Any, mode: str = "1") -> dict[str, Any]:
@@ -82,16 +92,22 @@ def first_steps(name: str, cores: int, warms: bool) -> None:
 
 
 def steady_steps(name: str, cores: int, seconds: float) -> None:
-    for mode, duration in (("1", seconds), ("wait", 10)):
-        with tempfile.TemporaryDirectory() as cache:
+    """The run under `wait` has the kernels compiled, so that none is late for its trial."""
+    with tempfile.TemporaryDirectory() as cache:
+        for mode, duration in (("1", seconds), ("wait", 10)):
             found = _apart(cache, cores, name, True, duration, False, mode=mode)
-        later, usual = found["later"], statistics.median(found["later"][-LAST_STEPS:])
-        print(
-            f"{name}, {cores} cores, HYBRIDOPS_AUTOTUNE={mode}: the first step takes "
-            f"{found['first']:.1f} s, the longest after it {max(later):.2f} s, and the last ones "
-            f"{1e3 * usual:.2f} ms. The whole run lost {1 - usual * len(later) / sum(later):.1%}.",
-            flush=True,
-        )
+            shutil.rmtree(os.path.join(cache, CACHES[0], "tuning"))
+            later, usual = found["later"], statistics.median(found["later"][-LAST_STEPS:])
+            print(
+                f"{name}, {cores} cores, HYBRIDOPS_AUTOTUNE={mode}: the first step takes "
+                f"{found['first']:.1f} s, and the longest after it {max(later):.2f} s. The last take "
+                f"{1e3 * usual:.2f} ms, with {found['device']:.2f} ms of kernels."
+            )
+            tenths = collections.defaultdict(list)
+            for end, taken in zip(itertools.accumulate(later), later, strict=True):
+                tenths[end // 10].append(1e3 * taken)
+            medians = " ".join(f"{statistics.median(each):.1f}" for each in tenths.values())
+            print(f"  The median step of each 10 s, in ms: {medians}", flush=True)
 
 
 def main() -> None:

@@ -32,6 +32,9 @@ from hybridops._runtime import (  # noqa: E402
 )
 from parity import pairwise, product  # noqa: E402
 
+# The tests leave no core idle, so a worker of low priority would starve.
+USUAL_NICENESS, worker.NICENESS = worker.NICENESS, 0
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="test every combination of options")
@@ -56,9 +59,8 @@ def _with_the_host_runtime():
 
 @pytest.fixture(autouse=True)
 def _on_busy_cores(request, monkeypatch):
-    """The other tests leave no core idle, so workers get no lower priority, and no spare work."""
+    """Workers get no work that nothing waits for, and need not share cores with other tests'."""
     if "own_workers" not in request.fixturenames:
-        monkeypatch.setattr(worker, "NICENESS", 0)
         monkeypatch.setattr(cores, "claim", lambda: store.Claim(os.getpid()))
     if "first_step" not in request.fixturenames:
         monkeypatch.setattr(precompile, "_compile", lambda _: None)
@@ -194,6 +196,7 @@ def own_workers(monkeypatch, tmp_path):
     """An empty cache, and two cores' workers that end with the test."""
     monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(worker, "NICENESS", USUAL_NICENESS)
     monkeypatch.setattr(building, "_supervisor", building._Supervisor())
     yield
     building._supervisor.end()
