@@ -1,7 +1,7 @@
 """Times the first step in new processes: eager, and then ours on an empty and on a warm cache.
 
-python benchmarks/start.py group_norm resnet50 decoder timm/efficientnet_b0 --cores 16 --cores 4
-python benchmarks/start.py resnet50 --steady 90
+python benchmarks/start.py group_norm resnet50@96 decoder --cores 16 --cores 4
+python benchmarks/start.py resnet50@96 --steady 90
 """
 
 import argparse
@@ -24,7 +24,6 @@ import torch.nn.functional as F
 import hybridops
 import models
 
-BATCHES = {"decoder": 4, "other": 96}
 CACHES = "HYBRIDOPS_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 # A steady run's time for a step is the median of its last so many.
 LAST_STEPS = 200
@@ -33,7 +32,8 @@ LAST_STEPS = 200
 def _first_step(name: str, is_ours: bool) -> Callable[[], Callable[[], None]]:
     """What makes the step. For us that includes `patch`."""
     if name != "group_norm":
-        model, x = models.build(name, BATCHES.get(name, BATCHES["other"]), "channels_last")
+        name, _, batch = name.partition("@")
+        model, x = models.build(name, int(batch or 0), "channels_last")
         return lambda: models.as_step(hybridops.patch(model) if is_ours else model, x)
     x = torch.randn(12, 320, 48, 48, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     weight, bias = (x.new_ones(320).requires_grad_() for _ in range(2))
@@ -100,8 +100,8 @@ def steady_steps(name: str, cores: int, seconds: float) -> None:
             later, usual = found["later"], statistics.median(found["later"][-LAST_STEPS:])
             print(
                 f"{name}, {cores} cores, HYBRIDOPS_AUTOTUNE={mode}: the first step takes "
-                f"{found['first']:.1f} s, and the longest after it {max(later):.2f} s. The last take "
-                f"{1e3 * usual:.2f} ms, with {found['device']:.2f} ms of kernels."
+                f"{found['first']:.1f} s, and the longest after it {max(later):.2f} s. "
+                f"The last take {1e3 * usual:.2f} ms, with {found['device']:.2f} ms of kernels."
             )
             tenths = collections.defaultdict(list)
             for end, taken in zip(itertools.accumulate(later), later, strict=True):
@@ -112,7 +112,9 @@ def steady_steps(name: str, cores: int, seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help="group_norm, or a model as in models.py")
+    parser.add_argument(
+        "names", nargs="*", help="group_norm; or a MODEL of models.py, or MODEL@BATCH"
+    )
     parser.add_argument("--cores", type=int, action="append", help="only the first gets a warm run")
     parser.add_argument("--steady", type=float, metavar="SECONDS", help="go on training instead")
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)

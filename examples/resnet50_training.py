@@ -20,7 +20,9 @@ def train(name: str, model: torch.nn.Module, batch: list[torch.Tensor], steps: i
     images, labels = batch
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     losses, times = [], []
-    for _ in range(WARM_UP + steps):
+    for number in range(WARM_UP + steps):
+        if number == 1:
+            hybridops.finish_tuning()  # only for the timing: training need not wait
         began = time.perf_counter()
         with torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda):
             loss = F.cross_entropy(model(images), labels)

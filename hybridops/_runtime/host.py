@@ -1,6 +1,7 @@
 """Gets the host runtime: from the cache, or by a build that calls need not wait for."""
 
 import contextlib
+import itertools
 import logging
 import os
 import threading
@@ -69,17 +70,18 @@ class _Build:
         self.outcome.set_result(module)
 
     def _after(self, recipes: Sequence[Recipe], step: Callable[[], None]) -> None:
-        def go_on(awaited: Sequence[futures.Future[None]]) -> None:
-            if not awaited:
-                return step()
+        def go_on() -> None:
+            for each in awaited:
+                each.result()
+            step()
 
-            def with_the_rest() -> None:
-                awaited[0].result()
-                go_on(awaited[1:])
+        def count(_: object) -> None:
+            if next(finished) == len(awaited):
+                self._attempt(go_on)
 
-            awaited[0].add_done_callback(lambda _: self._attempt(with_the_rest))
-
-        go_on(building.submit(recipes, building.Urgency.NOW))
+        awaited, finished = building.submit(recipes, building.Urgency.NOW), itertools.count(1)
+        for each in awaited:
+            each.add_done_callback(count)
 
     def _attempt(self, step: Callable[[], None]) -> None:
         try:

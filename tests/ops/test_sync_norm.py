@@ -59,9 +59,10 @@ def test_two_ranks_under_inductor():
 @pytest.mark.gpu
 @pytest.mark.long
 @pytest.mark.parametrize("setting", ["cuda", pytest.param("auto", marks=pytest.mark.full)])
+@pytest.mark.parametrize("mode", ["1", "wait"])
 @pytest.mark.full
-def test_ranks_tune_under_data_parallel(setting):
-    on_two_ranks(setting, ["data_parallel"], HYBRIDOPS_AUTOTUNE="wait")
+def test_ranks_tune_under_data_parallel(setting, mode):
+    on_two_ranks(setting, ["data_parallel"], HYBRIDOPS_AUTOTUNE=mode)
 
 
 @pytest.mark.gpu

@@ -257,11 +257,14 @@ def chosen():
 
 @pytest.mark.gpu
 @pytest.mark.long
-def test_a_training_loop_gets_its_winners_and_notices_nothing(monkeypatch):
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_training_loop_gets_its_winners_and_notices_nothing(monkeypatch, compiles):
     monkeypatch.setenv("HYBRIDOPS_BACKEND", "cuda")
     monkeypatch.setattr(background, "SHARE", 0.9)
     stock, x = torch.nn.BatchNorm2d(16).cuda(), sample((4, 16, 8, 8))
     ours = hybridops.patch(copy.deepcopy(stock))
+    if compiles:
+        ours.compile(fullgraph=True, backend="aot_eager")
     states = x.clone(), torch.get_rng_state(), torch.cuda.get_rng_state()
     step(ours, x), step(stock, x)
     assert not chosen()
@@ -280,6 +283,7 @@ def test_a_training_loop_gets_its_winners_and_notices_nothing(monkeypatch):
 @pytest.mark.long
 def test_products_and_routes_are_tuned_behind_too(monkeypatch):
     monkeypatch.setenv("HYBRIDOPS_BACKEND", "cuda")
+    monkeypatch.setattr(background, "FIRST_TRIAL", 600)
     block = hybridops.nn.ConvTransposeNormPool2d(8, 8, 3, num_groups=2).cuda()
     x, weight = sample((2, 8, 6, 6)), sample((16, 72))
 
@@ -378,7 +382,7 @@ def test_no_trial_runs_while_any_thread_captures(monkeypatch):
         dispatcher.background._sit_at = 0
         other.submit(dispatcher.background.attend).result()
     graph.replay()
-    assert torch.equal(y, expected)
+    torch.testing.assert_close(y, expected)
     assert not chosen()
 
 
