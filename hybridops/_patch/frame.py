@@ -5,6 +5,7 @@ need. So does any code that purity.py does not vouch for.
 """
 
 import threading
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from torch.nn import Module
 from hybridops._patch import calls, purity, rules, views
 from hybridops._patch.purity import class_of
 from hybridops._patch.waiting import Waiting
-from hybridops._runtime.torch_private import is_observed
+from hybridops._runtime.torch_private import has_own_hooks, is_observed
+
+_OPS = *rules.OPS, "conv1d"
 
 _NEXT_OP = "the next op, {}, comes first"
 _HOOKED = "{} has hooks, or a forward of its own"
@@ -39,6 +42,8 @@ class _Listener(threading.local):
 
 
 listener = _Listener()
+# Each is told of an unpatched op that has hooks of its own, before that is called.
+ON_HOOKED: list[Callable[[Module], None]] = []
 
 
 class Frame:
@@ -131,7 +136,7 @@ class Frame:
             kind = rules.kind_of_class(cls)
             if kind and is_observed(callee):
                 self.flush(_HOOKED, callee)
-                self._decline(callee, kind, "it has hooks, or a forward of its own")
+                self._pass_to_hooked(callee, kind)
             elif kind == "derived":
                 return self._enter(callee, x, args, kwargs)
             elif kind and not args and not kwargs:
@@ -203,6 +208,12 @@ class Frame:
         total = self.value(left, "")
         total += self.value(right, "")
         return total
+
+    def _pass_to_hooked(self, module: Module, kind: str) -> None:
+        self._decline(module, kind, "it has hooks, or a forward of its own")
+        if kind in _OPS and not torch.compiler.is_compiling() and has_own_hooks(module):
+            for adopt in () if hasattr(type(module), "_hybridops_base") else ON_HOOKED:
+                adopt(module)
 
     def _reconcile(self) -> None:
         self._copies = [each for each in self._copies if each.reconcile()]

@@ -1,6 +1,7 @@
 """`patch` and `unpatch`: which modules get a subclass, and which of their methods it changes."""
 
 import inspect
+import logging
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, TypeVar
@@ -8,12 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from hybridops._patch import forecast, rules, views
+from hybridops._base import log
+from hybridops._patch import forecast, frame, holders, rules, views
 from hybridops._patch.derive import Derived
 from hybridops._patch.subclass import assign, functions, is_from, original_class, set_class
 from hybridops._runtime.torch_private import AnyBatchNorm, is_observed, submodules
 
-_Model = TypeVar("_Model", bound=nn.Module)
+_Model = TypeVar("_Model")
 
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 _NORM_FUNCTIONS = {"batch_norm", "group_norm"}
@@ -39,10 +41,13 @@ def op_of(module: nn.Module) -> str | None:
     return None
 
 
+def _is_ours(module: nn.Module) -> bool:
+    return is_from("hybridops", inspect.getattr_static(original_class(module), "forward", None))
+
+
 def is_closed(module: nn.Module) -> bool:
     """Our own modules are fused already, and TorchScript has no Python to change."""
-    ours = is_from("hybridops", inspect.getattr_static(original_class(module), "forward", None))
-    return ours or isinstance(module, torch.jit.ScriptModule)
+    return _is_ours(module) or isinstance(module, torch.jit.ScriptModule)
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -146,34 +151,51 @@ def _worth(module: nn.Module, near: set[str], with_views: bool) -> tuple[str, ..
     return tuple(n for n, each in functions(original_class(module)).items() if is_worth(n, each))
 
 
-def check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+def _patch_hooked(module: nn.Module) -> None:
+    """For an op that has got a hook since `patch`, and so is called past any frame."""
+    if op_of(module):
+        assign(module, ("forward",))
+
+
+frame.ON_HOOKED.append(_patch_hooked)
+
+
+def _say_if_idle(model: object, modules: list[nn.Module]) -> None:
+    if all(type(each) is original_class(each) and not _is_ours(each) for each in modules):
+        log.once(
+            f"hybridops.patch finds nothing to fuse in {type(model).__name__}. "
+            "hybridops.patch_report names the layers that stay on PyTorch.",
+            logging.WARNING,
+        )
 
 
 def patch(model: _Model) -> _Model:
     """Runs the model's norms and depthwise convolutions on the kernels, fused with what follows.
 
-    It changes the model in place, and returns it. Parameters, buffers and hooks stay as they are.
-    If it raises, it has changed nothing.
+    The model is a module, or an object that holds modules. This changes it in place, and returns
+    it. Parameters, buffers and hooks stay as they are. If it raises, it has changed nothing.
     """
-    check_model(model)
-    before = [(module, type(module)) for module in model.modules()]
+    roots = holders.modules_of(model).values()
+    modules = [module for root in roots for module in root.modules()]
+    before = list(map(type, modules))
     try:
-        if not is_closed(model):
-            _Patcher(model).run()
+        for root in roots:
+            if not is_closed(root):
+                _Patcher(root).run()
     except BaseException:
-        for module, kind in before:
+        for module, kind in zip(modules, before, strict=True):
             set_class(module, kind)
         raise
-    forecast.follow(model)
+    for root in roots:
+        forecast.follow(root)
+    _say_if_idle(model, modules)
     return model
 
 
 def unpatch(model: _Model) -> _Model:
     """Undoes `patch`, in place, and returns the model."""
-    check_model(model)
-    for module in model.modules():
-        if type(module) is not original_class(module):
-            set_class(module, original_class(module))
+    for root in holders.modules_of(model).values():
+        for module in root.modules():
+            if type(module) is not original_class(module):
+                set_class(module, original_class(module))
     return model

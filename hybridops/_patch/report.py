@@ -1,54 +1,21 @@
 """`patch_report`: what a patched model fuses, what it does not, and why."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hybridops._dispatch import dispatcher
-from hybridops._patch import frame, rules, subclass
+from hybridops._patch import frame, holders, rules, subclass
 from hybridops._patch import model as patching
 from hybridops._patch.frame import Note
+from hybridops._patch.report_text import PatchReport, PatchSite
 from hybridops._runtime import override
-
-
-@dataclass(frozen=True)
-class PatchSite:
-    """One call of a norm or a depthwise convolution.
-
-    `kernel` tells whether hybridops ran it, `fused` what it absorbed, and `reason` why not more.
-    """
-
-    name: str
-    op: str
-    kernel: bool
-    fused: tuple[str, ...]
-    reason: str
-
-
-@dataclass(frozen=True)
-class PatchReport:
-    """The sites, in the order of the model's modules. It prints as a table."""
-
-    sites: tuple[PatchSite, ...]
-
-    def __str__(self) -> str:
-        def row(site: PatchSite) -> tuple[str, str, str]:
-            runs = " + ".join((site.op, *site.fused)) if site.kernel else f"{site.op}, not ours"
-            return site.name or "(the model)", runs, site.reason
-
-        rows = [("module", "runs as", "no more, because"), *map(row, self.sites)]
-        widths = [max(len(each[column]) for each in rows) for column in (0, 1)]
-        fused = sum(bool(site.fused) for site in self.sites)
-        ours = sum(site.kernel for site in self.sites)
-        total = (
-            f"{fused} fused, {ours - fused} alone on a kernel, {len(self.sites) - ours} not ours"
-        )
-        return "\n".join([*(f"{a:{widths[0]}}  {b:{widths[1]}}  {c}" for a, b, c in rows), total])
+from hybridops._runtime.torch_private import submodules
 
 
 @contextlib.contextmanager
@@ -115,17 +82,40 @@ def _sites(model: nn.Module, notes: list[Note]) -> Iterator[PatchSite]:
             yield PatchSite(name, op, False, (), "only one-dimensional ones have a kernel")
 
 
-def patch_report(model: nn.Module, /, *args: Any, **kwargs: Any) -> PatchReport:
+def _others(model: nn.Module, sites: tuple[PatchSite, ...]) -> tuple[tuple[str, int], ...]:
+    names, listed = (
+        {id(each): name for name, each in model.named_modules()},
+        {s.name for s in sites},
+    )
+    layers = {id(each): each for each, _ in _walk(model, model) if names[id(each)] not in listed}
+    counts = collections.Counter(
+        type(each).__name__
+        for each in layers.values()
+        if not submodules(each) and [*each.parameters(), *each.buffers()]
+    )
+    return tuple(counts.most_common())
+
+
+def _root_of(model: object) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    root = nn.ModuleDict()
+    submodules(root).update(holders.modules_of(model))
+    return root
+
+
+def patch_report(model: Any, /, *args: Any, **kwargs: Any) -> PatchReport:
     """Calls `model(*args, **kwargs)` once, and tells what was fused, what was not, and why.
 
     The model's buffers and the random state are put back afterwards.
     """
-    patching.check_model(model)
+    root = _root_of(model)
     notes: list[Note] = []
     outer, frame.listener.notes = frame.listener.notes, notes
     try:
-        with _without_trace(model), torch.compiler.set_stance("force_eager"):
+        with _without_trace(root), torch.compiler.set_stance("force_eager"):
             model(*args, **kwargs)
     finally:
         frame.listener.notes = outer
-    return PatchReport(tuple(_sites(model, notes)))
+    sites = tuple(_sites(root, notes))
+    return PatchReport(sites, _others(root, sites))

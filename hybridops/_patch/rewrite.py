@@ -65,6 +65,8 @@ class Rewrite(Expressions):
         self, node: ast.stmt, live: Names, head: Names, returns_lazily: bool
     ) -> list[ast.stmt]:
         self._spent = frozenset()
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
+            return [node]
         if isinstance(node, ast.While | ast.For):
             return self._loop(node, live, head, returns_lazily)
         if isinstance(node, ast.If):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hybridops._ops.common.modules import is_torchs
-from hybridops._patch import rules, source, views
+from hybridops._patch import rules, source, views, wrappers
 from hybridops._patch.derive import Derived, derive, disguised
 from hybridops._patch.source import NotUnderstood
 from hybridops._runtime.torch_private import constant, is_parametrized
@@ -32,11 +32,17 @@ def _install(patched: Any, name: str, derived: Derived) -> None:
         return vars(patched).get(name) is method
 
     def template(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self.__class__ is not patched and was_unpatched(self):
+            return original(self, *args, **kwargs)
         if is_current():
             return fused(self, *args, **kwargs)
         # One that is no longer installed is being called by the wrapper that has replaced it.
         run = inherited(self) if is_installed() else original.__get__(self)
         return run(*args, **kwargs)
+
+    def was_unpatched(self: nn.Module) -> bool:
+        """Another library's wrapper may still hold this method."""
+        return not hasattr(type(self), "_hybridops_base")
 
     def inherited(self: nn.Module) -> Any:
         return getattr(super(patched, self), name)
@@ -157,12 +163,17 @@ def _check_class(module: nn.Module) -> None:
             )
 
 
+def _is_called(module: nn.Module, name: str, original: FunctionType) -> bool:
+    """Whether the instance has no method of this name, or one that wraps the class's."""
+    return name not in vars(module) or bool(wrappers.places_of(module, name, original))
+
+
 def assign(module: nn.Module, methods: tuple[str, ...]) -> dict[str, Derived]:
     """Patches the methods that it can, and returns those. `views.MARK` may be among the names."""
     base, found = original_class(module), {}
     known = functions(base)
     for name in methods:
-        if name in known and name not in vars(module):
+        if name in known and _is_called(module, name, known[name]):
             with contextlib.suppress(NotUnderstood):
                 found[name] = derive(known[name])
     try:
@@ -172,6 +183,9 @@ def assign(module: nn.Module, methods: tuple[str, ...]) -> dict[str, Derived]:
     except NotUnderstood:
         return {}
     set_class(module, chosen)
+    for name in found.keys() & vars(module).keys():
+        for put in wrappers.places_of(module, name, known[name]):
+            put(vars(chosen)[name])
     return found
 
 
@@ -179,7 +193,7 @@ def obstacle(module: nn.Module) -> str | None:
     """Why the module's forward cannot be patched, if so."""
     try:
         forward = functions(original_class(module)).get("forward")
-        if forward is None or "forward" in vars(module):
+        if forward is None or not _is_called(module, "forward", forward):
             return "it is not a plain method of the class"
         if not is_torchs(forward):
             derive(forward)

@@ -291,11 +291,11 @@ def test_the_report(exact):
     report = hybridops.patch_report(patched, x)
     torch.testing.assert_close((patched.state_dict(), torch.get_rng_state()), before)
     lines = {line.split()[0]: " ".join(line.split()[1:]) for line in str(report).splitlines()}
-    assert lines["blocks.0.bn1"] == "batch_norm, not ours it has hooks, or a forward of its own"
+    assert lines["blocks.0.bn1"] == "1 batch_norm blocks.0.bn1 (BatchNorm2d) returns"
     assert lines["blocks.1.bn2"].endswith("blocks.1.shortcut.1 (BatchNorm2d), comes first")
-    assert re.fullmatch(r"group_norm \+ silu patching.py:\d+ is not understood", lines["gn"])
+    assert re.fullmatch(r"1 group_norm \+ silu patching.py:\d+ is not understood", lines["gn"])
     assert lines["spare"].endswith("no patched code called it in this run")
-    assert lines["6"] == "fused, 1 alone on a kernel, 2 not ours"
+    assert lines["6"] == "fused, 2 alone on a kernel, 1 not ours"
     unpatched = hybridops.patch_report(hybridops.unpatch(patched), x)
     assert {site.reason for site in unpatched.sites} == {"the model is not patched"}
 

@@ -1,0 +1,172 @@
+"""`patch` beside other libraries' pipelines and hooks, in either order."""
+
+import copy
+import functools
+import logging
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import hybridops
+from hybridops._base import log
+
+pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("fusing_anywhere")]
+either_order = pytest.mark.parametrize("patches_first", [True, False])
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)
+
+    def forward(self, x):
+        return (self.norm(self.conv(x)) + x).relu()
+
+
+def data():
+    return torch.linspace(-1, 1, 128).view(2, 4, 4, 4).sin()
+
+
+def fusions(model, *inputs, **options):
+    sites = hybridops.patch_report(model, *inputs, **options).sites
+    return [(site.name, site.kernel, site.fused) for site in sites]
+
+
+def in_order(patches_first, model, hook):
+    model = hook(hybridops.patch(model) if patches_first else model) or model
+    return model if patches_first else hybridops.patch(model)
+
+
+def small_unet():
+    return pytest.importorskip("diffusers").UNet2DModel(
+        sample_size=8,
+        block_out_channels=(8, 8),
+        layers_per_block=1,
+        norm_num_groups=2,
+        down_block_types=("DownBlock2D",) * 2,
+        up_block_types=("UpBlock2D",) * 2,
+    )
+
+
+def test_a_pipeline():
+    def draw():
+        return pipeline(**options, generator=torch.Generator().manual_seed(0)).images
+
+    diffusers, options = pytest.importorskip("diffusers"), {"num_inference_steps": 1}
+    pipeline = diffusers.DDPMPipeline(small_unet(), diffusers.DDPMScheduler())
+    options["output_type"] = "np"
+    expected = draw()
+    assert hybridops.patch(pipeline) is pipeline
+    torch.testing.assert_close(draw(), expected, atol=1e-4, rtol=1e-4)
+    assert ("unet.conv_norm_out", True, ("silu",)) in fusions(pipeline, **options)
+    assert hybridops.unpatch(pipeline) is pipeline
+    assert not any(kernel for _, kernel, _ in fusions(pipeline, **options))
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda m: [m, m], lambda m: {"a": (m,)}, lambda m: types.SimpleNamespace(n=1, net=m)]
+)
+def test_anything_that_holds_modules(hold):
+    holder = hold(block := Block())
+    assert hybridops.patch(holder) is holder
+    assert fusions(block, data()) == [("norm", True, ("add", "relu"))]
+    hybridops.unpatch(holder)
+    assert type(block) is Block
+
+
+@either_order
+@pytest.mark.parametrize("level", ["block_level", "leaf_level"])
+def test_group_offloading(patches_first, level):
+    def offload(model):
+        hooks = pytest.importorskip("diffusers.hooks")
+        hooks.apply_group_offloading(model, "cpu", "cpu", level, num_blocks_per_group=1)
+
+    model, inputs = small_unet().eval(), (torch.randn(1, 3, 8, 8), 5)
+    expected, unhooked = model(*inputs).sample, hybridops.patch(copy.deepcopy(model))
+    in_order(patches_first, model, offload)
+    torch.testing.assert_close(model(*inputs).sample, expected, atol=1e-4, rtol=1e-4)
+    found, best = (fusions(each, *inputs) for each in (model, unhooked))
+    assert [each[:2] for each in found] == [each[:2] for each in best]
+    # Nothing is fused across the hook that each leaf has.
+    assert level == "leaf_level" or {e for e in best if "resnets" in e[0]} <= set(found)
+
+
+@either_order
+def test_accelerates_prepare_and_then_unpatch(patches_first):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True, mixed_precision="bf16")
+    plain = accelerator.prepare(copy.deepcopy(block := Block()))
+    model = in_order(patches_first, block, accelerator.prepare)
+    (site,) = hybridops.patch_report(model, data().bfloat16()).sites
+    assert (site.fused, "not patched" in site.reason) == (("add", "relu"), False)
+    (site,) = hybridops.patch_report(hybridops.unpatch(model), data()).sites
+    assert (site.kernel, site.reason) == (False, "the model is not patched")
+    assert torch.equal(model(data()), plain(data()))
+
+
+@either_order
+def test_accelerates_hooks(patches_first):
+    hooks, block = pytest.importorskip("accelerate.hooks"), Block()
+    expected = block(data())
+    in_order(patches_first, block, lambda m: hooks.add_hook_to_module(m, hooks.ModelHook()))
+    for _ in range(2):
+        assert fusions(block, data()) == [("norm", True, ("add", "relu"))]
+        torch.testing.assert_close(block(data()), expected)
+        hooks.remove_hook_from_module(block)
+
+
+def test_a_wrapper_still_runs_and_a_replacement_is_left_alone():
+    def wrap(forward):
+        return functools.wraps(forward)(lambda x: 2 * forward(x))
+
+    wrapped, replaced = Block(), Block()
+    expected = 2 * wrapped(data())
+    wrapped.forward, replaced.forward = wrap(wrapped.forward), wrap(wrapped.forward)
+    hybridops.patch([wrapped, replaced])
+    assert fusions(wrapped, data()) == [("norm", True, ("add", "relu"))]
+    assert type(replaced) is Block
+    for model in (wrapped, replaced):
+        torch.testing.assert_close(model(data()), expected)
+
+
+def test_a_norm_that_gets_a_hook_later_keeps_its_kernel():
+    seen, block = [], hybridops.patch(Block())
+    block.norm.register_forward_hook(lambda _, inputs, y: seen.append((inputs[0], y.clone())))
+    assert fusions(block, data()) == [("norm", True, ())]
+    torch.testing.assert_close(seen[0][1], torch.group_norm(seen[0][0], 2))
+    assert type(hybridops.unpatch(block).norm) is nn.GroupNorm
+
+
+def test_a_docstring_stops_no_fusion():
+    class Documented(Block):
+        def forward(self, x):
+            """The usual."""
+            y = self.norm(x)
+            """Some libraries comment like this."""
+            return y.relu()
+
+    assert fusions(hybridops.patch(Documented()), data()) == [("norm", True, ("relu",))]
+
+
+def test_the_report_opens_with_a_summary_and_groups_like_sites():
+    model = hybridops.patch(nn.Sequential(nn.Sequential(*(Block() for _ in range(12)))))
+    model.append(nn.LayerNorm(4))
+    report = hybridops.patch_report(model, data())
+    assert report.others == (("Conv2d", 12), ("LayerNorm", 1))
+    summary, _, like, _, others = str(report).splitlines()
+    assert summary == "12 fused, 0 alone on a kernel, 0 not ours"
+    assert like.split()[:3] == ["*.*.norm", "11", "group_norm"]
+    assert others == "On PyTorch: 12 Conv2d, 1 LayerNorm"
+
+
+def test_when_nothing_can_be_fused_it_says_so_once(caplog, monkeypatch):
+    monkeypatch.setattr(log, "_told", set())
+    hybridops.patch([Block()])
+    hybridops.patch(nn.Sequential(hybridops.nn.GroupNorm(2, 4)))
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    hybridops.patch(hybridops.patch(model))
+    assert [each.levelno for each in caplog.records] == [logging.WARNING]
+    text = str(hybridops.patch_report(model, data()))
+    assert text.startswith("Nothing is fused")
+    assert text.endswith("On PyTorch: 1 Linear, 1 LayerNorm")
