@@ -91,7 +91,7 @@ def as_git_url(checkout):
     return f"git+{checkout.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.parametrize("package", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.full)])
 @pytest.mark.long
 @pytest.mark.slow_on_a_gpu
 def test_installed_package_runs_the_demo(checkout, tmp_path, package):

@@ -125,7 +125,7 @@ def test_every_candidate(monkeypatch, launches, name, shape, options):
 @pytest.mark.parametrize(
     ("shape", "mode"),
     [
-        ((9, 8, 32, 37), "train"),
+        pytest.param((9, 8, 32, 37), "train", marks=pytest.mark.full),
         ((2, 3, 48, 50), "train"),
         ((2, 3, 48, 50), "eval"),
         pytest.param((1, 12, 96, 97), 1, marks=pytest.mark.full),

@@ -306,9 +306,7 @@ class TestCompiled:
     def _fresh(self):
         torch.compiler.reset()
 
-    @pytest.mark.parametrize(
-        "dynamic", [False, pytest.param(True, marks=pytest.mark.slow_on_a_gpu)]
-    )
+    @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
     def test_full_graph(self, backend, launches, plain, patched, dynamic):
         compiler = "inductor" if backend == "auto" and dynamic else "aot_eager"
         compiled = torch.compile(patched, fullgraph=True, dynamic=dynamic, backend=compiler)

@@ -50,7 +50,7 @@ def test_kernels_run_from_ptx(monkeypatch, launches):
     assert not any(each.cubin.startswith(b"\x7fELF") for each in backends._binaries.values())
 
 
-@pytest.mark.portable
+@pytest.mark.full
 def test_triton_fuses_multiplications_with_additions_whatever_its_default(tmp_path):
     code = "import hashlib, test_installs as t\n"
     code += "print(hashlib.sha256(t.backends.binary(t.first_kernel('triton'), 90).cubin).digest())"
