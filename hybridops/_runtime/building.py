@@ -73,10 +73,8 @@ class _Supervisor:
     def submit(self, recipe: Recipe, urgency: Urgency) -> futures.Future[None]:
         with _lock:
             if (job := self._jobs.get(recipe.name)) is None:
-                job = _Job(
-                    recipe, urgency, store.Claim(os.path.basename(recipe.name), patience=_STOPPED)
-                )
-                self._jobs[recipe.name] = job
+                claim = store.Claim(os.path.basename(recipe.name), patience=_STOPPED)
+                job = self._jobs[recipe.name] = _Job(recipe, urgency, claim)
             job.urgency = min(job.urgency, urgency)
             if self._has_ended or not self._keep_running():
                 self._finish(job, "the program is ending")
@@ -212,9 +210,8 @@ class _Supervisor:
     def _finish(self, job: _Job, built: bytes | str | None) -> None:
         """`built` is the content, or what failed, or None if another process has stored it."""
         if isinstance(built, bytes):
-            with contextlib.suppress(
-                Warning
-            ):  # a filter may turn that of a full disk into an error
+            # A filter may turn the warning of a full disk into an error.
+            with contextlib.suppress(Warning):
                 store.write_checked(job.recipe.name, built)
         job.claim.release(for_good=True)
         with _lock:

@@ -46,7 +46,7 @@ def is_running(pid):
 def test_a_few_workers_build_everything_at_low_priority_without_torch():
     facts = built(*(recipe(n, "tell") for n in range(20))) + built(recipe("later", "tell"))
     assert len({each["pid"] for each in facts} - {os.getpid()}) in (1, 2)
-    assert all(each["niceness"] > os.nice(0) and not each["torch"] for each in facts)
+    assert all(each["niceness"] > min(os.nice(0), 18) and not each["torch"] for each in facts)
 
 
 def test_an_idle_worker_ends_and_frees_its_core(monkeypatch):

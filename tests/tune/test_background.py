@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import hybridops
 from hybridops._base.plan import describe_device
 from hybridops._dispatch import dispatcher, finishing
-from hybridops._runtime import backends, building, host
+from hybridops._runtime import backends, building, host, replay
 from hybridops.tune import background, checkpoints, isolation, search, task, trial
 from hybridops.tune.plan_search import PlanSearch
 from parity import GPUS, WARM, sample
@@ -121,6 +121,28 @@ def test_a_trial_waits_for_a_better_moment(world, obstacle):
     assert (run_for(world, 20), world.tried) == ([0], [])
     vars(world).update({name: before[name] for name in obstacle})
     assert run_for(world, 20) == [LAST]
+
+
+def test_backward_stays_for_no_trial(world):
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.extend(run_for(world, 5)))
+    seen = [rank()]
+    x.sin().backward()
+    assert (seen, world.tried) == ([0, 0], [])
+
+
+@pytest.mark.portable
+def test_a_replayed_call_stays_for_trials_and_gets_their_winner(dispatched, world):
+    op = replay.replayed(lambda x: hybridops.group_norm(x, 1) * 0 + rank())
+    x = sample((1, 2, 4))
+    world.room = False
+    assert [op(x).max() for _ in range(WARM + 1)] == [0] * (WARM + 1)
+    assert len(dispatched) <= WARM
+    world.room = True
+    for _ in range(20):
+        world.now += 5
+        y = op(x)
+    assert y.max() == LAST
 
 
 def test_a_profile_shows_no_trial(world):
