@@ -172,6 +172,7 @@ def test_both_heads_share_a_product():
 
 @pytest.mark.long
 @pytest.mark.slow_on_a_gpu
+@pytest.mark.full
 def test_the_example(tmp_path):
     picture = tmp_path / "digits.png"
     output = output_of(start_python(EXAMPLE, "--epochs=3", f"--output={picture}"))

@@ -38,6 +38,7 @@ def test_two_ranks(setting):
 
 @pytest.mark.long
 @pytest.mark.portable
+@pytest.mark.full
 def test_two_ranks_without_kernels():
     on_two_ranks("auto", CHECKS, CUDA_VISIBLE_DEVICES="")
 
