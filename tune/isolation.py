@@ -18,12 +18,11 @@ def is_capturing(index: int = -1) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a tracer, a profiler or our recorder would take a trial's ops for the program's."""
+    """Whether a tracer, a transform or our recorder would take a trial's ops for the program's."""
     return (
         recording.thread.recorder is not None
         or torch_private.count_dispatch_modes() > 0
         or torch_private.is_jit_tracing()
-        or torch_private.is_profiling()
         or torch_private.in_func_transform()
     )
 
@@ -38,8 +37,9 @@ def is_any_capturing(index: int) -> bool:
 
 
 def may_wait(index: int) -> bool:
-    """Whether the program allows a trial to wait for the GPU."""
-    return not (is_any_capturing(index) or torch.cuda.get_sync_debug_mode())
+    """Whether the program allows a trial to wait for the GPU, and is not being profiled."""
+    is_strict = torch_private.is_profiling() or torch.cuda.get_sync_debug_mode()
+    return not (is_strict or is_any_capturing(index))
 
 
 def _free_bytes(index: int) -> float:

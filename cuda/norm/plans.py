@@ -10,8 +10,8 @@ from hybridops._ops.norm.problem import NormProblem, view_of
 from hybridops._ops.norm.schedule import NormConfig
 from hybridops.cuda.norm import fused
 
-# Of the fused configurations, in the order of their estimates: how many a first call tries, and how
-# many the thorough level does.
+# Of the fused configurations, in the order of their estimates: how many the quick level tries, and
+# how many the thorough level does.
 _LIKELY, _POSSIBLE = 8, 13
 
 

@@ -16,9 +16,7 @@ from torch.nn import Module
 from hybridops._patch import calls, purity, rules, views
 from hybridops._patch.purity import class_of
 from hybridops._patch.waiting import Waiting
-from hybridops._runtime.torch_private import has_own_hooks, is_observed
-
-_OPS = *rules.OPS, "conv1d"
+from hybridops._runtime.torch_private import is_observed
 
 _NEXT_OP = "the next op, {}, comes first"
 _HOOKED = "{} has hooks, or a forward of its own"
@@ -42,7 +40,7 @@ class _Listener(threading.local):
 
 
 listener = _Listener()
-# Each is told of an unpatched op that has hooks of its own, before that is called.
+# Each is told of a module that has hooks, before that is called.
 ON_HOOKED: list[Callable[[Module], None]] = []
 
 
@@ -211,9 +209,9 @@ class Frame:
 
     def _pass_to_hooked(self, module: Module, kind: str) -> None:
         self._decline(module, kind, "it has hooks, or a forward of its own")
-        if kind in _OPS and not torch.compiler.is_compiling() and has_own_hooks(module):
-            for adopt in () if hasattr(type(module), "_hybridops_base") else ON_HOOKED:
-                adopt(module)
+        if not torch.compiler.is_compiling():
+            for tell in ON_HOOKED:
+                tell(module)
 
     def _reconcile(self) -> None:
         self._copies = [each for each in self._copies if each.reconcile()]

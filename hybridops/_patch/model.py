@@ -13,7 +13,7 @@ from hybridops._base import log
 from hybridops._patch import forecast, frame, holders, rules, views
 from hybridops._patch.derive import Derived
 from hybridops._patch.subclass import assign, functions, is_from, original_class, set_class
-from hybridops._runtime.torch_private import AnyBatchNorm, is_observed, submodules
+from hybridops._runtime.torch_private import AnyBatchNorm, has_global_hooks, is_observed, submodules
 
 _Model = TypeVar("_Model")
 
@@ -152,8 +152,11 @@ def _worth(module: nn.Module, near: set[str], with_views: bool) -> tuple[str, ..
 
 
 def _patch_hooked(module: nn.Module) -> None:
-    """For an op that has got a hook since `patch`, and so is called past any frame."""
-    if op_of(module):
+    """For an op that has got a hook since `patch`, and so is called past any frame.
+
+    A global hook, such as a profiler's, comes and goes, and should change no class.
+    """
+    if op_of(module) and type(module) is original_class(module) and not has_global_hooks():
         assign(module, ("forward",))
 
 

@@ -83,11 +83,9 @@ def _sites(model: nn.Module, notes: list[Note]) -> Iterator[PatchSite]:
 
 
 def _others(model: nn.Module, sites: tuple[PatchSite, ...]) -> tuple[tuple[str, int], ...]:
-    names, listed = (
-        {id(each): name for name, each in model.named_modules()},
-        {s.name for s in sites},
-    )
-    layers = {id(each): each for each, _ in _walk(model, model) if names[id(each)] not in listed}
+    names = {site.name for site in sites}
+    listed = {id(each) for name, each in model.named_modules() if name in names}
+    layers = {id(each): each for each, _ in _walk(model, model) if id(each) not in listed}
     counts = collections.Counter(
         type(each).__name__
         for each in layers.values()

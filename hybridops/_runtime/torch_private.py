@@ -82,8 +82,8 @@ def has_global_hooks() -> bool:
     )
 
 
-def has_own_hooks(module: Module) -> bool:
-    """This also counts a `forward` on the instance, and `Module.compile`."""
+def is_observed(module: Module) -> bool:
+    """Whether calling it does more than to call its class's `forward`."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -91,12 +91,8 @@ def has_own_hooks(module: Module) -> bool:
         or module._backward_pre_hooks
         or module._compiled_call_impl is not None
         or "forward" in module.__dict__
+        or has_global_hooks()
     )
-
-
-def is_observed(module: Module) -> bool:
-    """Whether calling it does more than to call its class's `forward`."""
-    return has_own_hooks(module) or has_global_hooks()
 
 
 def is_called_as_usual(kind: type[Module]) -> bool:
