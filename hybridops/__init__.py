@@ -11,8 +11,11 @@ from hybridops._ops.depthwise.op import depthwise_conv1d
 from hybridops._ops.gemm.op import linear, pointwise_conv1d
 from hybridops._ops.norm.batch_norm import batch_norm
 from hybridops._ops.norm.group_norm import group_norm
+from hybridops._ops.norm.instance_norm import instance_norm
 from hybridops._ops.pool.functions import batch_norm_max_pool2d, batch_norm_pool_group_norm
 from hybridops._ops.reparameterize.op import reparameterize
+from hybridops._ops.scale_shift.function import scale_shift
+from hybridops._ops.upsample.op import upsample_nearest
 from hybridops._patch.model import patch, unpatch
 from hybridops._patch.report import patch_report
 from hybridops._runtime.override import use_backend
@@ -26,13 +29,16 @@ __all__ = [
     "depthwise_conv1d",
     "finish_tuning",
     "group_norm",
+    "instance_norm",
     "linear",
     "nn",
     "patch",
     "patch_report",
     "pointwise_conv1d",
     "reparameterize",
+    "scale_shift",
     "unpatch",
+    "upsample_nearest",
     "use_backend",
 ]
 

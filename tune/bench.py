@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import hybridops
+from hybridops._base.tensors import in_layout
 from hybridops._base.workload import Instance, Model, Workload
 from hybridops._dispatch import dispatcher
 from hybridops.tune.timing import Timer, copy_microseconds, wall_microseconds
@@ -53,6 +54,8 @@ def as_call(model: Model, instance: Instance, backward: bool) -> Callable[[], Se
         """The same values for every model and dtype, in the layout of its own output."""
         generator = torch.Generator(leaves[0].device).manual_seed(0)
         values = torch.randn(shape, device=generator.device, generator=generator).bfloat16()
+        if instance.gradient and values.dim() > 2:
+            return in_layout(values.to(dtype), instance.gradient == "channels_last")
         return values.new_empty_strided(shape, strides, dtype=dtype).copy_(values)
 
     def both() -> Sequence[Tensor]:

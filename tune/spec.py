@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 import hybridops
-from hybridops._base.activations import ACTIVATIONS
-from hybridops._base.workload import COMMON_OPTIONS, Option, Workload
+from hybridops._base.activations import ACTIVATIONS, name_of
+from hybridops._base.workload import COMMON_OPTIONS, FACTORS, Option, Workload
 from hybridops._ops.registry import FAMILIES, OPS
 from hybridops.tune import workloads
 
@@ -69,7 +69,14 @@ def _padding(text: str) -> str | int:
     return text if text.isalpha() else _count(text, least=0)
 
 
+def _activation(text: str) -> object:
+    if text.endswith(")"):
+        return name_of(text.replace(" ", ""))
+    return _one_of({"none": None} | {each: each for each in ACTIVATIONS})(text)
+
+
 _READERS: dict[object, Callable[[str], object]] = {bool: _one_of(_ANSWERS), int: _count}
+_FACTOR = Option(_one_of({each: each for each in FACTORS}), f"one for each {', '.join(FACTORS)}")
 # Those that several ops have, and then each family's own.
 OPTIONS = {
     "shape": Option(_shape, "of the input, such as 16x320x64x64"),
@@ -77,10 +84,9 @@ OPTIONS = {
     "layout": Option(_one_of(_LAYOUTS), "contiguous or channels_last"),
     "parameters": Option(_one_of(_DTYPES), "the dtype of the weights and biases"),
     "backward": Option(bool, "yes or no"),
+    "gradient": Option(_one_of(_LAYOUTS), "its layout, if not the output's"),
     "mode": Option(_one_of({"train": "train", "eval": "eval"}), "train or eval"),
-    "activation": Option(
-        _one_of({"none": None} | {each: each for each in ACTIVATIONS}), "its name"
-    ),
+    "activation": Option(_activation, "its name"),
     "residual": Option(bool, "yes or no"),
     "groups": Option(int, "GroupNorm's"),
     "kernel_size": Option(int, "of the pool or the convolution"),
@@ -89,6 +95,8 @@ OPTIONS = {
     "dilation": Option(int, "of the convolution"),
     "outputs": Option(int, "the output channels or features"),
     "bias": Option(bool, "yes or no"),
+    **dict.fromkeys(["scale", "shift"], _FACTOR),
+    "input_bias": Option(_one_of(_ANSWERS | {"plane": "plane"}), "yes, no, or plane for a norm"),
 } | {name: each for family in FAMILIES.values() for name, each in family.options.items()}
 
 

@@ -4,7 +4,7 @@
 
 #include "common/vector.cuh"
 
-enum class Activation {
+enum class Activation : unsigned long long {
   none,
   relu,
   relu6,
@@ -14,10 +14,26 @@ enum class Activation {
   gelu_tanh,
   tanh,
   sigmoid,
-  hardswish
+  hardswish,
+  mish,
+  hardsigmoid,
+  quick_gelu
 };
 
-constexpr float leaky_slope = 0.01f;
+// A leaky ReLU with a slope of its own has that float's bits in its upper half, and a flag.
+constexpr Activation with_option(Activation kind, unsigned long long bits) {
+  return Activation(bits << 32 | 1u << 31 | unsigned(kind));
+}
+constexpr bool is_leaky(Activation kind) {
+  return Activation(unsigned(kind) & ~(1u << 31)) == Activation::leaky_relu;
+}
+template <Activation kind>
+__device__ float leak() {
+  constexpr unsigned bits = static_cast<unsigned long long>(kind) >> 32;
+  return kind == Activation::leaky_relu ? 0.01f : __uint_as_float(bits);
+}
+
+constexpr float quick_gelu_factor = 1.702f;
 // gelu_tanh(x) = x * sigmoid(x * (gelu_linear + gelu_cubic * x^2))
 constexpr float gelu_linear = 1.59576912f;
 constexpr float gelu_cubic = 0.0713548163f;
@@ -52,18 +68,28 @@ __device__ inline float2 sigmoid_and_slope(float x) {
   return {x < 0.f ? lower : upper, lower * upper};
 }
 
+// tanh(softplus(x)) and its slope, from one exponential. From 20 on, they are 1 and 0.
+__device__ inline float2 mish_gate_and_slope(float x) {
+  const float rise = exponential(x > 20.f ? 20.f : x), grown = rise * (rise + 2.f),
+              share = reciprocal(grown + 2.f);
+  return {grown * share, x > 20.f ? 0.f : 4.f * rise * share * (rise + 1.f) * share};
+}
+
 template <Activation kind>
 __device__ float activate(float x) {
   using A = Activation;
   if constexpr (kind == A::relu) return x < 0.f ? 0.f : x;
   if constexpr (kind == A::relu6) return x < 0.f ? 0.f : x > 6.f ? 6.f : x;
-  if constexpr (kind == A::leaky_relu) return x > 0.f ? x : x * leaky_slope;
+  if constexpr (is_leaky(kind)) return x > 0.f ? x : x * leak<kind>();
   if constexpr (kind == A::silu) return x * sigmoid(x);
   if constexpr (kind == A::gelu) return x * normal_share_below(x);
   if constexpr (kind == A::gelu_tanh) return x * sigmoid(x * (gelu_linear + gelu_cubic * x * x));
   if constexpr (kind == A::tanh) return tanhf(x);
   if constexpr (kind == A::sigmoid) return sigmoid(x);
   if constexpr (kind == A::hardswish) return x * __saturatef((x + 3.f) * (1.f / 6.f));
+  if constexpr (kind == A::mish) return x * mish_gate_and_slope(x).x;
+  if constexpr (kind == A::hardsigmoid) return activate<A::relu6>(x + 3.f) * (1.f / 6.f);
+  if constexpr (kind == A::quick_gelu) return x * sigmoid(quick_gelu_factor * x);
   return x;
 }
 
@@ -94,20 +120,20 @@ __device__ void activate_all(float (&values)[size]) {
 template <Activation kind>
 __device__ bool is_open(float x) {
   if constexpr (kind == Activation::relu6) return !(x <= 0.f || x >= 6.f);
-  if constexpr (kind == Activation::leaky_relu) return x > 0.f;
+  if constexpr (is_leaky(kind)) return x > 0.f;
   return !(x <= 0.f);
 }
 
 template <Activation kind>
 __device__ float gate(bool open, float gradient) {
-  return open ? gradient : kind == Activation::leaky_relu ? gradient * leaky_slope : 0.f;
+  return open ? gradient : is_leaky(kind) ? gradient * leak<kind>() : 0.f;
 }
 
 // The gradient at the activation's input `x`, from the gradient at its output.
 template <Activation kind>
 __device__ float backpropagate(float x, float gradient) {
   using A = Activation;
-  if constexpr (kind == A::relu || kind == A::relu6 || kind == A::leaky_relu) {
+  if constexpr (kind == A::relu || kind == A::relu6 || is_leaky(kind)) {
     return gate<kind>(is_open<kind>(x), gradient);
   } else if constexpr (kind == A::silu) {
     const float s = sigmoid(x);
@@ -124,6 +150,13 @@ __device__ float backpropagate(float x, float gradient) {
     return gradient * sigmoid_and_slope(x).y;
   } else if constexpr (kind == A::hardswish) {
     return x <= -3.f ? 0.f : x < 3.f ? gradient * (x * (1.f / 3.f) + 0.5f) : gradient;
+  } else if constexpr (kind == A::mish) {
+    const float2 s = mish_gate_and_slope(x);
+    return gradient * (s.x + x * s.y);
+  } else if constexpr (kind == A::hardsigmoid) {
+    return x > -3.f && x < 3.f ? gradient * (1.f / 6.f) : 0.f;
+  } else if constexpr (kind == A::quick_gelu) {
+    return backpropagate<A::silu>(quick_gelu_factor * x, gradient);
   } else {
     return gradient;
   }

@@ -1,4 +1,4 @@
-// Where a thread's vector lies in the tensors of a normalisation, which all have one layout.
+// Where a thread's vector lies in the tensors of a sweep, which all have one layout.
 #pragma once
 
 #include "common/vector.cuh"
@@ -13,12 +13,12 @@ struct WholePlace {
   __device__ static constexpr bool has(int) { return true; }
   __device__ static constexpr int count() { return size; }
 
-  template <bool last_use>
-  __device__ Data load(const Element* tensor) const {
-    return Data::template load<last_use>(tensor, vector);
+  template <bool last_use, class T>
+  __device__ Vector<T, size> load(const T* tensor) const {
+    return Vector<T, size>::template load<last_use>(tensor, vector);
   }
-  template <bool streaming>
-  __device__ void store(Data data, Element* tensor) const {
+  template <bool streaming, class T>
+  __device__ void store(Vector<T, size> data, T* tensor) const {
     data.template store<streaming>(tensor, vector);
   }
   __device__ void fetch(Data& slot, const Element* tensor) const { slot.fetch(tensor, vector); }
@@ -30,7 +30,14 @@ struct WholePlace {
   __device__ Offset byte() const { return vector >> log2_of(per_byte); }
   __device__ int first_bit() const { return (vector & per_byte - 1) * size; }
 
-  // That byte, by way of a word in shared memory. The mask may end inside its last word.
+  // The whole warp calls this, because a vector of four shares its byte with the next thread's.
+  __device__ void write_bits(unsigned bits, unsigned char* mask, bool valid) const {
+    static_assert(per_byte <= 2);
+    if constexpr (per_byte == 2) bits |= __shfl_down_sync(0xffffffffu, bits, 1) << 4;
+    if (valid && first_bit() == 0) mask[byte()] = bits;
+  }
+
+  // The vector's byte, by way of a word in shared memory. The mask may end inside its last word.
   __device__ void fetch_byte(unsigned& word, const unsigned char* mask, Offset elements) const {
     if ((byte() | 3) * 8 < elements) {
       reinterpret_cast<Vector<float, 1>&>(word).fetch(reinterpret_cast<const float*>(mask),
@@ -73,20 +80,20 @@ struct RaggedPlace : WholePlace<Data, Offset> {
   __device__ bool has(int element) const { return present >> element & 1; }
   __device__ int count() const { return __popc(present); }
 
-  template <bool last_use>
-  __device__ Data load(const Element* tensor) const {
+  template <bool last_use, class T>
+  __device__ Vector<T, size> load(const T* tensor) const {
     if (!overhangs) return Whole::template load<last_use>(tensor);
     float values[size];
 #pragma unroll
     for (int i = 0; i < size; ++i) values[i] = has(i) ? widen(tensor[vector * size + i]) : 0.f;
-    return Data::pack(values);
+    return Vector<T, size>::pack(values);
   }
-  template <bool streaming>
-  __device__ void store(Data data, Element* tensor) const {
+  template <bool streaming, class T>
+  __device__ void store(Vector<T, size> data, T* tensor) const {
     if (present == all) return Whole::template store<streaming>(data, tensor);
 #pragma unroll
     for (int i = 0; i < size; ++i) {
-      if (has(i)) tensor[vector * size + i] = reinterpret_cast<const Element*>(&data)[i];
+      if (has(i)) tensor[vector * size + i] = reinterpret_cast<const T*>(&data)[i];
     }
   }
   __device__ void fetch(Data& slot, const Element* tensor) const {

@@ -10,7 +10,11 @@
 // another, and no slab to hold whole groups. A reduction whose blocks have whole groups of one
 // channel, and that nothing waits for, `records` its results by itself.
 //
-// What is computed is up to a Pass: Forward or Backward, in norm.cu.
+// In a `crossed` sweep, which is split and not planar, the gradient alone is planar. A thread's
+// batch is then a square: as many neighbouring positions as its vector has channels. It reads the
+// gradient's square by channels, and turns it in its registers.
+//
+// What is computed is up to a Pass: Forward or Backward, in norm.cu or scale_shift.cu.
 #pragma once
 
 #include "common/place.cuh"
@@ -28,6 +32,7 @@ struct Extents {
   Index team;
   Index group_size;     // in channels
   Index plane;          // ragged: the elements of a run
+  Index spatial;        // crossed: the positions of one sample
   Index elements;       // of the tensor
   Index inverse_run;    // (2^32 - 1) / run
   float2* partials;     // [channel][member]
@@ -108,6 +113,9 @@ struct Walk {
   using Offset = typename Shape::Offset;
   using Data = Vector<typename Config::Element, Config::vector>;
 
+  // The neighbouring positions that a thread takes.
+  static constexpr int side = Config::crossed ? Config::vector : 1;
+
   Index first_channel;  // counted through all domains
   int width;            // the last slab of a domain may be narrow
   int steps = 0;
@@ -119,11 +127,12 @@ struct Walk {
     const Index channel = (slab - domain * slabs_per_domain) * Shape::width;
     first_channel = domain * extents.channels + channel;
     width = min(Index(Shape::width), extents.channels - channel);
-    first_position = member * (Config::cyclic ? Config::lanes : extents.part) + Shape::lane();
+    first_position =
+        member * (Config::cyclic ? Config::lanes : extents.part) + Shape::lane() * side;
     if (slab < extents.slabs && Shape::column() * Shape::channels_per_thread < width &&
         Shape::lane() < Config::lanes) {
-      steps =
-          (share_of<Config>(extents, member) + Config::lanes - 1 - Shape::lane()) / Config::lanes;
+      const Index share = share_of<Config>(extents, member) / side;
+      steps = (share + Config::lanes - 1 - Shape::lane()) / Config::lanes * side;
     }
     if constexpr (Config::ragged) {
       origin = (channel + Shape::column()) * extents.plane;
@@ -144,6 +153,9 @@ struct Walk {
       return RaggedPlace<Data, Offset>(origin + run * (extents.channels * extents.plane),
                                        position - run * extents.run, extents.plane, extents.run,
                                        extents.elements);
+    } else if constexpr (Config::crossed) {
+      const Index rows = Index(step) / side * (side * stride) + Index(step) % side;
+      return Whole{Offset(origin + rows * (extents.channels / Config::vector))};
     } else if constexpr (!Config::planar) {
       return Whole{Offset(origin + Index(step) * (extents.channels / Config::vector * stride))};
     } else if constexpr (Config::one_run) {
@@ -151,6 +163,25 @@ struct Walk {
     } else {
       const Index skipped = run_of(extents, position) * ((extents.channels - 1) * extents.run);
       return Whole{Offset(origin + position + skipped)};
+    }
+  }
+
+  // The square that begins at this step, of a planar tensor: one vector for each position.
+  template <bool last_use, class T>
+  __device__ void load_square(const Extents<Index>& extents, int step, const T* tensor,
+                              Vector<T, side> (&square)[side]) const {
+    const Index row = first_channel / extents.channels * extents.positions + first_position +
+                      Index(step) * Config::lanes;
+    const Index channel = first_channel % extents.channels + Shape::slot(0);
+    const Index plane = row / extents.spatial * extents.channels + channel;
+    const Index start = (plane * extents.spatial + row % extents.spatial) / side;
+#pragma unroll
+    for (int own = 0; own < side; ++own) {
+      const auto line =
+          Vector<T, side>::template load<last_use>(tensor, start + own * (extents.spatial / side));
+#pragma unroll
+      for (int i = 0; i < side; ++i)
+        reinterpret_cast<T*>(&square[i])[own] = reinterpret_cast<const T*>(&line)[i];
     }
   }
 };
@@ -233,8 +264,11 @@ struct Finish {
 // another's delays, only narrow vectors need that.
 template <class Config, class Body>
 __device__ void with_count(int count, Body body) {
-  if ((Config::stage == Stage::fused || Config::vector <= 2) && count >= Config::unroll) {
+  if ((Config::stage == Stage::fused || Config::vector <= 2 || Config::crossed) &&
+      count >= Config::unroll) {
     body(Config::unroll);
+  } else if (Config::crossed) {
+    body(0);
   } else {
     body(min(count, Config::unroll));
   }
@@ -297,10 +331,19 @@ class Half {
       if (i >= count) continue;
       const auto place = walk.place(pass.arguments, first + i);
 #pragma unroll
-      for (int stream = 0; stream < Pass::streams; ++stream) {
+      for (int stream = 0; stream < Pass::streams - Config::crossed; ++stream) {
         items[i].data[stream] = place.template load<last_use>(pass.source(stream));
       }
       pass.template load_rest<applying>(items[i], place);
+    }
+    // The gradient is the last stream.
+    if constexpr (Config::crossed) {
+      if (count <= 0) return;
+      typename Pass::Data square[unroll];
+      walk.template load_square<last_use>(pass.arguments, first, pass.source(Pass::streams - 1),
+                                          square);
+#pragma unroll
+      for (int i = 0; i < unroll; ++i) items[i].data[Pass::streams - 1] = square[i];
     }
   }
 

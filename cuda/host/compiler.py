@@ -6,6 +6,7 @@ an absent tensor as a null pointer that it can fold away. No header is needed bu
 """
 
 import functools
+import struct
 
 import torch
 
@@ -40,14 +41,18 @@ def _files_digest(source: str) -> str:
 
 
 def _member(name: str, value: object) -> str:
-    """A string is a value of the enumeration that is named after the member's last word."""
+    """A string is a value of the enumeration that is named after the member's last word.
+
+    It may end in a number in brackets.
+    """
     if isinstance(value, torch.dtype):
         return f"using {name} = {_TYPES[value]};"
-    literal = (
-        f"{name.split('_')[-1].capitalize()}::{value}"
-        if isinstance(value, str)
-        else str(value).lower()
-    )
+    literal = str(value).lower()
+    if isinstance(value, str):
+        word, _, option = value.rstrip(")").partition("(")
+        literal = f"{name.split('_')[-1].capitalize()}::{word}"
+        if option:
+            literal = f"with_option({literal}, 0x{struct.pack('>f', float(option)).hex()})"
     return f"static constexpr auto {name} = {literal};"
 
 

@@ -3,6 +3,7 @@
 
 #include <ATen/Context.h>
 #include <c10/util/SmallVector.h>
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <unistd.h>
@@ -74,7 +75,7 @@ class Signature {
   // Only exact types, since a subclass can do anything.
   bool add(PyObject* value, int depth = 0) {
     if (THPVariable_CheckExact(value)) return add(THPVariable_Unpack(value));
-    if (value == Py_None || PyBool_Check(value)) {
+    if (value == Py_None || PyBool_Check(value) || THPDtype_Check(value)) {
       put('c', value);
     } else if (PyFloat_CheckExact(value)) {
       put('f', PyFloat_AS_DOUBLE(value));

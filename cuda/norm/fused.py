@@ -63,6 +63,7 @@ def _table_bytes(problem: NormProblem, view: View, tile: Tile, steps_in_flight: 
     bundles = width // (math.gcd(view.group, view.channels_per_column) if forward else 1)
     rows = _threads(tile) // 32 if tile.columns <= 32 else tile.lanes
     merging = 512 if view.planar else rows * (8 * bundles + 4 * tile.columns + 8)
+    merging *= 1 + (problem.is_biased and not forward)
     tables = (40 * width + 640 + merging) * (2 if problem.prologue else 1)
     reads_mask = problem.slope == "mask" and not forward
     return tables + 4 * steps_in_flight * _threads(tile) * reads_mask
@@ -74,7 +75,9 @@ def _holdable(problem: NormProblem, view: View, threads: int, unroll: int) -> in
         return 0
     limit = min(_REGISTERS // round_up(threads, 128) // 8 * 8, 255)
     batch = 4 * unroll * _streams(problem)
-    state = (3 if problem.direction == "forward" else 5) * view.channels_per_column
+    state = (
+        (3 if problem.direction == "forward" else 5) + problem.is_biased
+    ) * view.channels_per_column
     residuals = 8 * unroll if problem.operands()["residual"] else 0
     addressing = 44 if view.plane else 32
     return max(limit - addressing - state - view.vector - residuals - batch, 0) // batch

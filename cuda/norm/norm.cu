@@ -4,14 +4,15 @@
 // Memory is crossed twice forward and three times backward for what stays on chip, and three and
 // five times for what does not. A residual adds one crossing in each direction.
 #include "common/activation.cuh"
+#include "norm/factors.cuh"
 #include "norm/fused.cuh"
 #include "norm/prologue.cuh"
 
 // Where backward learns the activation's slope.
-enum class Slope { input, mask, input_and_residual, output, one };
+enum class Slope { input, mask, input_and_residual };
 
 template <class Config>
-struct NormArguments : FusedExtents<typename Config::Index> {
+struct NormArguments : FusedExtents<typename Config::Index>, Factors<Config> {
   using Index = typename Config::Index;
   using Element = typename Config::Element;
 
@@ -32,7 +33,6 @@ struct NormArguments : FusedExtents<typename Config::Index> {
   float2* totals;       // [group]: backward's Sums; or forward's message to other ranks
 
   const float* population;  // in the place of `values`, if other ranks have added to the totals
-  const float* shift;       // what the input lacks, and the running mean must have
   const float2* prologue_statistics;
   const float *prologue_weight, *prologue_bias;
   float2* prologue_partials;
@@ -43,17 +43,26 @@ struct NormArguments : FusedExtents<typename Config::Index> {
   __device__ Index parameter_of(Index channel) const {
     return Config::per_sample ? channel % parameters : group_of(channel);
   }
-  __device__ float weight_of(Index channel) const {
-    return weight ? widen(weight[parameter_of(channel)]) : 1.f;
-  }
+  __device__ float weight_of(Index channel) const { return weight_in(affine_of(channel)); }
   // As they were loaded: even widening them would wait for them.
   struct Affine {
     typename Config::Weight weight;
     typename Config::Bias bias;
+    typename Factors<Config>::Values factors;
   };
   __device__ Affine affine_of(Index channel) const {
     return {weight ? weight[parameter_of(channel)] : narrow<typename Config::Weight>(1.f),
-            bias ? bias[parameter_of(channel)] : narrow<typename Config::Bias>(0.f)};
+            bias ? bias[parameter_of(channel)] : narrow<typename Config::Bias>(0.f),
+            this->factors_of(channel, parameter_of(channel))};
+  }
+  // The scale and the shift after the norm become part of its weight and its bias.
+  __device__ float weight_in(Affine affine) const {
+    return this->scale ? widen(affine.weight) * widen(affine.factors.scale) : widen(affine.weight);
+  }
+  __device__ float bias_in(Affine affine) const {
+    float sum = widen(affine.bias);
+    if (this->scale) sum *= widen(affine.factors.scale);
+    return this->shift ? sum + widen(affine.factors.shift) : sum;
   }
   __device__ void write_gradients(Index parameter, Sums sums) const {
     if (grad_weight) grad_weight[parameter] = narrow<typename Config::Weight>(sums.projected);
@@ -73,7 +82,8 @@ struct Forward {
   static constexpr bool fused = Config::stage == Stage::fused;
   // Neighbours in a vector that are always in one group share their moments.
   static constexpr int bundle = fused ? at_most(channels, Config::group & -Config::group) : 1;
-  static constexpr bool reduces_by_table = Config::has_prologue, reads_mask = false;
+  static constexpr bool reduces_by_table = Config::has_prologue || Config::biased,
+                        reads_mask = false;
   // A kept value passes the prologue once, if putting it back loses no digits.
   static constexpr bool rewrites_last_stream =
       Config::has_prologue && sizeof(typename Config::Element) == 4;
@@ -87,6 +97,7 @@ struct Forward {
   };
   struct alignas(16) Table {
     float weight[Shape::width], bias[Shape::width], mean[Shape::width], rstd[Shape::width];
+    float input_bias[Config::biased ? Shape::width : 1];
     RunningPair running[fused && !Config::per_sample ? Shape::width : 1];
     typename Prologue<Config>::Table prologue;
   };
@@ -96,7 +107,7 @@ struct Forward {
   Index first_channel;
   Prologue<Config> prologue;
   Accumulator<channels / bundle> moments;
-  float mean[channels], scale[channels], bias[channels];
+  float input_bias[channels], mean[channels], scale[channels], bias[channels];
 
   __device__ auto source(int) const { return arguments.x; }
 
@@ -119,6 +130,8 @@ struct Forward {
   __device__ void describe(int slot, Facts facts, bool leader) {
     const Index channel = first_channel + slot, group = arguments.group_of(channel);
     prologue.describe(table->prologue, slot, arguments, channel);
+    const float added = widen(facts.affine.factors.input_bias);
+    if constexpr (Config::biased) table->input_bias[slot] = added;
     if constexpr (Config::stage == Stage::reduce) return;
     if constexpr (Config::stage == Stage::apply) {
       float2 known;
@@ -127,6 +140,7 @@ struct Forward {
                     ? float2{0.f, 1.f}
                     : float2{widen(arguments.running_mean[group]),
                              rsqrtf(widen(arguments.running_var[group]) + arguments.eps)};
+        if (arguments.input_bias) known.x -= added;
         if (leader && channel == group * size_of_group<Config>(arguments))
           arguments.statistics[group] = known;
       } else {
@@ -135,8 +149,8 @@ struct Forward {
       table->mean[slot] = known.x;
       table->rstd[slot] = known.y;
     }
-    table->weight[slot] = widen(facts.affine.weight);
-    table->bias[slot] = widen(facts.affine.bias);
+    table->weight[slot] = arguments.weight_in(facts.affine);
+    table->bias[slot] = arguments.bias_in(facts.affine);
     if (fused && arguments.running_mean) table->running[slot] = facts.running;
   }
 
@@ -156,8 +170,13 @@ struct Forward {
   }
 
   __device__ void begin_reduce() {
-    if constexpr (Config::has_prologue) __syncthreads();
+    if constexpr (reduces_by_table) __syncthreads();
     prologue.read(table->prologue);
+    if constexpr (Config::biased) {
+#pragma unroll
+      for (int own = 0; own < channels; ++own)
+        input_bias[own] = table->input_bias[Shape::slot(own)];
+    }
     moments.clear();
   }
 
@@ -190,6 +209,7 @@ struct Forward {
       for (int element = 0; element < Config::vector; ++element) {
         const int own = Shape::channel_of(element);
         values[element] = prologue.forward(items[i].data[0][element], own);
+        if constexpr (Config::biased) values[element] += input_bias[own];
       }
       const auto here = place(i);
       if (i == 0) seed(values, here);
@@ -231,8 +251,9 @@ struct Forward {
     };
     const RunningPair old =
         fused ? table->running[group * Config::group - first_channel] : running_of(group);
-    arguments.next_mean[group] =
-        blend(old.mean, total.mean + (arguments.shift ? arguments.shift[group] : 0.f));
+    // A batch's own mean cancels a bias, so only the running one needs it.
+    if (arguments.input_bias) total.mean += widen(arguments.input_bias[group]);
+    arguments.next_mean[group] = blend(old.mean, total.mean);
     arguments.next_var[group] = blend(old.var, total.squares / (float(arguments.values) - 1.f));
   }
 
@@ -244,6 +265,7 @@ struct Forward {
     for (int own = 0; own < channels; ++own) {
       const int slot = Shape::slot(own);
       mean[own] = table->mean[slot];
+      if constexpr (Config::biased) mean[own] -= table->input_bias[slot];
       scale[own] = table->weight[slot] * table->rstd[slot];
       bias[own] = table->bias[slot];
     }
@@ -268,12 +290,7 @@ struct Forward {
       activate_all<Config::activation, typename Config::Element>(y);
       place.template store<Config::streaming>(Data::pack(y), arguments.y);
     }
-    if constexpr (Config::writes_mask) {
-      // A vector of four shares its byte with the next thread's.
-      static_assert(Place::per_byte <= 2);
-      if constexpr (Place::per_byte == 2) bits |= __shfl_down_sync(whole_warp, bits, 1) << 4;
-      if (valid && place.first_bit() == 0) arguments.mask[place.byte()] = bits;
-    }
+    if constexpr (Config::writes_mask) place.write_bits(bits, arguments.mask, valid);
   }
 };
 
@@ -308,10 +325,9 @@ struct Backward {
   float mean[channels], scale[channels], bias[channels];
   // While reducing, the thread's Sums. While applying, what they take away from the gradient.
   float plain[channels], projected[channels];
+  float drift[channels];  // the sum of the input's gradient, which is that of its bias
 
-  __device__ auto source(int stream) const {
-    return stream && Config::slope != Slope::one ? arguments.grad_y : arguments.x;
-  }
+  __device__ auto source(int stream) const { return stream ? arguments.grad_y : arguments.x; }
 
   struct Facts {
     typename Arguments::Affine affine;
@@ -320,8 +336,7 @@ struct Backward {
 
   __device__ Facts look_up(Index channel) const {
     const Index group = arguments.group_of(channel);
-    return {arguments.affine_of(channel),
-            arguments.statistics ? arguments.statistics[group] : float2{0.f, 1.f}};
+    return {arguments.affine_of(channel), arguments.statistics[group]};
   }
 
   __device__ void describe(int slot, Facts facts, bool) {
@@ -329,9 +344,10 @@ struct Backward {
     prologue.describe(table->prologue, slot, arguments, channel);
     if constexpr (Config::stage == Stage::apply)
       enter(slot, Sums::from(0, arguments.totals[group]));
-    table->weight[slot] = widen(facts.affine.weight);
-    table->bias[slot] = widen(facts.affine.bias);
+    table->weight[slot] = arguments.weight_in(facts.affine);
+    table->bias[slot] = arguments.bias_in(facts.affine);
     table->mean[slot] = facts.known.x;
+    if constexpr (Config::biased) table->mean[slot] -= widen(facts.affine.factors.input_bias);
     table->rstd[slot] = facts.known.y;
   }
 
@@ -375,8 +391,6 @@ struct Backward {
     if constexpr (Config::slope == Slope::mask) {
       const unsigned bits = item.bits >> place.first_bit();
       return gate<Config::activation>(bits & 1u << element, incoming);
-    } else if constexpr (Config::slope == Slope::output) {
-      return backpropagate<Config::activation>(item.data[0][element], incoming);
     } else {
       const int own = Shape::channel_of(element);
       float value = centred(item, element) * scale[own] + bias[own];
@@ -421,8 +435,7 @@ struct Backward {
       }
       put_back(i, Data::pack(gated));
       // With fixed statistics, the input's gradient waits for no sum.
-      if constexpr (Config::frozen && Config::slope != Slope::one)
-        write(scaled, Data::pack(gated), here);
+      if constexpr (Config::frozen) write(scaled, Data::pack(gated), here);
     }
   }
 
@@ -458,6 +471,7 @@ struct Backward {
       const float factor = (Config::per_sample ? table->rstd[slot] : scale[own]) * share;
       plain[own] = table->plain[slot] * factor;
       projected[own] = table->projected[slot] * factor * table->rstd[slot];
+      drift[own] = 0.f;
     }
   }
 
@@ -471,6 +485,7 @@ struct Backward {
       gated[element] = reduced ? item.data[1][element] : gradient(item, place, element);
       const float own_gradient =
           gated[element] * scale[own] - plain[own] - centred(item, element) * projected[own];
+      if (Config::biased && place.has(element)) drift[own] += own_gradient;
       grad_x[element] =
           prologue.backward(item.data[0][element], own_gradient, own, place.has(element));
     }
@@ -478,6 +493,13 @@ struct Backward {
   }
 
   __device__ void end_apply(int width, Index member) {
+    if constexpr (Config::biased) {
+      merge_block<Config>(
+          width, [&](int own) { return Sums{drift[own], 0.f}; },
+          [&](int slot, Sums sums) {
+            arguments.bias_partials[(first_channel + slot) * arguments.team + member] = sums.pair();
+          });
+    }
     if constexpr (Config::has_prologue) {
       merge_block<Config>(
           width, [&](int own) { return prologue.sums[own]; },
@@ -495,7 +517,8 @@ struct Untiled : Config {
   static constexpr Stage stage = Stage::finish;
   static constexpr Activation activation = Activation::none;
   static constexpr Slope slope = Slope::input;
-  static constexpr bool planar = true, cyclic = false, unfolded = false, has_prologue = false;
+  static constexpr bool planar = true, cyclic = false, unfolded = false, has_prologue = false,
+                        biased = false;
   static constexpr int vector = Config::values_per_position, columns = 1, lanes = 1;
 };
 

@@ -6,7 +6,7 @@ import torch
 
 from hybridops._base.plan import Device, Plan, Step, assemble
 from hybridops._ops.norm import schedule
-from hybridops._ops.norm.problem import NormProblem, view_of
+from hybridops._ops.norm.problem import Factor, NormProblem, view_of
 from hybridops._ops.norm.schedule import NormConfig
 from hybridops.cuda.norm import fused
 
@@ -15,7 +15,7 @@ from hybridops.cuda.norm import fused
 _LIKELY, _POSSIBLE = 8, 13
 
 
-def _is_ragged(problem: NormProblem) -> bool:
+def is_ragged(problem: NormProblem) -> bool:
     """Short planes would be mostly edge, and vectors of 8 bytes do well enough."""
     view = view_of(problem)
     long = problem.spatial * problem.dtype.itemsize >= 512
@@ -23,7 +23,9 @@ def _is_ragged(problem: NormProblem) -> bool:
 
 
 def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
-    split = schedule.split(problem, device, ragged=_is_ragged(problem))
+    if problem.crossed:
+        return schedule.crossed_configs(problem, device)
+    split = schedule.split(problem, device, ragged=is_ragged(problem))
     if problem.frozen:
         return [split] * split.ragged + schedule.frozen_configs(problem, device)
     found = [*fused.configs(problem, device, split.ragged)[:_LIKELY], split]
@@ -31,7 +33,7 @@ def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
 
 
 def _splits(problem: NormProblem, device: Device, *shapes: tuple[int, int]) -> list[NormConfig]:
-    return [schedule.split(problem, device, *each, _is_ragged(problem)) for each in shapes]
+    return [schedule.split(problem, device, *each, is_ragged(problem)) for each in shapes]
 
 
 def split_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
@@ -40,12 +42,16 @@ def split_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
 
 def generic_config(problem: NormProblem, device: Device) -> NormConfig:
     """One tile for every size, so that a model's layers share a few quickly compiled kernels."""
-    split = schedule.split(problem, device, ragged=_is_ragged(problem), tile=schedule.Tile(8, 32))
+    if problem.crossed:
+        return configs(problem, device)[0]._replace(generic=True)
+    split = schedule.split(problem, device, ragged=is_ragged(problem), tile=schedule.Tile(8, 32))
     return split._replace(apply_steps=split.unroll, streaming=False, generic=True)
 
 
 def extra_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
-    ragged = _is_ragged(problem)
+    if problem.crossed:
+        return []
+    ragged = is_ragged(problem)
     found = _splits(problem, device, (512, 2), (512, 4), (256, 1))
     if not problem.frozen:
         found += fused.configs(problem, device, ragged)[_LIKELY:_POSSIBLE]
@@ -57,12 +63,19 @@ def extra_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     return found + [each._replace(streaming=not each.streaming) for each in best]
 
 
+def element_of(factor: Factor | None) -> torch.dtype:
+    return factor.dtype if factor else torch.float32
+
+
 def typed(step: Step, problem: NormProblem) -> Step:
     types = {
         "Element": problem.dtype,
         "Weight": problem.weight or torch.float32,
         "Bias": problem.bias or torch.float32,
         "Running": problem.running or torch.float32,
+        "InputBias": element_of(problem.input_bias),
+        "Scale": element_of(problem.scale),
+        "Shift": element_of(problem.shift),
     }
     return step._replace(constants=types | step.constants)
 

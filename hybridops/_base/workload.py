@@ -14,7 +14,9 @@ Model = Callable[..., Any]
 # `builder(make, **options)` returns our model of the input, and PyTorch's.
 Builder = Callable[..., tuple[Model, Model]]
 # Every builder takes these through its `Tensors`.
-COMMON_OPTIONS = "shape", "dtype", "layout", "parameters", "backward"
+COMMON_OPTIONS = "shape", "dtype", "layout", "parameters", "backward", "gradient"
+# What a factor has one value for. A plane is one channel of one sample.
+FACTORS = "channel", "plane", "sample", "last", "number"
 
 
 class Option(NamedTuple):
@@ -63,6 +65,17 @@ class Tensors:
         self.leaves.append(values / max(math.prod(shape[1:]), 16) ** 0.5 + mean)
         return self.leaves[-1]
 
+    def factor(self, kind: str | None, mean: float = 0) -> Any:
+        """One of FACTORS, which broadcasts over the input."""
+        if kind is None or kind == "number":
+            return kind and mean + 0.5
+        last = len(self.shape) - 1
+        axes = {"channel": (1,), "plane": (0, 1), "sample": (0,), "last": (last,)}[kind]
+        shape = [size if axis in axes else 1 for axis, size in enumerate(self.shape)][min(axes) :]
+        values = torch.randn(shape, dtype=self._parameter_dtype or self.dtype, device=self.device)
+        self.leaves.append(values / 4 + mean)
+        return self.leaves[-1]
+
     def running(self, like: Tensor) -> dict[str, Tensor]:
         self.state += [torch.zeros_like(like), torch.ones_like(like)]
         return {"running_mean": self.state[-2], "running_var": self.state[-1]}
@@ -77,6 +90,8 @@ class Instance:
     x: Tensor
     parameters: tuple[Tensor, ...]
     state: tuple[Tensor, ...]
+    # The layout in which gradients come in, if not that of the outputs.
+    gradient: str | None = None
 
     @property
     def leaves(self) -> tuple[Tensor, ...]:
@@ -124,10 +139,15 @@ class Workload:
         """Small enough for Triton's interpreter."""
         shape = self.options["shape"]
         return self.changed(
-            shape=(2, *{2: (48,), 3: (8, 20), 4: (min(shape[1], 64), 6, 6)}[len(shape)])
+            shape=(
+                2,
+                *{2: (48,), 3: (8, 20), 4: (min(shape[1], 64), 6, 6), 5: (8, 2, 3, 4)}[len(shape)],
+            )
         )
 
     def build(self, device: str) -> Instance:
         make = Tensors(self.options, device)
         models = self.builder(make, **{k: v for k, v in self.given if k not in COMMON_OPTIONS})
-        return Instance(*models, make.x, tuple(make.leaves), tuple(make.state))
+        return Instance(
+            *models, make.x, tuple(make.leaves), tuple(make.state), self.options.get("gradient")
+        )

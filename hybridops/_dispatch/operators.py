@@ -25,6 +25,8 @@ _TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     str | None: "str?",
+    torch.dtype: "ScalarType",
+    torch.dtype | None: "ScalarType?",
     Sequence[int]: "int[]",
     Sequence[bool]: "bool[]",
     **{each: each.__name__ for each in (bool, int, float, str)},

@@ -6,7 +6,7 @@ from hybridops._base.family import FAMILIES as FAMILIES
 
 _NAMES = (
     *("norm", "sync_norm", "merge", "pool", "layout", "convolution"),
-    *("depthwise", "gemm", "reparameterize", "bernoulli"),
+    *("scale_shift", "upsample", "depthwise", "gemm", "reparameterize", "bernoulli"),
 )
 
 for _name in _NAMES:

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hybridops._base.activations import LEAKY_SLOPE
 from hybridops._ops.common.modules import is_torchs, stock_forward
 from hybridops._ops.pool.functions import MAX_WINDOW_SIDE
 from hybridops._patch import purity
 from hybridops._runtime.torch_private import constant, convolution_of, is_called_as_usual
 
+LEAKY_SLOPE = 0.01
 # These wait for what follows them.
 OPS = ("batch_norm", "sync_batch_norm", "group_norm", "depthwise_conv1d")
 

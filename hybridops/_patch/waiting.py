@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hybridops._base.activations import CLOSED_SLOPES, NOT_MONOTONIC
+from hybridops._base.activations import is_gate, is_monotonic
 from hybridops._base.tensors import is_dense
 from hybridops._patch import purity, rules
 from hybridops._patch.calls import Call
@@ -96,9 +96,9 @@ class Waiting:
             return None
         if (activation := rules.activation_of(kind, options)) is None:
             return "no kernel has the options of {}"
-        if "activation" in absorbed or ("pooling" in absorbed and activation in NOT_MONOTONIC):
+        if "activation" in absorbed or ("pooling" in absorbed and not is_monotonic(activation)):
             return "its kernel has no activation in this place"
-        if not (self._keeps_residual or activation in CLOSED_SLOPES) and torch.is_grad_enabled():
+        if not (self._keeps_residual or is_gate(activation)) and torch.is_grad_enabled():
             return "the gradient of {} would need the added tensor, which may yet be changed"
         absorbed["activation"] = activation
         return None

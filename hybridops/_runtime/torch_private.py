@@ -14,6 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import Module
 from torch.nn.modules import module as hooks
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 _Function = TypeVar("_Function")
@@ -49,6 +50,7 @@ def has_other_owners(tensor: Any) -> bool:
 # Modules
 
 AnyBatchNorm = _BatchNorm
+AnyInstanceNorm = _InstanceNorm
 # These have no property that could hide a parameter.
 _LAYERS = {nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.Conv1d, nn.Linear}
 
@@ -106,6 +108,11 @@ def convolution_of(kind: type) -> Any:
 
 def check_rank(norm: Any, x: Tensor) -> None:
     norm._check_input_dim(x)
+
+
+def unbatched_rank(norm: Any) -> int:
+    """The dimensions of an InstanceNorm's input, if that is a single sample."""
+    return int(norm._get_no_batch_dim())
 
 
 def has_native_batch_norm(x: Tensor, *arguments: Any) -> bool:

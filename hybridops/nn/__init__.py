@@ -7,13 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridops._base import activations
+from hybridops._base.activations import Activation, name_of
 from hybridops._ops.norm.batch_norm import State, batch_norm
 from hybridops._ops.norm.group_norm import check_groups, group_norm
+from hybridops._ops.norm.instance_norm import arguments_of, instance_norm
 from hybridops._ops.reparameterize.op import draw_like, reparameterize, sample
 from hybridops._ops.sync_norm import ranks
 from hybridops._ops.sync_norm.op import step_together
-from hybridops._runtime.torch_private import AnyBatchNorm, check_rank
+from hybridops._runtime.torch_private import (
+    AnyBatchNorm,
+    AnyInstanceNorm,
+    check_rank,
+    unbatched_rank,
+)
 from hybridops.nn import _conv_block, _separable_block, _sync_conversion, _vae
 
 __all__ = [
@@ -24,6 +30,9 @@ __all__ = [
     "ConvTransposeNormPool2d",
     "DepthwiseSeparableBlock1d",
     "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "SyncBatchNorm",
 ]
 
@@ -31,10 +40,10 @@ _CONVERTER = torch.nn.SyncBatchNorm.convert_sync_batchnorm.__code__
 
 
 class _Activated(torch.nn.Module):
-    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
-        activations.check_activation(activation)
+    def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
+        name = name_of(activation)
         super().__init__(*args, **kwargs)
-        self.activation = activation
+        self.activation = name
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"
@@ -94,6 +103,30 @@ class GroupNorm(_Activated, torch.nn.GroupNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         arguments = self.num_groups, self.weight, self.bias, self.eps
         return group_norm(x, *arguments, residual=residual, activation=self.activation)
+
+
+class _InstanceNorm(_Activated, AnyInstanceNorm):
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        check_rank(self, x)
+        if x.dim() == unbatched_rank(self):
+            return self.forward(x[None], residual)[0]
+        if self.affine and x.shape[1] != self.num_features:
+            raise ValueError(
+                f"x has {x.shape[1]} channels, but num_features is {self.num_features}"
+            )
+        return instance_norm(x, *arguments_of(self), residual=residual, activation=self.activation)
+
+
+class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d` with `activation=`, and `forward(x, residual=None)`."""
+
+
+class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d` with `activation=`, and `forward(x, residual=None)`."""
+
+
+class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d` with `activation=`, and `forward(x, residual=None)`."""
 
 
 class ConvTransposeNormPool2d(torch.nn.Module):

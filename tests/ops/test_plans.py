@@ -126,7 +126,7 @@ def representative_kernels(backend, device):
                 constants = dict(launch.kernel.constants)
                 form = tuple(
                     constants.get(name)
-                    for name in ("stage", "planar", "meeting", "has_prologue", "ragged")
+                    for name in ("stage", "planar", "meeting", "has_prologue", "ragged", "crossed")
                 )
                 traits = [
                     form,
@@ -169,6 +169,9 @@ def test_kernels_compile(name, architecture):
         "bernoulli_backward",
         "reparameterize_backward",
         "rows_total",
+        "norm_factor_gradients",
+        "scale_shift_sums",
+        "upsample_backward",
     }
 
 

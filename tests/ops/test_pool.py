@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import hybridops
-from hybridops._base.activations import NOT_MONOTONIC, activate
+from hybridops._base.activations import activate, is_monotonic
 from norm_cases import arguments_for, stock_norm, widened
 from parity import (
     ACTIVATIONS,
@@ -88,7 +88,7 @@ def settle(arguments):
         after = activate(before, activation).contiguous()
         taps = F.max_pool2d(after, *window, return_indices=True)[1]
         doubtful = clear_of_kinks(torch.ones_like(before), before, activation, margin=1e-4) == 0
-        if activation in NOT_MONOTONIC:
+        if not is_monotonic(activation):
             # Two values on either side of the dip may come out nearly equal.
             for sign in (1, -1):
                 rival = F.max_pool2d(

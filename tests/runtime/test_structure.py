@@ -61,9 +61,13 @@ def test_the_hash_of_a_family_covers_what_it_launches(backend):
     [
         ("cuda/bernoulli/bernoulli.cu", {"bernoulli"}),
         ("triton_kernels/rows/kernels.py", {"bernoulli", "reparameterize"}),
-        ("cuda/norm/team.cuh", {"norm", "sync_norm", "pool"}),
+        ("cuda/norm/team.cuh", {"norm", "sync_norm", "pool", "scale_shift"}),
+        ("cuda/upsample/upsample.cu", {"upsample"}),
         ("_ops/depthwise/problem.py", {"depthwise"}),
-        ("cuda/common/activation.cuh", {"norm", "sync_norm", "pool", "depthwise", "bernoulli"}),
+        (
+            "cuda/common/activation.cuh",
+            {"norm", "sync_norm", "pool", "depthwise", "bernoulli", "scale_shift"},
+        ),
         ("_ops/norm/op.py", set()),
     ],
 )

@@ -11,7 +11,7 @@ from hybridops._base.plan import describe_device
 from hybridops._runtime import backends
 from hybridops._runtime.executable import Executable
 from hybridops.tune.trial import Bench
-from problems import kernel_problems, norm_problems, pool_problems
+from problems import kernel_problems, modulated_problems, norm_problems, pool_problems
 
 BF16, FP16 = torch.bfloat16, torch.float16
 MASKED = {"residual": True, "activation": "relu"}
@@ -19,6 +19,7 @@ MASKED = {"residual": True, "activation": "relu"}
 TRAITS = (
     *("stage", "meeting", "relays", "rereads", "takes_turns", "ragged", "records"),
     *("has_prologue", "slope", "writes_mask", "window_x", "measures", "selects", "job", "taps"),
+    *("crossed", "biased", "spreads"),
 )
 
 
@@ -35,6 +36,8 @@ def problems():
     for layout in (None, "channels_last"):
         yield from pool_problems((3, 16, 26, 26), layout=layout, groups=4, activation="tanh")
         yield from pool_problems((3, 16, 17, 19), BF16, layout, (3, 2, 1), activation="silu")
+    for layout in (None, "channels_last"):
+        yield from modulated_problems((3, 48, 72, 72), BF16, layout, 4, activation="silu")
     yield from kernel_problems()
 
 

@@ -1,5 +1,7 @@
 """BatchNorm and GroupNorm as PyTorch composes them, and random arguments for both."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -17,10 +19,17 @@ STOCK_ACTIVATIONS = {
     "tanh": torch.nn.Tanh(),
     "sigmoid": torch.nn.Sigmoid(),
     "hardswish": torch.nn.Hardswish(),
+    "mish": torch.nn.Mish(),
+    "hardsigmoid": torch.nn.Hardsigmoid(),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "leaky_relu(0.2)": torch.nn.LeakyReLU(0.2),
+    "leaky_relu(-0.5)": torch.nn.LeakyReLU(-0.5),
 }
 
 
 def stock_norm(x, residual=None, activation=None, **arguments):
+    input_bias, scale, shift = (arguments.pop(n, None) for n in ("input_bias", "scale", "shift"))
+    x = x if input_bias is None else (x + input_bias).to(x.dtype)
     weight, bias = arguments.pop("weight", None), arguments.pop("bias", None)
     if weight is None and bias is not None:
         weight = torch.ones_like(bias)  # torch's backward fails on a bias alone
@@ -29,12 +38,18 @@ def stock_norm(x, residual=None, activation=None, **arguments):
     if "num_groups" in arguments:
         wide = x if weight is None else x.to(weight.dtype)
         y = F.group_norm(wide.contiguous(), weight=weight, bias=bias, **arguments).to(x.dtype)
+    elif "use_input_stats" in arguments:
+        y = F.instance_norm(x, weight=weight, bias=bias, **arguments)
     else:
         y = F.batch_norm(x, weight=weight, bias=bias, **arguments)
+    y = y if scale is None else (y * scale).to(x.dtype)
+    y = y if shift is None else (y + shift).to(x.dtype)
     return STOCK_ACTIVATIONS[activation](y if residual is None else y + residual)
 
 
 def our_norm(**arguments):
+    if "use_input_stats" in arguments:
+        return hybridops.instance_norm(**arguments)
     op = hybridops.group_norm if "num_groups" in arguments else hybridops.batch_norm
     return op(**arguments)
 
@@ -74,9 +89,12 @@ def gradient_for(arguments):
     return torch.empty_like(x).copy_(gradient)
 
 
-def check_norm(arguments, gradient=None, op=our_norm):
+def check_norm(arguments, gradient=None, op=our_norm, fixed=()):
+    """The `fixed` arguments get no gradient."""
     gradient = gradient_for(arguments) if gradient is None else gradient
-    return compare(op, stock_norm, arguments, gradient)
+    held = {name: arguments[name] for name in fixed}
+    others = {name: each for name, each in arguments.items() if name not in fixed}
+    return compare(partial(op, **held), partial(stock_norm, **held), others, gradient)
 
 
 def check_case(shape, dtype=torch.float32, layout="contiguous", **options):

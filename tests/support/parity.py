@@ -12,7 +12,7 @@ import torch
 
 import hybridops
 from hybridops._base.activations import ACTIVATIONS as _ACTIVATIONS
-from hybridops._base.activations import KINKS
+from hybridops._base.activations import kinks
 from hybridops._base.plan import Device, describe_device
 from hybridops._dispatch import dispatcher
 from hybridops._runtime import backends
@@ -20,7 +20,7 @@ from hybridops._runtime.executable import Executable
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-ACTIVATIONS = [None, *_ACTIVATIONS]
+ACTIVATIONS = [None, *_ACTIVATIONS, "leaky_relu(0.2)", "leaky_relu(-0.5)"]
 LAYOUTS = ["contiguous", "channels_last"]
 ROOT = Path(__file__).parents[2]
 INDEX = 0 if DEVICE == "cuda" else -1
@@ -119,7 +119,7 @@ def vector(length, dtype=torch.float32, positive=False):
 
 def clear_of_kinks(gradient, before_activation, activation, margin=0.1):
     """Where one rounding could flip the slope, nothing flows back."""
-    for kink in KINKS.get(activation, ()):
+    for kink in kinks(activation):
         gradient = gradient.masked_fill((before_activation - kink).abs() < margin, 0)
     return gradient
 
@@ -155,7 +155,8 @@ def compare(op, composition, arguments, gradient):
 
 
 def assert_ran(launches, backend, directions=("forward", "backward")):
-    assert {each.problem.direction for each in launches} == set(directions)
+    directed = (each.problem for each in launches if hasattr(each.problem, "direction"))
+    assert {each.direction for each in directed} == set(directions)
     allowed = {"cuda", "triton"} if backend == "auto" else {backend}
     for each in launches:
         assert {launch.kernel.backend for launch in each.plan.launches} <= allowed

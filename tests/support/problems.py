@@ -12,10 +12,12 @@ from hybridops._ops.bernoulli.problem import BernoulliProblem
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 from hybridops._ops.layout.problem import LayoutProblem
 from hybridops._ops.merge.problem import MergeProblem
-from hybridops._ops.norm.problem import NormProblem
+from hybridops._ops.norm.problem import Factor, NormProblem
 from hybridops._ops.pool.problem import PoolProblem, Window
 from hybridops._ops.reparameterize.problem import ReparameterizeProblem
+from hybridops._ops.scale_shift.problem import ScaleShiftProblem
 from hybridops._ops.sync_norm.problem import SyncNormProblem
+from hybridops._ops.upsample.problem import UpsampleProblem
 from hybridops._runtime import backends
 from hybridops.tune import bench
 from parity import GPUS
@@ -32,6 +34,25 @@ def norm_problems(shape, dtype=torch.float32, layout=None, mode="train", **optio
     yield NormProblem("forward", *shared, running, activation, residual, slope)
     slope = "input_and_residual" if residual and activation and not masked else slope
     yield NormProblem("backward", *shared, None, activation, residual, slope)
+
+
+def modulated_problems(shape, dtype, *others, **options):
+    factors = dict.fromkeys(["input_bias", "scale", "shift"], Factor(dtype, per_sample=True))
+    return [each._replace(**factors) for each in norm_problems(shape, dtype, *others, **options)]
+
+
+def elementwise_problems():
+    half, wide = torch.bfloat16, torch.float32
+    factors = Factor(wide, per_sample=True), Factor(wide, per_sample=False)
+    for channels_last, spatial in ((True, 1608), (False, 1608), (False, 1611)):
+        sizes = 3, 40, spatial, channels_last
+        forward = ScaleShiftProblem(
+            "forward", *sizes, half, wide, *factors, wide, True, "relu", "mask"
+        )
+        yield from (forward, forward.backward())
+        yield from [forward.backward()._replace(crossed=True)] * channels_last
+    for direction, inner in itertools.product(("forward", "backward"), (1, 24)):
+        yield UpsampleProblem(direction, 6, 5, 16, inner, (2, 3, 2), half)
 
 
 def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):
@@ -80,6 +101,9 @@ def kernel_problems():
         problems.append(
             ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)
         )
+    problems += elementwise_problems()
+    crossing = modulated_problems((3, 48, 24, 24), torch.bfloat16, "channels_last", 4)[1]
+    problems.append(crossing._replace(crossed=True))
     problems += [LayoutProblem(4, 64, 289, torch.bfloat16), MergeProblem(5, 70, torch.float32)]
     return problems + list(sync_norm_problems((5, 24, 90), torch.bfloat16, "channels_last"))
 

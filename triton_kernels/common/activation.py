@@ -6,11 +6,22 @@ Comparisons are written so that NaN goes the way it goes in PyTorch, which rules
 import triton
 import triton.language as tl
 
-LEAKY_SLOPE = tl.constexpr(0.01)
+QUICK_GELU_FACTOR = tl.constexpr(1.702)
 SQRT_HALF = tl.constexpr(0.70710678)
 # gelu_tanh(x) is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
 GELU_LINEAR = tl.constexpr(1.59576912)
 GELU_CUBIC = tl.constexpr(0.0713548163)
+
+
+@triton.constexpr_function
+def is_leaky(kind: str) -> bool:
+    return kind.startswith("leaky_relu")
+
+
+@triton.constexpr_function
+def leak(kind: str) -> float:
+    """A slope of its own follows the name, in brackets."""
+    return float(kind.rstrip(")").partition("(")[2] or 0.01)
 
 
 @triton.jit
@@ -38,13 +49,22 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def mish_gate_and_slope(x: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
+    """tanh(softplus(x)) and its slope, from one exponential. From 20 on, they are 1 and 0."""
+    rise = tl.exp2(tl.where(x > 20.0, 20.0, x) * 1.44269504)
+    grown = rise * (rise + 2.0)
+    share = 1.0 / (grown + 2.0)
+    return grown * share, tl.where(x > 20.0, 0.0, 4.0 * rise * share * (rise + 1.0) * share)
+
+
+@triton.jit
 def activate(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     if kind == "relu":
         x = tl.where(x < 0.0, 0.0, x)
     elif kind == "relu6":
         x = tl.where(x < 0.0, 0.0, tl.where(x > 6.0, 6.0, x))
-    elif kind == "leaky_relu":
-        x = tl.where(x > 0.0, x, x * LEAKY_SLOPE)
+    elif is_leaky(kind):
+        x = tl.where(x > 0.0, x, x * leak(kind))
     elif kind == "silu":
         x = x * sigmoid(x)
     elif kind == "gelu":
@@ -57,13 +77,19 @@ def activate(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
         x = sigmoid(x)
     elif kind == "hardswish":
         x = x * tl.minimum(tl.maximum(x + 3.0, 0.0), 6.0) * (1.0 / 6.0)
+    elif kind == "mish":
+        x = x * mish_gate_and_slope(x)[0]
+    elif kind == "hardsigmoid":
+        x = tl.where(x < -3.0, 0.0, tl.where(x > 3.0, 1.0, (x + 3.0) * (1.0 / 6.0)))
+    elif kind == "quick_gelu":
+        x = x * sigmoid(x * QUICK_GELU_FACTOR)
     return x
 
 
 @triton.jit
 def is_open(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     """Whether the ReLU family's slope is 1. The activation's input and output agree on it."""
-    if kind == "leaky_relu":
+    if is_leaky(kind):
         result = x > 0.0
     elif kind == "relu6":
         result = ~((x <= 0.0) | (x >= 6.0))
@@ -74,13 +100,15 @@ def is_open(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def gate(opened: tl.tensor, gradient: tl.tensor, kind: tl.constexpr) -> tl.tensor:
-    return tl.where(opened, gradient, gradient * LEAKY_SLOPE if kind == "leaky_relu" else 0.0)
+    return tl.where(opened, gradient, gradient * leak(kind) if is_leaky(kind) else 0.0)
 
 
 @triton.jit
 def backpropagate(x: tl.tensor, gradient: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     """The gradient at the activation's input `x`, from the gradient at its output."""
-    if kind == "silu":
+    if kind == "quick_gelu":
+        x *= QUICK_GELU_FACTOR
+    if kind == "silu" or kind == "quick_gelu":
         s = sigmoid(x)
         gradient *= s * (1.0 + x * (1.0 - s))
     elif kind == "gelu":
@@ -96,6 +124,11 @@ def backpropagate(x: tl.tensor, gradient: tl.tensor, kind: tl.constexpr) -> tl.t
     elif kind == "hardswish":
         ramp = gradient * (x * (1.0 / 3.0) + 0.5)
         gradient = tl.where(x <= -3.0, 0.0, tl.where(x < 3.0, ramp, gradient))
+    elif kind == "mish":
+        s, slope = mish_gate_and_slope(x)
+        gradient *= s + x * slope
+    elif kind == "hardsigmoid":
+        gradient = tl.where((x > -3.0) & (x < 3.0), gradient * (1.0 / 6.0), 0.0)
     elif kind != "none":
         gradient = gate(is_open(x, kind), gradient, kind)
     return gradient

@@ -106,6 +106,27 @@ def merge_partial_moments(
 
 
 @triton.jit
+def sum_runs(
+    partials: tl.tensor,
+    item: tl.tensor,
+    items: tl.tensor,
+    run: tl.tensor,
+    count: tl.tensor,
+    config: tl.constexpr,
+) -> "Pair":
+    """The sums of each item's `count` pairs. The items take turns in memory, a `run` at a time."""
+    first_sum = tl.zeros([config.items, config.chunk], tl.float32)
+    second_sum = tl.zeros_like(first_sum)
+    for start in span(tl.zeros([], config.Index), count, config.chunk):
+        i = (start + tl.arange(0, config.chunk))[None, :]
+        index = (i // run * items + item[:, None]) * run + i % run
+        first, second = load_pairs(partials, index, (item < items)[:, None] & (i < count))
+        first_sum += first
+        second_sum += second
+    return tl.sum(first_sum, 1), tl.sum(second_sum, 1)
+
+
+@triton.jit
 def meet_at(counter: tl.tensor, programs: tl.tensor) -> None:
     """Waits for `programs` arrivals at a counter that began at zero. Needs a cooperative launch."""
     tl.debug_barrier()

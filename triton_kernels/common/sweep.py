@@ -132,6 +132,33 @@ def read(
 
 
 @triton.jit
+def read_incoming(
+    gradient: tl.tensor,
+    area: "Area",
+    start: tl.tensor,
+    length: tl.constexpr,
+    spatial: tl.tensor,
+    last_use: tl.constexpr,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """In a `crossed` sweep the gradient alone is planar, with `spatial` positions in each plane."""
+    offset, valid = locate(area, start, length, 1, config)
+    if config.crossed:
+        first, last, _, end, origin, channels, _ = area
+        # None of these changes; they tell the compiler that wide accesses are allowed.
+        start = start // config.vector * config.vector
+        end = end // config.vector * config.vector
+        spatial = spatial // config.vector * config.vector
+        before = origin // channels // config.vector * config.vector
+        channel = (first + tl.arange(0, config.tile_channels))[None, :]
+        position = (start + tl.arange(0, length))[:, None]
+        row = before + position
+        offset = row // spatial * (spatial * (channels - 1)) + row + channel * spatial
+        valid = (channel < last) & (position < end)
+    return read(gradient, offset, valid, last_use)
+
+
+@triton.jit
 def write(
     tensor: tl.tensor, offset: tl.tensor, value: tl.tensor, valid: tl.tensor, config: tl.constexpr
 ) -> None:

@@ -18,6 +18,7 @@ from hybridops.triton_kernels.common.reduce import (
     only_if,
     span,
     store_pairs,
+    sum_runs,
 )
 from hybridops.triton_kernels.common.sweep import (
     Area,
@@ -25,6 +26,7 @@ from hybridops.triton_kernels.common.sweep import (
     fold,
     locate,
     read,
+    read_incoming,
     read_mask,
     spread,
     take_seat,
@@ -63,6 +65,38 @@ def parameter_or(
         index = channel % counts[0] if config.per_sample else group_of(channel, counts, config)
         result = tl.load(tensor + index, mask=valid, other=0.0).to(tl.float32)
     return result
+
+
+@triton.jit
+def factor_or(
+    default: tl.constexpr,
+    tensor: tl.tensor,
+    per_sample: tl.constexpr,
+    channel: tl.tensor,
+    valid: tl.tensor,
+    counts: "Pair",
+    config: tl.constexpr,
+) -> tl.tensor:
+    """For the bias before the norm, or the scale or the shift after it."""
+    if per_sample:
+        result = tl.load(tensor + channel, mask=valid, other=0.0).to(tl.float32)
+    else:
+        result = parameter_or(default, tensor, channel, valid, counts, config)
+    return result
+
+
+@triton.jit
+def load_affine(
+    tensors: "Area", scale: tl.tensor, shift: tl.tensor, config: tl.constexpr
+) -> "Pair":
+    """The weight and the bias, with the scale and the shift after the norm made part of them."""
+    weight, bias, channel, valid, counts = tensors
+    if scale is not None:
+        factor = factor_or(1.0, scale, config.scale_per_sample, channel, valid, counts, config)
+        weight, bias = weight * factor, bias * factor
+    if shift is not None:
+        bias += factor_or(0.0, shift, config.shift_per_sample, channel, valid, counts, config)
+    return weight, bias
 
 
 @triton.jit
@@ -156,7 +190,7 @@ def record_moments(
     old: "Pair",
     next_mean: tl.tensor,
     next_var: tl.tensor,
-    shift: tl.tensor,
+    input_bias: tl.tensor,
     eps: tl.tensor,
     momentum: tl.tensor,
 ) -> tl.tensor:
@@ -167,8 +201,9 @@ def record_moments(
         old_mean, old_var = old[0].to(tl.float32), old[1].to(tl.float32)
         # Several threads may hold one group, and the old and the next may be one tensor.
         tl.debug_barrier()
-        if shift is not None:
-            mean += tl.load(shift + group, mask=valid)
+        # A batch's own mean cancels a bias, so only the running one needs it.
+        if input_bias is not None:
+            mean += tl.load(input_bias + group, mask=valid).to(tl.float32)
         unbiased = squares / (values - 1.0)
         tl.store(next_mean + group, (1.0 - momentum) * old_mean + momentum * mean, mask=valid)
         tl.store(next_var + group, (1.0 - momentum) * old_var + momentum * unbiased, mask=valid)
@@ -226,6 +261,9 @@ def norm_forward(
     running_var: tl.tensor,
     next_mean: tl.tensor,
     next_var: tl.tensor,
+    input_bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
     prologue_statistics: tl.tensor,
     prologue_weight: tl.tensor,
     prologue_bias: tl.tensor,
@@ -250,8 +288,12 @@ def norm_forward(
         area, first, width = area_of(slab, member, channels, positions, run, part, config)
         channel = first + tl.arange(0, config.tile_channels)
         present = channel < first + width
-        scale = parameter_or(1.0, weight, channel, present, counts, config)
-        shift = parameter_or(0.0, bias, channel, present, counts, config)
+        gain = parameter_or(1.0, weight, channel, present, counts, config)
+        offset = parameter_or(0.0, bias, channel, present, counts, config)
+        gain, offset = load_affine((gain, offset, channel, present, counts), scale, shift, config)
+        added = factor_or(
+            0.0, input_bias, config.input_bias_per_sample, channel, present, counts, config
+        )
         prologue = load_prologue(
             prologue_statistics,
             prologue_weight,
@@ -272,6 +314,8 @@ def norm_forward(
                 mean, squares = held_moments(held, inside, area, config)
             else:
                 mean, squares = reduce_moments(x, prologue, area, config)
+            if config.biased:
+                mean += added
             store_pairs(partials, channel * team + member, mean, squares, present)
         if config.stage == "fused":
             wait_for_team(counters, slab, team, config)
@@ -280,16 +324,18 @@ def norm_forward(
             )
             rstd = record_moments(
                 group, only_if(whole, member == 0), center, spread_, values,
-                statistics, old, next_mean, next_var, None, eps, momentum,
+                statistics, old, next_mean, next_var, input_bias, eps, momentum,
             )  # fmt: skip
             mean, rstd = to_channels(center, config), to_channels(rstd, config)
         elif config.frozen:
             group = group_of(channel, counts, config)
             if running_mean is None:
-                mean, rstd = tl.zeros_like(scale), tl.zeros_like(scale) + 1.0
+                mean, rstd = tl.zeros_like(gain), tl.zeros_like(gain) + 1.0
             else:
                 mean = tl.load(running_mean + group, mask=present).to(tl.float32)
                 rstd = tl.rsqrt(tl.load(running_var + group, mask=present).to(tl.float32) + eps)
+            if input_bias is not None:
+                mean -= added
             leads = only_if(present, member == 0) & (channel == group * size_of(group_size, config))
             store_pairs(statistics, group, mean, rstd, leads)
         elif config.stage == "apply":
@@ -297,19 +343,16 @@ def norm_forward(
             rstd = tl.load(statistics + group_of(channel, counts, config) * 2 + 1, mask=present)
 
         if config.stage != "reduce":
-            mean, scale, shift = (
-                spread(mean, config),
-                spread(scale * rstd, config),
-                spread(shift, config),
-            )
-            affine = mean, scale, shift
+            if config.biased:
+                mean -= added
+            affine = spread(mean, config), spread(gain * rstd, config), spread(offset, config)
             if config.holds:
                 write_output(held, affine, residual, y, mask, area, area[2], config)
             else:
                 for ahead in span(area[2], area[3], config.long_tile, num_stages=config.stages):
                     start = mirrored(ahead, area, config)
-                    offset, valid = locate(area, start, config.long_tile, 1, config)
-                    value = through(prologue, read(x, offset, valid, config.streaming), config)
+                    place, valid = locate(area, start, config.long_tile, 1, config)
+                    value = through(prologue, read(x, place, valid, config.streaming), config)
                     write_output(value, affine, residual, y, mask, area, start, config)
 
 
@@ -320,7 +363,7 @@ def norm_finish_forward(
     running_var: tl.tensor,
     next_mean: tl.tensor,
     next_var: tl.tensor,
-    shift: tl.tensor,
+    input_bias: tl.tensor,
     partials: tl.tensor,
     counts: tl.tensor,
     totals: tl.tensor,
@@ -351,7 +394,7 @@ def norm_finish_forward(
     if totals is None:
         record_moments(
             group, group < groups, mean, squares, values,
-            statistics, old, next_mean, next_var, shift, eps, momentum,
+            statistics, old, next_mean, next_var, input_bias, eps, momentum,
         )  # fmt: skip
     else:  # the message to other ranks
         store_pairs(totals, group, mean, squares, group < groups)
@@ -374,6 +417,7 @@ def read_gradient(
     area: "Area",
     start: tl.tensor,
     length: tl.constexpr,
+    spatial: tl.tensor,
     last_use: tl.constexpr,
     config: tl.constexpr,
 ) -> "Area":
@@ -382,11 +426,9 @@ def read_gradient(
     offset, valid = locate(area, start, length, 1, config)
     raw = read(x, offset, valid, last_use)
     centred = through(prologue, raw, config) - mean
-    gradient = raw if config.slope == "one" else read(grad_y, offset, valid, last_use)
+    gradient = read_incoming(grad_y, area, start, length, spatial, last_use, config)
     if config.slope == "mask":
         gradient = gate(read_mask(mask, area, start, length, config), gradient, config.activation)
-    elif config.slope == "output":
-        gradient = backpropagate(raw, gradient, config.activation)
     elif config.activation != "none":
         value = centred * scale + shift
         if config.slope == "input_and_residual":
@@ -400,6 +442,7 @@ def read_gradient(
 def merge_partial_sums(
     partials: tl.tensor,
     weight: tl.tensor,
+    scale: tl.tensor,
     group: tl.tensor,
     valid: tl.tensor,
     team: tl.tensor,
@@ -417,6 +460,7 @@ def merge_partial_sums(
         if config.per_sample:
             channel = group[:, None] * config.group + i // team
             factor = parameter_or(1.0, weight, channel, present, counts, config)
+            factor = load_affine((factor, factor, channel, present, counts), scale, None, config)[0]
             first, second = first * factor, second * factor
         plain += first
         projected += second
@@ -446,6 +490,10 @@ def norm_backward(
     grad_weight: tl.tensor,
     grad_bias: tl.tensor,
     grad_residual: tl.tensor,
+    input_bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    bias_partials: tl.tensor,
     prologue_statistics: tl.tensor,
     prologue_weight: tl.tensor,
     prologue_bias: tl.tensor,
@@ -454,6 +502,7 @@ def norm_backward(
     totals: tl.tensor,
     population: tl.tensor,
     counters: tl.tensor,
+    spatial: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
     run: tl.tensor,
@@ -471,15 +520,17 @@ def norm_backward(
         area, first, width = area_of(slab, member, channels, positions, run, part, config)
         channel = first + tl.arange(0, config.tile_channels)
         present = channel < first + width
-        if statistics is None:
-            mean = tl.zeros([config.tile_channels], tl.float32)
-            rstd = mean + 1.0
-        else:
-            known = statistics + group_of(channel, counts, config) * 2
-            mean = tl.load(known, mask=present, other=0.0)
-            rstd = tl.load(known + 1, mask=present, other=0.0)
-        scale = parameter_or(1.0, weight, channel, present, counts, config) * rstd
-        shift = parameter_or(0.0, bias, channel, present, counts, config)
+        known = statistics + group_of(channel, counts, config) * 2
+        mean = tl.load(known, mask=present, other=0.0)
+        rstd = tl.load(known + 1, mask=present, other=0.0)
+        if config.biased:
+            mean -= factor_or(
+                0.0, input_bias, config.input_bias_per_sample, channel, present, counts, config
+            )
+        gain = parameter_or(1.0, weight, channel, present, counts, config)
+        lift = parameter_or(0.0, bias, channel, present, counts, config)
+        gain, lift = load_affine((gain, lift, channel, present, counts), scale, shift, config)
+        gain *= rstd
         prologue = load_prologue(
             prologue_statistics,
             prologue_weight,
@@ -488,7 +539,7 @@ def norm_backward(
             present,
             config,
         )
-        affine = spread(mean, config), spread(scale, config), spread(shift, config), prologue
+        affine = spread(mean, config), spread(gain, config), spread(lift, config), prologue
 
         if config.stage != "apply":
             plains, projections = zero_tile(config), zero_tile(config)
@@ -503,13 +554,14 @@ def norm_backward(
                         area,
                         start + i * config.tile_positions,
                         config.tile_positions,
+                        spatial,
                         config.frozen,
                         config,
                     )
                     plains += gradient
                     projections += gradient * centred
                     # With fixed statistics, the input's gradient waits for no sum.
-                    if config.frozen and grad_x is not None:
+                    if config.frozen:
                         write(grad_x, offset, gradient * affine[1], valid, config)
                         if grad_residual is not None:
                             write(grad_residual, offset, gradient, valid, config)
@@ -523,7 +575,7 @@ def norm_backward(
             wait_for_team(counters, slab, team, config)
             group = first // config.group + tl.arange(0, config.tile_groups)
             whole = group < (first + width) // config.group
-            sums = merge_partial_sums(partials, weight, group, whole, team, counts, config)
+            sums = merge_partial_sums(partials, weight, scale, group, whole, team, counts, config)
             if not config.per_sample:
                 write_gradients(grad_weight, grad_bias, group, sums, only_if(whole, member == 0))
             plain, projected = to_channels(sums[0], config), to_channels(sums[1], config)
@@ -534,7 +586,7 @@ def norm_backward(
         if config.stage != "reduce":
             # Where other ranks have added to the totals, only the device knows their count.
             count = values if population is None else tl.load(population)
-            factor = (rstd if config.per_sample else scale) / count
+            factor = (rstd if config.per_sample else gain) / count
             level, tilt = spread(plain * factor, config), spread(projected * factor * rstd, config)
             earlier_plain, earlier_projected = zero_tile(config), zero_tile(config)
             for forwards in span(area[2], area[3], config.long_tile, num_stages=config.stages):
@@ -548,10 +600,13 @@ def norm_backward(
                     area,
                     place,
                     config.long_tile,
+                    spatial,
                     config.streaming,
                     config,
                 )
                 result = gated * affine[1] - level - distance * tilt
+                if config.biased:
+                    earlier_plain += fold(tl.where(inside, result, 0.0), config)
                 if config.has_prologue:
                     raw -= prologue[0]
                     result = backpropagate(
@@ -564,6 +619,9 @@ def norm_backward(
                 write(grad_x, offsets, result, inside, config)
                 if grad_residual is not None:
                     write(grad_residual, offsets, gated, inside, config)
+            if config.biased:
+                drift = tl.sum(earlier_plain, config.position_axis)
+                store_pairs(bias_partials, channel * team + member, drift, drift * 0.0, present)
             if config.has_prologue:
                 earlier = (
                     tl.sum(earlier_plain, config.position_axis),
@@ -577,6 +635,7 @@ def norm_backward(
 @triton.jit
 def norm_finish_backward(
     weight: tl.tensor,
+    scale: tl.tensor,
     grad_weight: tl.tensor,
     grad_bias: tl.tensor,
     partials: tl.tensor,
@@ -588,7 +647,7 @@ def norm_finish_backward(
     config: tl.constexpr,
 ) -> None:
     group, counts = own_items(config), (parameters, group_size)
-    sums = merge_partial_sums(partials, weight, group, group < groups, team, counts, config)
+    sums = merge_partial_sums(partials, weight, scale, group, group < groups, team, counts, config)
     if totals is not None:
         store_pairs(totals, group, sums[0], sums[1], group < groups)
     if not config.per_sample:
@@ -608,16 +667,65 @@ def norm_parameter_gradients(
     """GroupNorm's parameter gradients: the partials that backward left, summed over the samples."""
     parameter = own_items(config)
     count = groups * config.group // parameters * team
-    plain = tl.zeros([config.items, config.chunk], tl.float32)
-    projected = tl.zeros_like(plain)
-    for start in span(tl.zeros([], config.Index), count, config.chunk):
-        i = (start + tl.arange(0, config.chunk))[None, :]
-        index = (i // team * parameters + parameter[:, None]) * team + i % team
-        first, second = load_pairs(partials, index, (parameter < parameters)[:, None] & (i < count))
-        plain += first
-        projected += second
-    sums = tl.sum(plain, 1), tl.sum(projected, 1)
+    sums = sum_runs(partials, parameter, parameters, team, count, config)
     write_gradients(grad_weight, grad_bias, parameter, sums, parameter < parameters)
+
+
+@triton.jit
+def norm_factor_gradients(
+    weight: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    grad_input_bias: tl.tensor,
+    grad_scale: tl.tensor,
+    grad_shift: tl.tensor,
+    partials: tl.tensor,
+    bias_partials: tl.tensor,
+    samples: tl.tensor,
+    parameters: tl.tensor,
+    team: tl.tensor,
+    applying_team: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    """The gradients of the factors, the weight and the bias. A program takes one channel."""
+    parameter, counts = tl.program_id(0).to(config.Index), (parameters, parameters)
+    zeros = tl.zeros([config.items], tl.float32)
+    of_weight, of_bias, of_input, of_scale, of_shift = zeros, zeros, zeros, zeros, zeros
+    for start in span(tl.zeros([], config.Index), samples, config.items):
+        sample = start + tl.arange(0, config.items)
+        channel, valid = sample * parameters + parameter, sample < samples
+        plain, projected = sum_runs(partials, channel, samples * parameters, team, team, config)
+        factor = factor_or(1.0, scale, config.scale_per_sample, channel, valid, counts, config)
+        normal = projected * parameter_or(1.0, weight, channel, valid, counts, config)
+        normal += plain * parameter_or(0.0, bias, channel, valid, counts, config)
+        of_weight, of_bias = of_weight + projected * factor, of_bias + plain * factor
+        of_scale, of_shift = of_scale + normal, of_shift + plain
+        if config.scale_per_sample:
+            tl.store(grad_scale + channel, normal, mask=valid)
+        if config.shift_per_sample:
+            tl.store(grad_shift + channel, plain, mask=valid)
+        if bias_partials is not None:
+            drift = sum_runs(
+                bias_partials, channel, samples * parameters, applying_team, applying_team, config
+            )[0]
+            of_input += drift
+            if config.input_bias_per_sample:
+                tl.store(grad_input_bias + channel, drift, mask=valid)
+    put_total(grad_weight, parameter, of_weight, False)
+    put_total(grad_bias, parameter, of_bias, False)
+    put_total(grad_input_bias, parameter, of_input, config.input_bias_per_sample)
+    put_total(grad_scale, parameter, of_scale, config.scale_per_sample)
+    put_total(grad_shift, parameter, of_shift, config.shift_per_sample)
+
+
+@triton.jit
+def put_total(
+    gradient: tl.tensor, parameter: tl.tensor, terms: tl.tensor, per_sample: tl.constexpr
+) -> None:
+    if gradient is not None and not per_sample:
+        tl.store(gradient + parameter, tl.sum(terms, 0))
 
 
 @triton.jit

@@ -70,8 +70,17 @@ def split_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     return found
 
 
+def crossed_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+    """Tiles that are long enough both ways."""
+    tiles = Tile(8, 32), Tile(4, 64)
+    found = (schedule.split(problem, device, tile=each) for each in tiles)
+    return [each._replace(unroll=2) for each in found]
+
+
 def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     view = view_of(problem)
+    if problem.crossed:
+        return crossed_configs(problem, device)
     if problem.frozen:
         return schedule.frozen_configs(problem, device)
     splits = split_configs(problem, device)
@@ -84,7 +93,7 @@ def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     return list(dict.fromkeys(fused + splits if promising else splits + fused))
 
 
-def _as_sweep(step: Step, view: View, config: NormConfig) -> Step:
+def as_sweep(step: Step, view: View, config: NormConfig) -> Step:
     """Triton's tiles are powers of two, and count values where a CUDA block counts threads."""
     constants, fused = step.constants, bool(config.teams)
     columns = power_of_two_above(constants["columns"])
@@ -112,7 +121,7 @@ def _as_sweep(step: Step, view: View, config: NormConfig) -> Step:
 def steps(problem: NormProblem, config: NormConfig) -> Iterator[Step]:
     for step in schedule.steps(problem, config):
         if "stage" in step.constants:
-            step = _as_sweep(step, view_of(problem), config)
+            step = as_sweep(step, view_of(problem), config)
         yield compiler.as_merge(step) if "helpers" in step.constants else compiler.in_order(step)
 
 

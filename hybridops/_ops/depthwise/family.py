@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hybridops._base.activations import activate
 from hybridops._base.family import Family
-from hybridops._base.workload import Model, Option, Tensors, Workload
+from hybridops._base.workload import Model, Tensors, Workload
 from hybridops._ops.depthwise.op import depthwise_conv1d
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 from hybridops._ops.depthwise.reference import expected
@@ -24,6 +24,8 @@ def _depthwise(
     input_bias: bool = False,
     activation: str | None = None,
 ) -> tuple[Model, Model]:
+    if not isinstance(input_bias, bool):
+        raise ValueError("input_bias must be yes or no")
     channels, causal = make.channels, padding == "causal"
     weight = make.parameter(channels, 1, kernel_size)
     after, before = (make.parameter(channels) if each else None for each in (bias, input_bias))
@@ -51,7 +53,6 @@ FAMILY = Family(
     expected,
     backward=_backward,
     ops={"depthwise_conv1d": _depthwise},
-    options={"input_bias": Option(bool, "yes or no")},
     workloads=(
         Workload.of("dw-9-gelu", _depthwise, (32, 1024, 2048), kernel_size=9, activation="gelu"),
         Workload.of("dw-31", _depthwise, (64, 512, 1000), dtype=torch.bfloat16, kernel_size=31),

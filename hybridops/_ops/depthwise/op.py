@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops._base.activations import activate, check_activation
+from hybridops._base.activations import Activation, activate, name_of
 from hybridops._base.tensors import (
     autocast,
     autocast_parameter,
@@ -25,6 +25,7 @@ from hybridops._dispatch import dispatcher, flops, operators
 from hybridops._dispatch.operators import Results
 from hybridops._ops.common import strides
 from hybridops._ops.depthwise.problem import DepthwiseProblem
+from hybridops._ops.layout.op import arranged
 from hybridops._runtime.replay import replayed
 
 # Kernels count positions, the padding's included, in 32 bits.
@@ -76,7 +77,7 @@ def _backward(
     x, parameters = dense(x), (weight, bias, input_bias)
     problem = _problem("backward", x, parameters, geometry, activation)
     gradients = torch.empty_like(x), *map(new_like, parameters)
-    grad_y = in_layout(grad_y, problem.channels_last)
+    grad_y = arranged(grad_y, problem.channels_last, setting)
     dispatcher.run(problem, setting, (x, *map(contiguous, parameters), grad_y, *gradients))
     return gradients
 
@@ -176,7 +177,7 @@ def depthwise_conv1d(
     padding: str | int = "same",
     dilation: int = 1,
     input_bias: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
 ) -> Tensor:
     """Computes `activation(conv1d(x + input_bias[:, None], weight, bias, groups=C))`.
 
@@ -203,7 +204,7 @@ def depthwise_conv1d(
             f"but has shape {tuple(weight.shape)}"
         )
     check_per_channel(x, bias=bias, input_bias=input_bias)
-    check_activation(activation)
+    activation = name_of(activation)
     geometry = _geometry(x.shape[2], weight.shape[-1], padding, dilation)
     setting, x = dispatcher.kernel_setting(x), strides.for_convolution(x)
     if setting is None or x.numel() == 0:

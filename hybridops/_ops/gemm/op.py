@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops._base.activations import activate, check_activation
+from hybridops._base.activations import Activation, activate, name_of
 from hybridops._base.tensors import (
     autocast,
     autocast_parameter,
@@ -26,7 +26,7 @@ from hybridops._dispatch.operators import Results
 from hybridops._ops.common import strides
 from hybridops._ops.gemm import products
 from hybridops._ops.gemm.products import allows_tf32
-from hybridops._ops.norm import op as norm
+from hybridops._ops.scale_shift import op as scale_shift
 from hybridops._runtime.replay import Node, replayed
 
 
@@ -47,7 +47,7 @@ def _forward(
     y = products.matmul(weight, x, tf32, setting, residual)
     if bias is not None:
         # An epilogue's bias would run along the positions.
-        norm.finish_product(y, bias, None, setting)
+        scale_shift.finish_product(y, bias, None, setting)
     return (y,)
 
 
@@ -76,7 +76,7 @@ def _backward(
     """`rectified` is the output, if it passed a ReLU. `addend` is added to the gradient of x."""
     tf32, grad_y, grad_bias = allows_tf32(convolution), grad_y.contiguous(), None
     if rectified is not None or (bias is not None and wanted[2]):
-        grad_y, grad_bias = norm.before_product(grad_y, contiguous(rectified), bias, setting)
+        grad_y, grad_bias = scale_shift.before_product(grad_y, contiguous(rectified), bias, setting)
     factors = (grad_y, weight) if x.dim() == 2 else (weight.mT, grad_y)
     return (
         products.matmul(*factors, tf32, setting, addend) if wanted[0] else None,
@@ -164,13 +164,13 @@ def _fits_epilogue(activation: str | None, x: Tensor, differentiable: bool) -> b
 
 @replayed
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: Activation = None
 ) -> Tensor:
     """Computes `activation(x @ weight.T + bias)` for x of shape (*, inputs)."""
     check_input(x)
     if x.dim() == 0:
         raise RuntimeError("x must have at least one dimension")
-    check_activation(activation)
+    activation = name_of(activation)
     check_input(weight, "weight")
     for name, each in (("x", x), ("weight", weight)):
         if not is_strided(each):
@@ -188,9 +188,8 @@ def linear(
     else:
         differentiable = operators.wants_gradient(x, weight)
         y = _project(differentiable, rows, weight, None, None, None, False, setting)
-        y = norm.normalize(
-            y, (None, None, None, bias, False, 0.0, 0.0), 0, None, activation, setting
-        )
+        tensors, numbers = (y, None, bias, None), scale_shift.NO_NUMBERS
+        y = scale_shift.on_kernels(tensors, numbers, activation, y.dtype, setting)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
 

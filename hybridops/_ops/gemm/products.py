@@ -13,7 +13,7 @@ from hybridops._base.activations import activate
 from hybridops._base.plan import Operand, torch_device
 from hybridops._dispatch import dispatcher
 from hybridops._ops.gemm.problem import GemmProblem
-from hybridops._ops.norm import op as norm
+from hybridops._ops.scale_shift.op import finish_product
 from hybridops._runtime import backends
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Runnable, Tensors
@@ -54,7 +54,7 @@ class _ProductThenRelu(Runnable):
     def __call__(self, tensors: Tensors, scalars: Sequence[float] = ()) -> None:
         dispatcher.decide(self._plain, self._setting, self.device.index, _AlgorithmSearch)(tensors)
         assert tensors[-1] is not None
-        norm.finish_product(tensors[-1].view(-1, self._plain.columns), None, "relu", self._setting)
+        finish_product(tensors[-1].view(-1, self._plain.columns), None, "relu", self._setting)
 
 
 def _kernel_of(config: Json) -> tuple[object, ...]:

@@ -1,11 +1,12 @@
 """Moves a batch of images between the contiguous and the channels-last layout."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hybridops._base.tensors import dense, memory_format
+from hybridops._base.tensors import dense, empty_in_layout, in_layout, is_dense, memory_format
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.layout.problem import LayoutProblem
 from hybridops._runtime.replay import Node
@@ -13,11 +14,19 @@ from hybridops._runtime.torch_private import has_storage
 
 
 def _transposed(x: Tensor, channels_last: bool, setting: str) -> Tensor:
-    batch, channels, height, width = x.shape
-    matrix = (channels, height * width) if channels_last else (height * width, channels)
-    y = torch.empty_like(x, memory_format=memory_format(channels_last))
+    batch, channels, spatial = *x.shape[:2], math.prod(x.shape[2:])
+    matrix = (channels, spatial) if channels_last else (spatial, channels)
+    y = empty_in_layout(x, x.shape, channels_last)
     dispatcher.run(LayoutProblem(batch, *matrix, x.dtype), setting, (x, y))
     return y
+
+
+def arranged(x: Tensor, channels_last: bool, setting: str) -> Tensor:
+    """`in_layout`, for the inside of an op. From the other layout, that is one of our kernels."""
+    is_there = x.movedim(1, -1).is_contiguous() if channels_last else x.is_contiguous()
+    if is_there or not is_dense(x):
+        return in_layout(x, channels_last)
+    return _transposed(x, channels_last, setting)
 
 
 def _forward(ctx: Any, x: Tensor, channels_last: bool, setting: str) -> tuple[Tensor]:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops._base.activations import activate, check_activation
+from hybridops._base.activations import Activation, activate, name_of
 from hybridops._base.tensors import (
     as_number,
     check_input,
@@ -18,8 +18,12 @@ from hybridops._base.tensors import (
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
+from hybridops._ops.norm import factors
 from hybridops._ops.norm import op as norm
+from hybridops._ops.norm.arithmetic import scaled_and_shifted
+from hybridops._ops.norm.factors import Factors
 from hybridops._ops.norm.op import Arguments
+from hybridops._ops.scale_shift.function import scale_shift
 from hybridops._runtime.replay import replayed
 from hybridops._runtime.torch_private import parameter
 
@@ -75,6 +79,35 @@ def stock_batch_norm(
     return activate(y if residual is None else y + residual, activation)
 
 
+def _normalize(
+    x: Tensor,
+    arguments: Arguments,
+    given: Factors,
+    residual: Tensor | None,
+    activation: str | None,
+    setting: str,
+) -> Tensor:
+    """The kernels do not tell the samples apart, so a factor that does takes a pass of its own."""
+    (mean, var, weight, bias, *options), (input_bias, scale, shift) = arguments, given
+    if factors.is_per_sample(input_bias, x.shape[1]):
+        x, input_bias = scale_shift(x, shift=input_bias), None
+    apart = any([factors.is_per_sample(each, x.shape[1]) for each in (scale, shift)])  # noqa: C419
+    if scale is not None and not apart:
+        flat = scale.flatten().float()
+        weight, bias = (
+            flat if weight is None else weight * flat,
+            None if bias is None else bias * flat,
+        )
+    if shift is not None and not apart:
+        bias = scaled_and_shifted(shift.flatten().float(), None, bias)
+    if bias is None and input_bias is not None and not arguments[4]:
+        bias = x.new_zeros(x.shape[1], dtype=torch.float32)  # its gradient gives the input_bias's
+    ending = (None, None) if apart else (residual, activation)
+    merged = cast(Arguments, (mean, var, weight, bias, *options))
+    y = norm.normalize(x, merged, 0, *ending, setting, Factors(input_bias))
+    return scale_shift(y, scale, shift, residual=residual, activation=activation) if apart else y
+
+
 @replayed
 def batch_norm(
     x: Tensor,
@@ -86,24 +119,32 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
+    input_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     residual: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
 ) -> Tensor:
-    """Computes `activation(batch_norm(x) + residual)` for x of shape (N, C) or (N, C, *).
+    """Computes `activation(batch_norm(x + input_bias) * scale + shift + residual)`.
 
-    The positional arguments are those of `torch.nn.functional.batch_norm`, and training updates
-    the running statistics in the same way. The result has the dtype and the memory format of x.
+    x is (N, C) or (N, C, *), and each of `input_bias`, `scale` and `shift` is (C, 1, ...) or
+    (N, C, 1, ...). The positional arguments are those of `torch.nn.functional.batch_norm`, and
+    training updates the running statistics in the same way. The result has the dtype and the memory
+    format of x.
     """
     arguments = checked(x, (running_mean, running_var, weight, bias, training, momentum, eps))
-    check_activation(activation)
+    activation = name_of(activation)
+    given = factors.checked(x, input_bias, scale, shift)
     residual, setting = conform_residual(residual, x), dispatcher.kernel_setting(x)
     if x.numel() == 0:
-        return operators.empty_result(x, weight, bias, residual)
+        return operators.empty_result(x, weight, bias, residual, *given)
     if setting is None:
-        return stock_batch_norm(x, arguments, residual, activation)
+        y = stock_batch_norm(factors.biased(x, given), arguments, None, None)
+        y = scaled_and_shifted(y, given.scale, given.shift, residual)
+        return activate(y, activation).to(x.dtype)
     if not (is_dense(x) or strides.batch_norm_keeps_order(x, *arguments)):
         x = strides.as_suggested(x)
-    return strides.in_order_of(x, norm.normalize(x, arguments, 0, residual, activation, setting))
+    return strides.in_order_of(x, _normalize(x, arguments, given, residual, activation, setting))
 
 
 class State:

@@ -1,5 +1,6 @@
-"""BatchNorm and GroupNorm, each with a residual and an activation."""
+"""BatchNorm, GroupNorm and InstanceNorm, each with a residual and an activation."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from hybridops._base.activations import activate
 from hybridops._base.family import Family
-from hybridops._base.workload import Model, Tensors, Workload
+from hybridops._base.workload import Model, Option, Tensors, Workload
+from hybridops._ops.norm.arithmetic import scaled_and_shifted
 from hybridops._ops.norm.batch_norm import batch_norm
 from hybridops._ops.norm.group_norm import group_norm
+from hybridops._ops.norm.instance_norm import instance_norm
 from hybridops._ops.norm.problem import NormProblem
 from hybridops._ops.norm.reference import expected
 
@@ -26,29 +29,65 @@ def batch_norm_arguments(make: Tensors, mode: str) -> dict[str, Any]:
     return parameters | make.running(parameters["bias"]) | {"training": mode == "train"}
 
 
-def _ending(
-    ours: Model, stock: Model, residual: Tensor | None, activation: str | None
+def _around(
+    ours: Model, stock: Model, make: Tensors, residual: bool, activation: str | None, **kinds: Any
 ) -> tuple[Model, Model]:
-    def composed(x: Tensor) -> Tensor:
-        return activate(stock(x) if residual is None else stock(x) + residual, activation)
+    """Both norms, with all that comes before and after. `kinds` are those of the factors."""
+    kinds = {name: "channel" if kind is True else kind for name, kind in kinds.items() if kind}
+    given = {name: make.factor(kind, name == "scale") for name, kind in kinds.items()}
+    added = make.leaf() if residual else None
 
-    return partial(ours, residual=residual, activation=activation), composed
+    def composed(x: Tensor) -> Tensor:
+        y = stock(scaled_and_shifted(x, None, given.get("input_bias")))
+        y = scaled_and_shifted(y, given.get("scale"), given.get("shift"), added)
+        return activate(y, activation)
+
+    return partial(ours, residual=added, activation=activation, **given), composed
 
 
 def _batch_norm(
-    make: Tensors, mode: str = "train", activation: str | None = None, residual: bool = False
+    make: Tensors,
+    mode: str = "train",
+    activation: str | None = None,
+    residual: bool = False,
+    input_bias: str | bool = False,
+    scale: str | None = None,
+    shift: str | None = None,
 ) -> tuple[Model, Model]:
     given = batch_norm_arguments(make, mode)
-    ours, stock = partial(batch_norm, **given), partial(F.batch_norm, **given)
-    return _ending(ours, stock, make.leaf() if residual else None, activation)
+    norms = partial(batch_norm, **given), partial(F.batch_norm, **given)
+    return _around(
+        *norms, make, residual, activation, input_bias=input_bias, scale=scale, shift=shift
+    )
 
 
 def _group_norm(
-    make: Tensors, groups: int, activation: str | None = None, residual: bool = False
+    make: Tensors,
+    groups: int,
+    activation: str | None = None,
+    residual: bool = False,
+    input_bias: str | bool = False,
+    scale: str | None = None,
+    shift: str | None = None,
 ) -> tuple[Model, Model]:
     given: dict[str, Any] = affine(make) | {"num_groups": groups}
-    ours, stock = partial(group_norm, **given), partial(F.group_norm, **given)
-    return _ending(ours, stock, make.leaf() if residual else None, activation)
+    norms = partial(group_norm, **given), partial(F.group_norm, **given)
+    return _around(
+        *norms, make, residual, activation, input_bias=input_bias, scale=scale, shift=shift
+    )
+
+
+def _instance_norm(
+    make: Tensors,
+    activation: str | None = None,
+    residual: bool = False,
+    input_bias: str | bool = False,
+    tracked: bool = False,
+) -> tuple[Model, Model]:
+    given = affine(make)
+    given |= make.running(given["bias"]) if tracked else {}
+    norms = partial(instance_norm, **given), partial(F.instance_norm, **given)
+    return _around(*norms, make, residual, activation, input_bias=input_bias)
 
 
 def _resnet(name: str, channels: int, size: int, residual: bool = False) -> Workload:
@@ -63,17 +102,16 @@ def _diffusion(name: str, batch: int, channels: int, size: int) -> Workload:
     return Workload.of(name, _group_norm, (batch, channels, size, size), layout=layout, **options)
 
 
-def _backward(problem: NormProblem) -> list[NormProblem]:
-    """One that only adds a bias belongs to a matrix product, whose backward is another."""
-    return [] if problem.frozen and problem.running is None else [problem.backward()]
-
+_PLANES = dict.fromkeys(["input_bias", "scale", "shift"], "plane")
+_VOLUME: dict[str, Any] = {"dtype": torch.bfloat16, "layout": "channels_last"}
 
 FAMILY = Family(
     "norm",
     NormProblem,
     expected,
-    backward=_backward,
-    ops={"batch_norm": _batch_norm, "group_norm": _group_norm},
+    backward=lambda problem: [problem.backward()],
+    ops={"batch_norm": _batch_norm, "group_norm": _group_norm, "instance_norm": _instance_norm},
+    options={"tracked": Option(bool, "whether it keeps running statistics")},
     workloads=(
         Workload.of("bn-large-train", _batch_norm, (64, 64, 512, 512)),
         Workload.of("bn-large-eval", _batch_norm, (64, 64, 512, 512), mode="eval"),
@@ -88,10 +126,17 @@ FAMILY = Family(
         _diffusion("gn-nhwc-16", 16, 1280, 16),
         _diffusion("gn-nchw-512", 4, 128, 512),
         _diffusion("gn-nhwc-512", 4, 128, 512),
+        _diffusion("gn-nhwc-mixed", 4, 128, 512).changed(gradient="contiguous"),
+        replace(_diffusion("gn-nhwc", 64, 128, 64), name="gn-modulated").changed(**_PLANES),
+        Workload.of(
+            "in-3d", _instance_norm, (2, 32, 128, 128, 128), activation="leaky_relu", **_VOLUME
+        ),
     ),
     samples=(
         "batch_norm shape=3x8x4x6 activation=relu residual=yes",
         "batch_norm shape=5x4x7 activation=hardswish mode=eval",
         "group_norm shape=2x12x5x4 groups=3 activation=silu residual=yes",
+        "group_norm shape=2x8x2x4 groups=2 input_bias=yes scale=plane shift=plane",
+        "instance_norm shape=2x8x3x2x4 activation=leaky_relu(0.2) tracked=yes",
     ),
 )

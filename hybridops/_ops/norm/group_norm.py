@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops._base.activations import activate, check_activation
+from hybridops._base.activations import Activation, activate, name_of
 from hybridops._base.tensors import (
     as_number,
     check_input,
@@ -19,7 +19,9 @@ from hybridops._base.tensors import (
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
+from hybridops._ops.norm import factors
 from hybridops._ops.norm import op as norm
+from hybridops._ops.norm.arithmetic import scaled_and_shifted
 from hybridops._runtime.replay import replayed
 
 
@@ -71,13 +73,17 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
+    input_bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     residual: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
 ) -> Tensor:
-    """Computes `activation(group_norm(x) + residual)` for x of shape (N, C) or (N, C, *).
+    """Computes `activation(group_norm(x + input_bias) * scale + shift + residual)`.
 
-    The positional arguments are those of `torch.nn.functional.group_norm`. The result has the
-    dtype and the memory format of x, also under autocast, where PyTorch's is float32.
+    x is (N, C) or (N, C, *), and each of `input_bias`, `scale` and `shift` is (C, 1, ...) or
+    (N, C, 1, ...). The positional arguments are those of `torch.nn.functional.group_norm`. The
+    result has the dtype and the memory format of x, also under autocast.
     """
     check_input(x)
     if x.dim() < 2:
@@ -86,15 +92,17 @@ def group_norm(
     weight, bias = autocast_parameters(x, weight, bias)
     check_per_channel(x, weight=weight, bias=bias)
     eps = as_number("eps", eps)
-    check_activation(activation)
+    activation = name_of(activation)
+    given = factors.checked(x, input_bias, scale, shift)
     residual = conform_residual(residual, x)
     setting = dispatcher.kernel_setting(x)
     if x.numel() == 0:
         F.group_norm(x.detach(), num_groups)  # which shapes it refuses depends on torch's version
-        return operators.empty_result(x, weight, bias, residual)
+        return operators.empty_result(x, weight, bias, residual, *given)
     x = strides.for_group_norm(x)
     if setting is None:
-        y = stock_group_norm(x, num_groups, weight, bias, eps)
-        return activate(y if residual is None else y + residual, activation)
+        y = stock_group_norm(factors.biased(x, given), num_groups, weight, bias, eps)
+        y = scaled_and_shifted(y, given.scale, given.shift, residual)
+        return activate(y, activation).to(x.dtype)
     arguments = None, None, weight, bias, True, 0.0, eps
-    return norm.normalize(x, arguments, num_groups, residual, activation, setting)
+    return norm.normalize(x, arguments, num_groups, residual, activation, setting, given)

@@ -9,12 +9,19 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from hybridops._base.activations import CLOSED_SLOPES, activate
-from hybridops._base.plan import divide_up
+from hybridops._base.activations import activate, gate, is_gate
 from hybridops._base.tensors import contiguous, dense, dtype_of, in_layout, laid_out_like, new_like
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
-from hybridops._ops.norm.arithmetic import affine, normalized
+from hybridops._ops.common import gradients, masks
+from hybridops._ops.norm import factors
+from hybridops._ops.norm.arithmetic import (
+    affine,
+    instance_statistics,
+    normalized,
+    scaled_and_shifted,
+)
+from hybridops._ops.norm.factors import NO_FACTORS, Factors
 from hybridops._ops.norm.problem import NormProblem, Slope
 
 # Those of `batch_norm` after x: the running statistics, weight, bias, training, momentum and eps.
@@ -42,12 +49,13 @@ def _problem(
     residual: bool,
     slope: Slope,
     prologue: Prologue | None,
+    taken: Factors,
 ) -> NormProblem:
     batch, channels = x.shape[:2]
     sizes = batch, channels, x.numel() // (batch * channels), groups
     dtypes = x.dtype, dtype_of(weight), dtype_of(bias), dtype_of(running)
     before = None if prologue is None else prologue.activation or "none"
-    options = activation, residual, slope, before
+    options = activation, residual, slope, before, *factors.described(taken, channels)
     return NormProblem(direction, *sizes, not x.is_contiguous(), frozen, *dtypes, *options)
 
 
@@ -67,45 +75,32 @@ def forward(
     setting: str,
     in_place: bool = False,
     prologue: Prologue | None = None,
-    overwrites: bool = False,
+    given: Factors = NO_FACTORS,
 ) -> Results:
     x = dense(x)
-    y = x if overwrites else torch.empty_like(x)
+    y = torch.empty_like(x)
     statistics = x.new_empty(
         (x.shape[0] * groups if groups else x.shape[1], 2), dtype=torch.float32
     )
-    mask = x.new_empty(divide_up(x.numel(), 8), dtype=torch.uint8) if masked else None
+    mask = masks.new_mask(x) if masked else None
     updated = operators.next_statistics(running_mean, running_var, frozen, in_place)
     if residual is not None:
         residual = laid_out_like(residual, x)
     options = groups, frozen, activation, residual is not None
     slope: Slope = "mask" if masked else "input"
-    problem = _problem("forward", x, weight, bias, running_mean, *options, slope, prologue)
+    taken = factors.for_kernels(given, groups, x.shape[1], "forward")
+    # Only InstanceNorm has both groups and running statistics.
+    kept: Results = (None,) * 4 if groups else (running_mean, running_var, *updated)
+    problem = _problem("forward", x, weight, bias, kept[0], *options, slope, prologue, taken)
     inputs = x, contiguous(weight), contiguous(bias), residual, statistics, mask
-    state = contiguous(running_mean), contiguous(running_var), *updated
-    earlier = prologue[:3] if prologue else ()
-    dispatcher.run(problem, setting, (*inputs, y, *state, *earlier), (eps, momentum))
+    extras = *(prologue[:3] if prologue else ()), *factors.present(taken)
+    dispatcher.run(problem, setting, (*inputs, y, *map(contiguous, kept), *extras), (eps, momentum))
+    if groups and running_mean is not None:
+        latest = instance_statistics(x, statistics, given.input_bias, eps)
+        for old, fresh, new in zip((running_mean, running_var), latest, updated, strict=True):
+            assert old is not None and new is not None  # noqa: PT018
+            new.copy_(old.float().lerp(fresh, momentum))
     return y, *updated, statistics, mask
-
-
-def finish_product(y: Tensor, bias: Tensor | None, activation: str | None, setting: str) -> None:
-    """Adds a bias to the channels of a fresh, dense tensor and activates it, in place."""
-    tensors = y, None, None, None, bias, None
-    forward(*tensors, 0, True, 0.0, 0.0, activation, False, setting, overwrites=True)
-
-
-def before_product(
-    grad_y: Tensor, rectified: Tensor | None, bias: Tensor | None, setting: str
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of a product and of its bias. `rectified` is the output of a ReLU."""
-    x, gated = (grad_y, None) if rectified is None else (rectified, torch.empty_like(grad_y))
-    activation = None if gated is None else "relu"
-    slope: Slope = "one" if gated is None else "output"
-    problem = _problem("backward", x, None, bias, None, 0, True, activation, False, slope, None)
-    tensors = {"x": x, "bias": contiguous(bias), "grad_bias": new_like(bias), "grad_x": gated}
-    tensors["grad_y"] = None if gated is None else grad_y
-    dispatcher.run(problem, setting, [tensors.get(name) for name in problem.operands()])
-    return grad_y if gated is None else gated, tensors["grad_bias"]
 
 
 def slope_from(mask: Tensor | None, residual: Tensor | None) -> Slope:
@@ -127,25 +122,84 @@ def backward(
     for_residual: bool,
     setting: str,
     prologue: Prologue | None = None,
+    given: Factors | None = None,
 ) -> Results:
-    """The gradients of x, weight, bias and residual; then of the prologue's weight and bias."""
+    """The gradients of x, weight, bias and residual; then of the prologue's weight and bias, or of
+    the factors.
+    """
     slope = slope_from(mask, residual)
     residual = None if residual is None else laid_out_like(residual, x)
-    gradients = (
+    found = (
         torch.empty_like(x),
         new_like(weight),
         new_like(bias),
         torch.empty_like(x) if for_residual else None,
     )
     options = groups, frozen, activation, for_residual
-    problem = _problem("backward", x, weight, bias, None, *options, slope, prologue)
+    taken = factors.for_kernels(given or NO_FACTORS, groups, x.shape[1], "backward")
+    grad_y, crossed = gradients.for_sweep(grad_y, not x.is_contiguous(), setting)
+    problem = _problem("backward", x, weight, bias, None, *options, slope, prologue, taken)
     inputs = x, contiguous(weight), contiguous(bias), residual, statistics, mask
     earlier = prologue[:3] if prologue else ()
     more = [new_like(each) for each in earlier[1:]]
-    dispatcher.run(
-        problem, setting, (*inputs, laid_out_like(grad_y, x), *gradients, *earlier, *more)
-    )
-    return *gradients, *more
+    of_factors = Factors(*map(new_like, taken))
+    extras = *earlier, *more, *factors.present(taken), *factors.present(of_factors)
+    dispatcher.run(problem._replace(crossed=crossed), setting, (*inputs, grad_y, *found, *extras))
+    if given is None:
+        return *found, *more
+    of_bias = of_factors.input_bias
+    if given.input_bias is not None and of_bias is None:
+        of_bias = torch.zeros_like(given.input_bias)  # which the input's own mean cancels
+        if frozen and found[2] is not None:
+            slopes = statistics[:, 1] if weight is None else statistics[:, 1] * weight
+            of_bias.copy_((found[2] * slopes).view(of_bias.shape))
+    return *found, of_bias, *of_factors[1:]
+
+
+def _modulated_forward(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    input_bias: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    groups: int,
+    frozen: bool,
+    momentum: float,
+    eps: float,
+    activation: str | None,
+    masked: bool,
+    setting: str,
+    in_place: bool = False,
+) -> Results:
+    tensors = x, running_mean, running_var, weight, bias, residual
+    options = groups, frozen, momentum, eps, activation, masked, setting, in_place
+    return forward(*tensors, *options, given=Factors(input_bias, scale, shift))
+
+
+def _modulated_backward(
+    grad_y: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    statistics: Tensor,
+    mask: Tensor | None,
+    input_bias: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    groups: int,
+    frozen: bool,
+    activation: str | None,
+    for_residual: bool,
+    setting: str,
+) -> Results:
+    tensors = grad_y, x, weight, bias, residual, statistics, mask
+    options = groups, frozen, activation, for_residual, setting
+    return backward(*tensors, *options, given=Factors(input_bias, scale, shift))
 
 
 def compose(
@@ -167,40 +221,46 @@ def compose(
 
 
 def _save(ctx: Any, inputs: Sequence[Any], saved: Results) -> None:
-    x, _, _, weight, bias, residual, groups, frozen, _, eps, activation, masked, setting = inputs
+    x, _, _, weight, bias, residual, *given = inputs[:-7]
+    groups, frozen, _, eps, activation, masked, setting = inputs[-7:]
     needed = residual if activation is not None and not masked else None
-    ctx.save_for_backward(x, weight, bias, needed, *saved)
+    ctx.save_for_backward(x, weight, bias, needed, *saved, *given)
     ctx.options = not dense(x).is_contiguous(), groups, frozen, eps, activation, setting
 
 
-def unmask(grad_y: Tensor, mask: Tensor, x: Tensor, activation: str) -> Tensor:
-    bits = mask[:, None] >> torch.arange(8, dtype=torch.uint8, device=mask.device) & 1
-    opened = bits.bool().as_strided(x.shape, x.stride())
-    return torch.where(opened, grad_y, grad_y * CLOSED_SLOPES[activation])
-
-
 def _gradients(ctx: Any, grad_y: Tensor) -> Results:
-    x, weight, bias, residual, statistics, mask = ctx.saved_tensors
+    x, weight, bias, residual, statistics, mask, *given = ctx.saved_tensors
     channels_last, groups, frozen, eps, activation, setting = ctx.options
     # The mask follows the memory order that x had, which a saved-tensor hook may have changed.
     x = in_layout(x, channels_last)
     for_residual = ctx.needs_input_grad[5]
     if operators.composes_backward():
         if mask is not None:
-            grad_y, activation = unmask(grad_y, mask, x, activation), None
+            grad_y, activation = gate(masks.unpacked(mask, x), grad_y, activation), None
 
-        def whole(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None) -> Tensor:
-            y = compose(x, weight, bias, groups, eps, statistics if frozen else None)
-            return activate(y if residual is None else y + residual, activation).to(x.dtype)
+        def whole(x: Tensor, weight: Tensor, bias: Tensor, residual: Any, *rest: Any) -> Tensor:
+            input_bias, scale, shift = rest or NO_FACTORS
+            y = x.float()
+            if input_bias is not None:
+                # Frozen statistics already allow for its value.
+                y = y + (input_bias - input_bias.detach() if frozen else input_bias)
+            y = compose(y, weight, bias, groups, eps, statistics if frozen else None)
+            return activate(scaled_and_shifted(y, scale, shift, residual), activation).to(x.dtype)
 
-        gradients: Results = operators.differentiate(whole, (x, weight, bias, residual), grad_y)
+        inputs = x, weight, bias, residual, *given
+        found: Results = operators.differentiate(whole, inputs, grad_y)
     else:
         options = groups, frozen, activation, for_residual and activation is not None, setting
-        gradients = _norm.backward(grad_y, x, weight, bias, residual, statistics, mask, *options)
-    return (*gradients[:3], grad_y) if for_residual and activation is None else gradients
+        tensors = grad_y, x, weight, bias, residual, statistics, mask, *given
+        found = (_modulated if given else _norm).backward(*tensors, *options)
+    return (*found[:3], grad_y, *found[4:]) if for_residual and activation is None else found
 
 
 _norm = operators.StatefulOperator("norm", (forward, 5), (backward, 4), _save, _gradients)
+# The same with factors. A released schema cannot gain them.
+_modulated = operators.StatefulOperator(
+    "modulated_norm", (_modulated_forward, 5), (_modulated_backward, 7), _save, _gradients
+)
 
 
 def normalize(
@@ -210,10 +270,14 @@ def normalize(
     residual: Tensor | None,
     activation: str | None,
     setting: str,
+    given: Factors = NO_FACTORS,
 ) -> Tensor:
     """Runs the kernels on checked, non-empty arguments."""
     mean, var, weight, bias, training, momentum, eps = arguments
-    differentiable = operators.wants_gradient(x, weight, bias, residual)
-    masked = differentiable and residual is not None and activation in CLOSED_SLOPES
+    differentiable = operators.wants_gradient(x, weight, bias, residual, *given)
+    masked = differentiable and residual is not None and is_gate(activation)
     options = groups, not training, momentum, eps, activation, masked, setting
-    return _norm(differentiable, dense(x), mean, var, weight, bias, residual, *options)
+    tensors = dense(x), mean, var, weight, bias, residual
+    if factors.present(given) or (groups and mean is not None):
+        return _modulated(differentiable, *tensors, *given, *options)
+    return _norm(differentiable, *tensors, *options)

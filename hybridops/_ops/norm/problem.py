@@ -8,10 +8,20 @@ import torch
 from hybridops._base.plan import Operand, Role, coarsely, divide_up, round_up
 
 # How backward learns the activation's slope: by recomputing it from the input, from one saved bit
-# for each element, or by recomputing it from the input and the saved residual. With "output", x is
-# a ReLU's result, and there are no statistics. With "one", x is the gradient itself, and
-# backward only sums it for the bias.
-Slope = Literal["input", "mask", "input_and_residual", "output", "one"]
+# for each element, or by recomputing it from the input and the saved residual.
+Slope = Literal["input", "mask", "input_and_residual"]
+
+
+class Factor(NamedTuple):
+    """A small tensor that is broadcast over the positions, and perhaps over more."""
+
+    dtype: torch.dtype
+    per_sample: bool
+    per_channel: bool = True
+
+    def operand(self, batch: int, channels: int, role: Role = "input") -> Operand:
+        length = (batch if self.per_sample else 1) * (channels if self.per_channel else 1)
+        return Operand(self.dtype, length, role)
 
 
 class NormProblem(NamedTuple):
@@ -21,6 +31,10 @@ class NormProblem(NamedTuple):
     GroupNorm's input may first pass a BatchNorm with known statistics: `prologue` names the
     activation after that, or is "none". Backward then gives the gradients as far back as that
     BatchNorm's parameters, and its input's as if its statistics were fixed.
+
+    A GroupNorm may have an `input_bias` before it, and a `scale` and a `shift` after it. A forward
+    BatchNorm may have an `input_bias` for each channel, which changes only its statistics. In a
+    `crossed` backward, the incoming gradient is contiguous though x is channels-last.
     """
 
     direction: Literal["forward", "backward"]
@@ -38,6 +52,20 @@ class NormProblem(NamedTuple):
     residual: bool
     slope: Slope
     prologue: str | None = None
+    input_bias: Factor | None = None
+    scale: Factor | None = None
+    shift: Factor | None = None
+    crossed: bool = False
+
+    @property
+    def factors(self) -> dict[str, Factor]:
+        given = {"input_bias": self.input_bias, "scale": self.scale, "shift": self.shift}
+        return {name: each for name, each in given.items() if each}
+
+    @property
+    def is_biased(self) -> bool:
+        """Whether the bias must be added to each value."""
+        return bool(self.input_bias and self.groups)
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -61,7 +89,8 @@ class NormProblem(NamedTuple):
         """That of this forward one, if every input wants a gradient."""
         gates = self.residual and self.activation is not None
         slope = "input_and_residual" if gates and self.slope != "mask" else self.slope
-        return self._replace(direction="backward", running=None, residual=gates, slope=slope)
+        found = self._replace(direction="backward", running=None, residual=gates, slope=slope)
+        return found if self.groups else found._replace(input_bias=None)
 
     def bucket(self) -> dict[str, Any]:
         view = view_of(self)
@@ -88,18 +117,19 @@ class NormProblem(NamedTuple):
             "residual": full(
                 "input", self.slope == "input_and_residual" or (forward and self.residual)
             ),
-            "statistics": None if self.slope in ("output", "one") else statistics,
+            "statistics": statistics,
             "mask": mask if self.slope == "mask" else None,
         }
-        prologue: dict[str, Operand | None] = {}
+        extras: dict[str, Operand | None] = {}
         if self.prologue:
-            prologue["prologue_statistics"] = Operand(torch.float32, 2 * self.channels)
-            prologue |= dict.fromkeys(
+            extras["prologue_statistics"] = Operand(torch.float32, 2 * self.channels)
+            extras |= dict.fromkeys(
                 ["prologue_weight", "prologue_bias"], per_channel(torch.float32)
             )
         if self.prologue and not forward:
             names = ["grad_prologue_weight", "grad_prologue_bias"]
-            prologue |= dict.fromkeys(names, per_channel(torch.float32, "output"))
+            extras |= dict.fromkeys(names, per_channel(torch.float32, "output"))
+        extras |= factor_operands(self.factors, self.batch, self.channels, not forward)
         if forward:
             updated = None if self.frozen else self.running
             return (
@@ -111,19 +141,33 @@ class NormProblem(NamedTuple):
                     "next_mean": per_channel(updated, "output"),
                     "next_var": per_channel(updated, "output"),
                 }
-                | prologue
+                | extras
             )
         return (
             shared
             | {
-                "grad_y": full("input", self.slope != "one"),
-                "grad_x": full("output", self.slope != "one"),
+                "grad_y": full("input"),
+                "grad_x": full("output"),
                 "grad_weight": per_channel(self.weight, "output"),
                 "grad_bias": per_channel(self.bias, "output"),
                 "grad_residual": full("output", self.residual),
             }
-            | prologue
+            | extras
         )
+
+
+def factor_operands(
+    factors: dict[str, Factor], batch: int, channels: int, with_gradients: bool
+) -> dict[str, Operand | None]:
+    found: dict[str, Operand | None] = {n: f.operand(batch, channels) for n, f in factors.items()}
+    if with_gradients:
+        found |= {f"grad_{n}": f.operand(batch, channels, "output") for n, f in factors.items()}
+    return found
+
+
+def can_cross(channels: int, spatial: int) -> bool:
+    """Whether a contiguous gradient can be read in place beside channels-last tensors."""
+    return channels % 8 == 0 and spatial % 8 == 0
 
 
 class View(NamedTuple):
@@ -155,6 +199,7 @@ class View(NamedTuple):
     folded: Literal["no", "square", "any"] = "no"
     # In a ragged view, the elements of a run. See cuda/common/place.cuh.
     plane: int = 0
+    crossed: bool = False
 
     @property
     def channels_per_column(self) -> int:
@@ -179,7 +224,8 @@ def view_of(problem: NormProblem, ragged: bool = False) -> View:
     def rows(domains: int, width: int, positions: int, group: int) -> View:
         vector = math.gcd(widest, width)
         size = vector * problem.dtype.itemsize
-        return View(False, domains, width, positions, 1, group, vector, size, width % 8 == 0)
+        view = View(False, domains, width, positions, 1, group, vector, size, width % 8 == 0)
+        return view._replace(crossed=problem.crossed)
 
     def planes(count: int, runs: int) -> View:
         vector = widest if ragged else math.gcd(widest, spatial)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from hybridops._base.activations import (
-    CLOSED_SLOPES,
     activate,
     backpropagate,
     clear_of_kinks,
+    gate,
     is_open,
 )
+from hybridops._ops.common import masks
 from hybridops._ops.norm.arithmetic import through_statistics
 from hybridops._ops.norm.problem import NormProblem
 
@@ -40,6 +41,18 @@ class Operands:
             return self.given["x"].new_full((), default, dtype=torch.float32)
         return self.spread(self.given[name], self.channel_axes)
 
+    def factor(self, name: str, default: float = 0.0) -> Tensor:
+        if name not in self.given:
+            return self.per_channel(name, default)
+        return self.spread(self.given[name], self.axes_of(name))
+
+    def axes_of(self, name: str) -> tuple[int, ...]:
+        """Those that a factor is broadcast over."""
+        return self.channel_axes[self.problem.factors[name].per_sample :]
+
+    def weight(self) -> Tensor:
+        return self.per_channel("weight", 1.0) * self.factor("scale", 1.0)
+
     def known(self, name: str, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """The means, and the reciprocals of the standard deviations."""
         if name not in self.given:
@@ -53,6 +66,8 @@ class Operands:
 
     def input(self) -> Tensor:
         """A float32 copy of x, past the prologue."""
+        if self.problem.is_biased:
+            return self.whole("x") + self.factor("input_bias")
         if not self.problem.prologue:
             return self.whole("x").to(torch.float32, copy=True)
         return activate(self.before_prologue_activation(), self.prologue_activation)
@@ -62,20 +77,16 @@ class Operands:
         return None if self.problem.prologue == "none" else self.problem.prologue
 
     def before_activation(self, mean: Tensor, rstd: Tensor) -> Tensor:
-        value = self.input().sub_(mean).mul_(rstd * self.per_channel("weight", 1.0))
-        value += self.per_channel("bias")
+        value = self.input().sub_(mean).mul_(rstd * self.weight())
+        value += self.per_channel("bias") * self.factor("scale", 1.0) + self.factor("shift")
         return value.add_(self.whole("residual")) if "residual" in self.given else value
-
-
-def _bits(device: torch.device) -> Tensor:
-    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
 
 
 def _forward(operands: Operands, eps: float, momentum: float) -> dict[str, Tensor]:
     problem, found = operands.problem, {}
     if problem.frozen:
         mean, variance = (
-            operands.per_channel("running_mean"),
+            operands.per_channel("running_mean") - operands.factor("input_bias"),
             operands.per_channel("running_var", 1 - eps),
         )
     else:
@@ -84,7 +95,8 @@ def _forward(operands: Operands, eps: float, momentum: float) -> dict[str, Tenso
         )
         values = problem.elements // problem.statistics
         unbiased = variance * (values / max(values - 1, 1))
-        found["next_mean"] = operands.per_channel("running_mean").lerp(mean, momentum)
+        whole_mean = mean if problem.groups else mean + operands.factor("input_bias")
+        found["next_mean"] = operands.per_channel("running_mean").lerp(whole_mean, momentum)
         found["next_var"] = operands.per_channel("running_var").lerp(unbiased, momentum)
     rstd = (variance + eps).rsqrt()
     found["statistics"] = torch.stack([mean, rstd], -1).view(-1, 2).expand(problem.statistics, 2)
@@ -99,26 +111,25 @@ def output(operands: Operands, mean: Tensor, rstd: Tensor) -> dict[str, Tensor]:
         clear_of_kinks(residual, operands.before_activation(mean, rstd), problem.activation)
     value = operands.before_activation(mean, rstd)
     if problem.slope == "mask":
-        opened = is_open(value, problem.activation).flatten().to(torch.uint8)
-        padded = torch.nn.functional.pad(opened, (0, -problem.elements % 8)).view(-1, 8)
-        found["mask"] = padded.mul_(_bits(value.device)).sum(1, dtype=torch.uint8)
+        found["mask"] = masks.packed(is_open(value, problem.activation))
     return found | {"y": activate(value, problem.activation)}
+
+
+def incoming(problem: NormProblem, grad_y: Tensor) -> Tensor:
+    """A float32 copy, in the memory order of x."""
+    if problem.crossed:
+        grad_y = grad_y.view(problem.batch, problem.channels, problem.spatial).mT
+    return grad_y.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
 def gated(operands: Operands, mean: Tensor, rstd: Tensor) -> Tensor:
     """A float32 copy of the gradient before the activation."""
     problem, activation = operands.problem, operands.problem.activation
-    gradient = operands.whole("x" if problem.slope == "one" else "grad_y").to(
-        torch.float32, copy=True
-    )
+    gradient = incoming(problem, operands.given["grad_y"]).view(operands.shape)
     if activation is None:
         return gradient
     if problem.slope == "mask":
-        bits = operands.given["mask"][:, None] & _bits(gradient.device)
-        opened = bits.flatten()[: problem.elements].view(operands.shape) != 0
-        return torch.where(opened, gradient, gradient * CLOSED_SLOPES[activation])
-    if problem.slope == "output":
-        return backpropagate(operands.input(), gradient, activation)
+        return gate(masks.unpacked(operands.given["mask"], gradient), gradient, activation)
     clear_of_kinks(operands.whole("x"), operands.before_activation(mean, rstd), activation)
     return backpropagate(operands.before_activation(mean, rstd), gradient, activation)
 
@@ -130,16 +141,27 @@ def _backward(operands: Operands) -> dict[str, Tensor]:
         clear_of_kinks(operands.whole("x"), before(), operands.prologue_activation)
     mean, rstd = operands.known("statistics", operands.group_axes)
     gradient, normal = gated(operands, mean, rstd), operands.input().sub_(mean).mul_(rstd)
-    found = {"grad_bias": gradient.sum(axes), "grad_weight": (gradient * normal).sum(axes)}
+    plain, projected = (
+        each.sum(operands.positions, keepdim=True) for each in (gradient, gradient * normal)
+    )
+    scale = operands.factor("scale", 1.0)
+    found = {"grad_bias": (plain * scale).sum(axes), "grad_weight": (projected * scale).sum(axes)}
+    terms = {
+        "scale": projected * operands.per_channel("weight", 1.0)
+        + plain * operands.per_channel("bias"),
+        "shift": plain,
+    }
     if problem.residual:
         found["grad_residual"] = gradient.to(problem.dtype, copy=True)
-    gradient *= operands.per_channel("weight", 1.0)
+    gradient *= operands.weight()
     if not problem.frozen:
         tilt = (gradient * normal).mean(operands.group_axes, keepdim=True)
         level = gradient.mean(operands.group_axes, keepdim=True)
         gradient = through_statistics(gradient, normal, level, tilt)
     gradient *= rstd
     del normal
+    terms["input_bias"] = gradient
+    found |= {f"grad_{name}": terms[name].sum(operands.axes_of(name)) for name in problem.factors}
     if problem.prologue:
         gradient = backpropagate(before(), gradient, operands.prologue_activation)
         mean, rstd = operands.known("prologue_statistics", axes)

@@ -28,7 +28,7 @@ _SMALL_THREADS = 256
 # In vectors. A shorter run would leave too many lanes idle if it were a channel of its own.
 _LONG_RUN = 512
 # What a generic merge is laid out for. It takes any number.
-_USUAL_PARTIALS = 128
+USUAL_PARTIALS = 128
 
 # What norm_finish_forward reads and writes.
 FINISH_ARGUMENTS = (
@@ -38,6 +38,7 @@ FINISH_ARGUMENTS = (
     "running_var",
     "next_mean",
     "next_var",
+    "input_bias",
     "eps",
     "momentum",
 )
@@ -100,7 +101,7 @@ class Tile(NamedTuple):
 
 def part_of(view: View, team: int) -> int:
     """Planar parts start on a 128-byte line, and so on a whole byte of the mask."""
-    return round_up(divide_up(view.positions, team), 8 if view.planar else 1)
+    return round_up(divide_up(view.positions, team), 8 if view.planar or view.crossed else 1)
 
 
 def team_of(view: View, wanted: int) -> int:
@@ -167,6 +168,17 @@ def split(
     )
 
 
+def crossed_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+    """A thread's batch is a square, which fills most of its registers."""
+    view, found = view_of(problem), []
+    for columns, lanes, resident in ((8, 16, 3), (16, 8, 3), (4, 32, 3), (8, 32, 1)):
+        tile = Tile(columns, lanes)
+        most = divide_up(tile.steps(view), view.vector)
+        team = team_of(view, min(device.multiprocessors * resident // tile.slabs(view), most))
+        found.append(NormConfig(*tile, view.vector, resident, team, apply_steps=2 * view.vector))
+    return found
+
+
 def frozen_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     """Where blocks can take whole channels in a few batches, backward needs only one launch."""
     found = [split(problem, device)]
@@ -188,12 +200,58 @@ def teams_for(view: View, tile: Tile, blocks: int, least_team: int) -> tuple[int
 
 
 def merge_step(
-    name: str, items: int, partials: int, constants: dict[str, Any], arguments: dict[str, str | int]
+    name: str,
+    items: int,
+    partials: int,
+    constants: dict[str, Any],
+    arguments: dict[str, str | int],
+    source: str = "norm",
 ) -> Step:
     """Merges so many partials for each item, with enough threads that each loads one batch."""
     helpers = min(power_of_two_above(divide_up(partials, 4)), _SMALL_THREADS)
     blocks = divide_up(items, _SMALL_THREADS // helpers)
-    return Step("norm", name, blocks, _SMALL_THREADS, constants | {"helpers": helpers}, arguments)
+    return Step(source, name, blocks, _SMALL_THREADS, constants | {"helpers": helpers}, arguments)
+
+
+def extents(problem: NormProblem, view: View, tile: Tile, team: int) -> dict[str, str | int]:
+    """The arguments that tell a sweep's sizes."""
+    found: dict[str, str | int] = {"plane": view.plane} if view.plane else {}
+    if view.crossed:
+        found["spatial"] = problem.spatial
+    return found | {
+        "channels": view.channels,
+        "positions": view.positions,
+        "run": view.run,
+        "inverse_run": (2**32 - 1) // view.run,
+        "elements": problem.elements,
+        "slabs": tile.slabs(view),
+        "part": part_of(view, team),
+        "team": team,
+        "group_size": view.group,
+        "parameters": problem.channels,
+    }
+
+
+def tiling(view: View, tile: Tile, config: NormConfig) -> dict[str, Any]:
+    """The constants that tell how a sweep is cut."""
+    return {
+        "planar": view.planar,
+        "one_run": view.run == view.positions,
+        "ragged": config.ragged,
+        "crossed": view.crossed,
+        "vector": view.vector,
+        "columns": tile.columns,
+        "lanes": tile.lanes,
+        "unroll": config.unroll,
+        "streaming": config.streaming,
+    }
+
+
+def mask_step(elements: int, activation: str) -> Step:
+    """For rows that do not fill whole bytes."""
+    shape = divide_up(elements, 8 * _SMALL_THREADS), _SMALL_THREADS
+    arguments = by_name("y", "mask") | {"elements": elements}
+    return Step("norm", "norm_mask", *shape, {"activation": activation}, arguments)
 
 
 def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
@@ -203,45 +261,28 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
     activation = problem.activation or "none"
     group = 0 if view.folded == "any" or config.generic else view.group
     records = problem.frozen and not forward and config.team == 1 and group == 1
-    usual = _USUAL_PARTIALS * config.generic
+    usual = USUAL_PARTIALS * config.generic
     shared = {"group": group, "per_sample": problem.groups > 0, "unfolded": False}
+    shared |= {f"{name}_per_sample": False for name in ("input_bias", "scale", "shift")}
+    shared |= {f"{name}_per_sample": each.per_sample for name, each in problem.factors.items()}
 
     def sizes(view: View, tile: Tile, team: int) -> dict[str, str | int]:
-        ragged: dict[str, str | int] = {"plane": view.plane} if view.plane else {}
-        return ragged | {
-            "channels": view.channels,
-            "positions": view.positions,
-            "run": view.run,
-            "inverse_run": (2**32 - 1) // view.run,
-            "elements": problem.elements,
-            "slabs": tile.slabs(view),
-            "part": part_of(view, team),
-            "team": team,
-            "groups": problem.statistics,
-            "group_size": view.group,
-            "parameters": problem.channels,
-            "values": problem.elements // problem.statistics,
-        }
+        counts = {"groups": problem.statistics, "values": problem.elements // problem.statistics}
+        return extents(problem, view, tile, team) | counts
 
     def sweep(stage: str, view: View, tile: Tile, team: int) -> Step:
         meeting = config.meeting
-        constants = shared | {
+        constants = shared | tiling(view, tile, config)
+        constants |= {
             "stage": stage,
             "meeting": meeting,
-            "planar": view.planar,
-            "one_run": view.run == view.positions,
             "unfolded": view != view_of(problem, config.ragged),
-            "ragged": config.ragged,
-            "vector": view.vector,
-            "columns": tile.columns,
-            "lanes": tile.lanes,
-            "unroll": config.unroll,
+            "biased": problem.is_biased,
             "frozen": problem.frozen,
             "records": records,
             "activation": activation,
             "slope": problem.slope,
             "writes_mask": masks and view.whole_bytes,
-            "streaming": config.streaming,
             "has_prologue": problem.prologue is not None,
             "prologue_activation": problem.prologue or "none",
         }
@@ -263,7 +304,7 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
         names = (
             FINISH_ARGUMENTS
             if forward
-            else ("weight", "grad_weight", "grad_bias", "partials", "totals")
+            else ("weight", "scale", "grad_weight", "grad_bias", "partials", "totals")
         )
         constants = shared | {"values_per_position": view.vector if view.planar else 1}
         counts = problem.statistics, usual or view.group * config.team
@@ -277,6 +318,16 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
         counts = problem.channels, usual or problem.batch * team
         return merge_step("norm_parameter_gradients", *counts, constants, arguments)
 
+    def sum_for_factors() -> Step:
+        """A block for each channel."""
+        names = [*problem.factors, "weight", "bias"]
+        arguments = by_name(*names, *(f"grad_{n}" for n in names), "partials", "bias_partials")
+        teams = {"team": config.team, "applying_team": _applying(view, config)[2]}
+        arguments |= teams | {"samples": problem.batch, "parameters": problem.channels}
+        most = usual or (max(teams.values()) if problem.is_biased else config.team)
+        constants = shared | {"helpers": min(power_of_two_above(divide_up(most, 4)), 32)}
+        return Step("norm", "norm_factor_gradients", problem.channels, 64, constants, arguments)
+
     found = []
     has_gradients = not forward and (problem.weight or problem.bias)
     if config.teams:
@@ -288,14 +339,14 @@ def steps(problem: NormProblem, config: NormConfig) -> list[Step]:
             found.append(finish())
         if forward or not problem.frozen:
             found.append(sweep("apply", *_applying(view, config)))
-    if has_gradients and problem.groups:
+    if problem.factors and not forward:
+        found.append(sum_for_factors())
+    elif has_gradients and problem.groups:
         found.append(sum_over_samples("", config.team))
     if problem.prologue and not forward:
         found.append(sum_over_samples("prologue_", _applying(view, config)[2]))
     if masks and not view.whole_bytes:
-        shape = divide_up(problem.elements, 8 * _SMALL_THREADS), _SMALL_THREADS
-        arguments = by_name("y", "mask") | {"elements": problem.elements}
-        found.append(Step("norm", "norm_mask", *shape, {"activation": activation}, arguments))
+        found.append(mask_step(problem.elements, activation))
     return found
 
 
@@ -321,6 +372,8 @@ def workspaces(problem: NormProblem, config: NormConfig) -> dict[str, Workspace]
         found["totals"] = Workspace(torch.float32, 2 * problem.statistics)
     if problem.prologue and not forward:
         found["prologue_partials"] = Workspace(torch.float32, pairs * _applying(view, config)[2])
+    if problem.is_biased and not forward:
+        found["bias_partials"] = Workspace(torch.float32, pairs * _applying(view, config)[2])
     slabs = Tile(config.columns, config.lanes).slabs(view)
     if config.meeting == "counter":
         found["counters"] = Workspace(torch.int32, slabs, zeroed=True)

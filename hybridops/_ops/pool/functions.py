@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops._base.activations import check_activation
+from hybridops._base.activations import Activation, name_of
 from hybridops._base.tensors import as_number, check_input, check_per_channel, in_layout, is_dense
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
@@ -58,7 +58,7 @@ def _window(x: Tensor, kernel_size: Size, stride: Size | None, padding: Size) ->
 def norm_and_pool(
     x: Tensor,
     *arguments: *Arguments,
-    activation: str | None,
+    activation: Activation,
     pooling: tuple[Size, Size | None, Size],
     group_norm: GroupNormArguments | None = None,
     shift: Tensor | None = None,
@@ -68,7 +68,7 @@ def norm_and_pool(
     if x.dim() != 4:
         raise ValueError(f"x must be (N, C, H, W), but has shape {tuple(x.shape)}")
     arguments = checked(x, arguments)
-    check_activation(activation)
+    activation = name_of(activation)
     window = _window(x, *pooling)
     groups, gn_weight, gn_bias, gn_eps = group_norm or (0, None, None, 0.0)
     if group_norm is not None:
@@ -107,7 +107,7 @@ def batch_norm_max_pool2d(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    activation: str | None = None,
+    activation: Activation = None,
     kernel_size: Size = 2,
     stride: Size | None = None,
     padding: Size = 0,
@@ -131,7 +131,7 @@ def batch_norm_pool_group_norm(
     gn_weight: Tensor | None = None,
     gn_bias: Tensor | None = None,
     gn_eps: float = 1e-5,
-    activation: str | None = "tanh",
+    activation: Activation = "tanh",
     kernel_size: Size = 2,
     stride: Size | None = None,
     padding: Size = 0,

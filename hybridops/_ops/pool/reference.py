@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops._base.activations import NOT_MONOTONIC, activate
+from hybridops._base.activations import activate, is_monotonic
 from hybridops._ops.pool.problem import PoolProblem
 
 _AXES = 0, 2, 3
@@ -37,7 +37,7 @@ def _forward(
 
     x, window = _images(problem, given["x"], (problem.height, problem.width)), problem.window
     given["weight"][1::2].neg_()
-    if problem.activation in NOT_MONOTONIC:
+    if not is_monotonic(problem.activation):
         # One rounding could decide between close values, or between the two sides of the dip.
         x.clamp_(-3, 3).mul_(8).round_().div_(8)
         given["bias"].add_(10)

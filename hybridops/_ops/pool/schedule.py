@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from hybridops._base.activations import NOT_MONOTONIC
+from hybridops._base.activations import is_monotonic
 from hybridops._base.plan import Device, Step, Workspace, by_name, divide_up, round_up
 from hybridops._ops.norm import schedule
 from hybridops._ops.norm.problem import NormProblem, View
@@ -80,7 +80,7 @@ def steps(
     """`norm_steps` is the backend's own; only its steps come out fitted to the backend."""
     view, window, grid = view_of_cells(problem, cell), problem.window, _grid(problem, cell)
     part = schedule.part_of(view, config.team)
-    monotonic = problem.activation not in NOT_MONOTONIC
+    monotonic = is_monotonic(problem.activation)
     sizes: dict[str, str | int] = {
         "channels": problem.channels,
         "height": problem.height,
@@ -123,7 +123,8 @@ def steps(
         outputs = by_name("taps") | {"winners": winners} if monotonic else {}
         arguments = by_name("x", "weight", "partials", "counts") | outputs
         yield launch(arguments, measures=True, selects=monotonic, monotonic=True, activation="none")
-        arguments = by_name(*schedule.FINISH_ARGUMENTS, "counts", "shift") | {
+        arguments = by_name(*schedule.FINISH_ARGUMENTS, "counts") | {
+            "input_bias": "shift",
             "positions": view.positions,
             "part": part,
             "team": config.team,

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from hybridops._base.activations import CLOSED_SLOPES, activate, backpropagate, check_activation
+from hybridops._base.activations import activate, backpropagate, gate, is_gate, name_of
 from hybridops._base.plan import divide_up
 from hybridops._base.tensors import (
     conform_residual,
@@ -26,6 +26,7 @@ from hybridops._base.tensors import (
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
+from hybridops._ops.common import masks
 from hybridops._ops.merge import reference as merge_reference
 from hybridops._ops.merge.problem import MergeProblem
 from hybridops._ops.norm import op as norm
@@ -171,7 +172,7 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
     x, for_residual = in_layout(x, channels_last), ctx.needs_input_grad[5]
     if operators.composes_backward():
         if mask is not None:
-            grad_y, activation = norm.unmask(grad_y, mask, x, activation), None
+            grad_y, activation = gate(masks.unpacked(mask, x), grad_y, activation), None
 
         def whole(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None) -> Tensor:
             def mean_of(values: Tensor) -> Tensor:
@@ -209,14 +210,12 @@ def sync_batch_norm(
 ) -> Tensor:
     """`batch_norm` in training, over the batches of all ranks of the group with this name."""
     mean, var, weight, bias, _, momentum, eps = checked(x, arguments, whole_batch=False)
-    check_activation(activation)
+    activation = name_of(activation)
     if x.shape[1] == 0:
         raise ValueError(f"x must have a channel, but has shape {tuple(x.shape)}")
     residual, setting = conform_residual(residual, x), dispatcher.kernel_setting(x)
     differentiable = operators.wants_gradient(x, weight, bias, residual)
-    masked = (
-        differentiable and residual is not None and activation in CLOSED_SLOPES and bool(setting)
-    )
+    masked = differentiable and residual is not None and is_gate(activation) and bool(setting)
     options = momentum, eps, activation, masked, group, setting or "torch"
     x = x if is_dense(x) else x.contiguous()
     return _sync_norm(differentiable, x, mean, var, weight, bias, residual, *options)

@@ -1,0 +1,123 @@
+"""`scale_shift`: its checks and its PyTorch composition."""
+
+import torch
+from torch import Tensor
+
+from hybridops._base.activations import Activation, activate, name_of
+from hybridops._base.tensors import (
+    as_number,
+    check_companion,
+    check_input,
+    dense,
+    is_dense,
+    is_strided,
+    readable,
+)
+from hybridops._dispatch import dispatcher, operators
+from hybridops._ops.common import strides
+from hybridops._ops.scale_shift import op
+from hybridops._ops.scale_shift.folding import fold
+from hybridops._ops.scale_shift.op import Numbers
+from hybridops._runtime.replay import replayed
+
+
+def _tensor_and_number(
+    name: str, given: Tensor | float | None, neutral: float, x: Tensor
+) -> tuple[Tensor | None, float]:
+    if not isinstance(given, Tensor):
+        return None, neutral if given is None else as_number(name, given) * 1.0
+    if given.dim() == 0 and given.is_cpu:  # which torch takes beside a tensor on any device
+        given = given.to(x.device)
+    check_companion(name, given, x)
+    return given if is_strided(given) else given.to_dense(), neutral
+
+
+def _grown(shape: list[int], name: str, other: Tensor) -> list[int]:
+    """The shape that both broadcast to."""
+    ours, theirs = (
+        [1] * (other.dim() - len(shape)) + shape,
+        [1] * (len(shape) - other.dim()) + [*other.shape],
+    )
+    pairs = list(zip(ours, theirs, strict=True))
+    if any([a != b and a != 1 and b != 1 for a, b in pairs]):  # noqa: C419
+        raise RuntimeError(
+            f"{name} has shape {tuple(other.shape)}, which does not broadcast with {tuple(shape)}"
+        )
+    return [b if a == 1 else a for a, b in pairs]
+
+
+def compose(
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    residual: Tensor | None,
+    numbers: Numbers,
+    activation: str | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, dtype))
+    y = activate(op.before_activation(wide, scale, shift, residual, numbers), activation).to(dtype)
+    return x.clone() if y is x else y
+
+
+@replayed
+def fused(
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    residual: Tensor | None,
+    numbers: Numbers,
+    activation: str | None,
+    dtype: torch.dtype,
+    owns_x: bool = False,
+) -> Tensor:
+    """For checked arguments that broadcast to x. If the caller `owns_x`, the result may be x."""
+    setting, given = dispatcher.kernel_setting(x), dense(x)
+    fits = x.numel() > 0 and dtype in dispatcher.DTYPES
+    if setting is None or not fits or fold(given, not given.is_contiguous(), scale, shift) is None:
+        return compose(x, scale, shift, residual, numbers, activation, dtype)
+    scale, shift, residual = (None if t is None else readable(t) for t in (scale, shift, residual))
+    if residual is not None and residual.shape != x.shape:
+        residual = residual.expand(x.shape)
+    tensors = given, scale, shift, residual
+    is_free = not (operators.wants_gradient(*tensors) or operators.is_traced(*tensors))
+    if owns_x and is_free and dtype == x.dtype and is_dense(x):
+        op.forward(*tensors, *numbers, activation, dtype, False, setting, overwrites=True)
+        return x
+    return strides.in_order_of(x, op.on_kernels(tensors, numbers, activation, dtype, setting))
+
+
+@replayed
+def scale_shift(
+    x: Tensor,
+    scale: Tensor | float | None = None,
+    shift: Tensor | float | None = None,
+    *,
+    residual: Tensor | None = None,
+    activation: Activation = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Computes `activation(x * scale + shift + residual)`, with torch's broadcasting.
+
+    `scale` and `shift` may be numbers. The result has the memory format of x, and its dtype unless
+    `out_dtype` says otherwise.
+    """
+    check_input(x)
+    activation = name_of(activation)
+    if not (
+        out_dtype is None or (isinstance(out_dtype, torch.dtype) and out_dtype.is_floating_point)
+    ):
+        raise TypeError(f"out_dtype must be a floating-point dtype, not {out_dtype!r}")
+    scale, factor = _tensor_and_number("scale", scale, 1.0, x)
+    shift, offset = _tensor_and_number("shift", shift, 0.0, x)
+    if residual is not None:
+        check_input(residual, "residual")
+    residual = _tensor_and_number("residual", residual, 0.0, x)[0]
+    given = scale, shift, residual, (factor, offset, 1.0), activation, out_dtype or x.dtype
+    if not is_strided(x):
+        dispatcher.kernel_setting(x)  # a forced backend raises
+        return compose(x, *given)
+    shape = list(x.shape)
+    for name, each in (("scale", scale), ("shift", shift), ("residual", residual)):
+        shape = shape if each is None else _grown(shape, name, each)
+    return fused(x if shape == list(x.shape) else x.expand(shape).contiguous(), *given)
