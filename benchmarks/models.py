@@ -1,4 +1,4 @@
-"""Times whole models: eager, patched, compiled, and both. It needs torchvision and diffusers.
+"""Times whole models: eager, patched, compiled, and both. It needs the model's own library.
 
 python benchmarks/models.py resnet50 --compile
 """
@@ -6,53 +6,40 @@ python benchmarks/models.py resnet50 --compile
 import argparse
 import copy
 import statistics
-import sys
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 import hybridops
+import zoo
 
-LAYOUTS = {"channels_last": torch.channels_last, "contiguous": torch.contiguous_format}
 WARM_UP, ROUNDS, STEPS = 4, 7, 5
 
 
-def build(name: str, batch: int | None, layout: str) -> tuple[torch.nn.Module, torch.Tensor]:
-    if name == "decoder":
-        sys.path.append(str(Path(__file__).parents[1] / "examples"))
-        from stable_diffusion_decoding import random_vae
-
-        model = random_vae().decoder.eval().bfloat16().requires_grad_(False)
-        x = torch.randn(batch or 4, 4, 64, 64, dtype=torch.bfloat16)
-    else:
-        if name.startswith("timm/"):
-            from timm import create_model
-        else:
-            from torchvision.models import get_model as create_model
-
-        model = create_model(name.removeprefix("timm/"))
-        x = torch.randn(batch or 256, 3, 224, 224)
-    order = LAYOUTS[layout]
-    return model.to("cuda", memory_format=order), x.to("cuda", memory_format=order)
+def run(model: nn.Module, inputs: Sequence[Tensor], autocast: bool = True) -> list[Tensor]:
+    """The outputs. A model in training mode also gets its gradients."""
+    if not model.training:
+        with torch.no_grad():
+            return tree_leaves(model(*inputs))
+    with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
+        outputs = tree_leaves(model(*inputs))
+        loss = sum(each.float().square().mean() for each in outputs)
+    loss.backward()
+    return outputs
 
 
-def as_step(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], None]:
-    parameters = list(model.parameters())
+def as_step(model: nn.Module, inputs: Sequence[Tensor]) -> Callable[[], None]:
+    parameters = list(model.parameters()) if model.training else []
 
-    def train() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(x).float().square().mean()
-        loss.backward()
+    def step() -> None:
+        run(model, inputs)
         for each in parameters:
             each.grad = None
 
-    def decode() -> None:
-        with torch.no_grad():
-            model(x)
-
-    return train if model.training else decode
+    return step
 
 
 def seconds(step: Callable[[], None], count: int = 1) -> float:
@@ -64,6 +51,13 @@ def seconds(step: Callable[[], None], count: int = 1) -> float:
     return (time.perf_counter() - began) / count
 
 
+def kernel_milliseconds(step: Callable[[], None], count: int = STEPS) -> dict[str, float]:
+    """By the kernel's name, for one step."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(step, count)
+    return {each.key: each.self_device_time_total / count / 1e3 for each in profile.key_averages()}
+
+
 def peak_mebibytes(step: Callable[[], None]) -> float:
     """Above what the models and the input take."""
     torch.cuda.reset_peak_memory_stats()
@@ -72,14 +66,27 @@ def peak_mebibytes(step: Callable[[], None]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def compare(model: torch.nn.Module, x: torch.Tensor, compiles: bool) -> None:
-    models = {"eager": model, "patched": hybridops.patch(copy.deepcopy(model))}
-    if compiles:
-        models |= {
-            f"{name}, compiled": torch.compile(each, fullgraph=True, dynamic=False)
-            for name, each in models.items()
-        }
-    steps = {name: as_step(each, x) for name, each in models.items()}
+def _results(model: nn.Module, inputs: Sequence[Tensor], autocast: bool = True) -> list[Tensor]:
+    """All outputs in one vector, and then all gradients, if any, in another."""
+    torch.manual_seed(0)
+    outputs = run(model := copy.deepcopy(model), inputs, autocast)
+    gradients = [each.grad for each in model.parameters() if each.grad is not None]
+    parts = filter(None, (outputs, gradients))
+    return [torch.cat([t.detach().flatten().float() for t in each]) for each in parts]
+
+
+def print_errors(models: dict[str, nn.Module], inputs: Sequence[Tensor]) -> None:
+    wide = [each.float() if each.is_floating_point() else each for each in inputs]
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        exact = _results(copy.deepcopy(models["eager"]).float(), wide, autocast=False)
+    for name, model in models.items():
+        pairs = zip(_results(model, inputs), exact, strict=True)
+        errors = ", ".join(f"{(found - due).norm() / due.norm():.2%}" for found, due in pairs)
+        print(f"  {name}: outputs, and any gradients, are {errors} from float32", flush=True)
+
+
+def print_times(models: dict[str, nn.Module], inputs: Sequence[Tensor]) -> None:
+    steps = {name: as_step(each, inputs) for name, each in models.items()}
     for step in steps.values():
         step()
         hybridops.finish_tuning()
@@ -88,25 +95,37 @@ def compare(model: torch.nn.Module, x: torch.Tensor, compiles: bool) -> None:
     times = [statistics.median(each) for each in zip(*rounds, strict=True)]
     for (name, step), taken in zip(steps.items(), times, strict=True):
         speed = f"{1e3 * taken:.1f} ms, {times[0] / taken:.2f} x eager"
-        print(f"  {name}: {speed}, peak {peak_mebibytes(step):.0f} MiB", flush=True)
+        device = f"kernels {sum(kernel_milliseconds(step).values()):.1f} ms"
+        print(f"  {name}: {speed}, {device}, peak {peak_mebibytes(step):.0f} MiB", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "model", help="decoder, for Stable Diffusion's; torchvision's NAME; timm/NAME"
-    )
+    parser.add_argument("model", help=f"{', '.join(zoo.NAMED)}; torchvision's NAME; timm/NAME")
     parser.add_argument("--batch", type=int)
-    parser.add_argument("--layout", choices=LAYOUTS, default="channels_last")
+    parser.add_argument(
+        "--layout", choices=("channels_last", "contiguous"), default="channels_last"
+    )
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--errors", action="store_true", help="also compare with float32")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
 
     torch.backends.cudnn.benchmark = True
-    model, x = build(options.model, options.batch, options.layout)
-    print(torch.cuda.get_device_name(), options.model, tuple(x.shape), options.layout, flush=True)
-    compare(model, x, options.compile)
+    model, inputs = zoo.build(options.model, options.batch, options.layout == "channels_last")
+    print(
+        torch.cuda.get_device_name(), options.model, (*inputs[0].shape,), options.layout, flush=True
+    )
+    models = {"eager": model, "patched": hybridops.patch(copy.deepcopy(model))}
+    compiled = {
+        f"{name}, compiled": torch.compile(each, fullgraph=True, dynamic=False)
+        for name, each in models.items()
+        if options.compile
+    }
+    print_times(models | compiled, inputs)
+    if options.errors:
+        print_errors(models, inputs)
 
 
 if __name__ == "__main__":

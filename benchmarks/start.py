@@ -1,6 +1,6 @@
 """Times the first step in new processes: eager, and then ours on an empty and on a warm cache.
 
-python benchmarks/start.py group_norm resnet50@96 decoder --cores 16 --cores 4
+python benchmarks/start.py group_norm resnet50@96 sd-decoder --cores 16 --cores 4
 python benchmarks/start.py resnet50@96 --steady 90
 """
 
@@ -23,6 +23,7 @@ import torch.nn.functional as F
 
 import hybridops
 import models
+import zoo
 
 CACHES = "HYBRIDOPS_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 # A steady run's time for a step is the median of its last so many.
@@ -33,8 +34,8 @@ def _first_step(name: str, is_ours: bool) -> Callable[[], Callable[[], None]]:
     """What makes the step. For us that includes `patch`."""
     if name != "group_norm":
         name, _, batch = name.partition("@")
-        model, x = models.build(name, int(batch or 0), "channels_last")
-        return lambda: models.as_step(hybridops.patch(model) if is_ours else model, x)
+        model, inputs = zoo.build(name, int(batch or 0), channels_last=True)
+        return lambda: models.as_step(hybridops.patch(model) if is_ours else model, inputs)
     x = torch.randn(12, 320, 48, 48, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     weight, bias = (x.new_ones(320).requires_grad_() for _ in range(2))
 
@@ -48,13 +49,6 @@ def _first_step(name: str, is_ours: bool) -> Callable[[], Callable[[], None]]:
     return lambda: step
 
 
-def _device_milliseconds(step: Callable[[], None], count: int = 10) -> float:
-    """The sum of a step's kernels."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        models.seconds(step, count)
-    return sum(each.self_device_time_total for each in profile.key_averages()) / count / 1e3
-
-
 def _measure(name: str, is_ours: bool, steady: float, finishes: bool) -> dict[str, Any]:
     make = _first_step(name, is_ours)
     torch.cuda.synchronize()
@@ -66,7 +60,8 @@ def _measure(name: str, is_ours: bool, steady: float, finishes: bool) -> dict[st
         later.append(models.seconds(step))
     if finishes:
         hybridops.finish_tuning()
-    return {"first": first, "later": later, "device": steady and _device_milliseconds(step)}
+    device = steady and sum(models.kernel_milliseconds(step, 10).values())
+    return {"first": first, "later": later, "device": device}
 
 
 def _apart(cache: str, cores: int, *arguments: Any, mode: str = "1") -> dict[str, Any]:

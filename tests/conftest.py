@@ -186,8 +186,10 @@ def _fresh_dispatcher():
 @pytest.fixture
 def fusing_anywhere(monkeypatch):
     """A patched model fuses as on a GPU, and each fused op then runs its PyTorch composition."""
-    covering = types.SimpleNamespace(kernel_setting=lambda x: "auto")
-    monkeypatch.setattr(hybridops._patch.calls, "dispatcher", covering)
+    covering = types.SimpleNamespace(
+        kernel_setting=lambda x: "auto", covers=torch.is_floating_point
+    )
+    monkeypatch.setattr(hybridops._ops.common.rules, "dispatcher", covering)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hybridops._base.rules import Rule
 from hybridops._base.workload import Builder, Option, Workload
 
 
@@ -25,6 +26,8 @@ class Family:
     # Its public ops by name, and those of their options that no other family has.
     ops: Mapping[str, Builder] = field(default_factory=dict)
     options: Mapping[str, Option] = field(default_factory=dict)
+    # What `patch` gives to its ops.
+    rules: Sequence[Rule] = ()
     # For the benchmark and the shipped tables.
     workloads: Sequence[Workload] = ()
     # Small calls of its ops, as lines of a workload file. The contract suite runs over these.

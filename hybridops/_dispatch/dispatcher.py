@@ -81,6 +81,11 @@ def kernel_setting(x: torch.Tensor, name: str = "x") -> str | None:
     return setting if not x.is_cuda or _has_backend(setting, x.device.index) else None
 
 
+def covers(x: torch.Tensor) -> bool:
+    """Whether a kernel would run. Unlike `kernel_setting`, this neither raises nor logs."""
+    return uncovered(x, "x", override.backend()) is None and kernel_setting(x) is not None
+
+
 def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[float] = ()) -> None:
     """Runs the problem on the device of the first tensor. Fake tensors need no launch."""
     first = tensors[0]

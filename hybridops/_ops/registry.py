@@ -6,7 +6,7 @@ from hybridops._base.family import FAMILIES as FAMILIES
 
 _NAMES = (
     *("norm", "sync_norm", "merge", "pool", "layout", "convolution"),
-    *("scale_shift", "upsample", "depthwise", "gemm", "reparameterize", "bernoulli"),
+    *("depthwise", "scale_shift", "upsample", "gemm", "reparameterize", "bernoulli"),
 )
 
 for _name in _NAMES:

@@ -1,17 +1,18 @@
-"""`patch`: runs an existing model's norms, and what follows them, on the kernels.
+"""`patch`: runs all that lies between an existing model's convolutions on the kernels.
 
 model.py        which modules and methods are patched
+patterns.py     what a small layer's source shows it to do
 subclass.py     the class that such a module gets
 derive.py       the methods of that class
 source.py       finds a method's source, and compiles a changed copy
 rewrite.py      that change, for statements
-expressions.py  and for expressions: calls and adds go through a Frame
+expressions.py  and for expressions: calls and arithmetic go through a Frame
 liveness.py     which variables will be read again
-frame.py        at call time, lets one op wait for what it can absorb
-waiting.py      that op
+frame.py        at call time, starts ops and lets them absorb what follows
+pending.py      such an op, while it waits
+guards.py       runs the waiting ops before any code that could tell
 purity.py       what may run meanwhile
 views.py        keeps `view` working where we have chosen the layout
-rules.py        which modules and functions are understood
-calls.py        how those that have a kernel are run on it
+rules.py        finds the rule of a module or a function; each family has its own in rules.py
 report.py       what was fused, and why not more
 """

@@ -1,5 +1,6 @@
 """Makes the stand-in of a method: a function like it, which opens a Frame."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -55,6 +56,17 @@ def _entry(original: FunctionType, body: Callable[..., Any]) -> FunctionType:
     return disguised(template, original)
 
 
+def _derive_helper(function: FunctionType) -> None:
+    code, defaults = function.__code__, function.__defaults__
+
+    def is_current() -> bool:
+        return function.__code__ is code and function.__defaults__ is defaults
+
+    with contextlib.suppress(source.NotUnderstood):
+        body = source.changed(function, Rewrite(function, is_method=False))
+        rules.HELPERS[function] = rules.StandIn(function, body, is_current)
+
+
 class Derived:
     """`method` does what `original` does. A frame may call `body`, if any, in its place.
 
@@ -83,6 +95,8 @@ class Derived:
             rewrite = Rewrite(original)
             self.body = source.changed(original, rewrite)
             self.method, self.called = _entry(original, self.body), frozenset(rewrite.called)
+            for each in rewrite.helpers.values():
+                _derive_helper(each)
 
     def is_fresh(self) -> bool:
         """A notebook's autoreload changes a function in place."""

@@ -1,10 +1,12 @@
-"""Changes a method's expressions so that their calls and adds go through a Frame.
+"""Changes a method's expressions so that their calls and arithmetic go through a Frame.
 
-    self.bn(out)       frame.call(line, frame.reading(self, "bn", line).bn, out)
-    skip / 2           frame.operand(skip, line) / 2
-    out.mean()         frame.flush(...) or frame.value(out, ...).mean()
+    self.bn(out)       frame.call(line, is_spent, frame.reading(self, "bn", line).bn, out)
+    out * scale        frame.arithmetic(line, "mul", out, scale, which_are_spent)
+    skip - 2           frame.operand(skip, line) - 2
+    out.shape          frame.peeking(out, line).shape
+    out.cos()          frame.flush(...) or frame.value(out, ...).cos()
 
-So a variable may hold a `Waiting` in place of a tensor. Only the last read of the variable passes
+So a variable may hold a `Pending` in place of a tensor. Only the last read of the variable passes
 that on; any other read asks for its `value`. Whatever could run the user's code, as an attribute or
 an operator can, first shows the frame its operands. All else has a `flush` before it.
 """
@@ -12,19 +14,24 @@ an operator can, first shows the frame its operands. All else has a `flush` befo
 import abc
 import ast
 import builtins
+import copy
+from collections import Counter
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from hybridops._patch import liveness, rules, views
+from hybridops._patch import liveness, patterns, purity, rules, views
 from hybridops._patch.liveness import Names
 
 FRAME = "_hybridops_frame"
 
 # These run no code by themselves, or stand only inside an expression that has a flush before it.
-_INERT = {"Name", "Constant", "Tuple", "List", "Lambda", "Slice", "FormattedValue", "Interpolation"}
+_INERT = {"Name", "Constant", "Tuple", "List", "Lambda", "Slice", "JoinedStr", "Interpolation"}
+_NO_TENSORS = ast.Tuple, ast.List, ast.JoinedStr
+OPERATORS: dict[type, str] = {ast.Add: "add", ast.Mult: "mul", ast.Div: "div"}
+_TENSOR_METHODS = purity.METHODS | purity.CHANGING_METHODS | views.METHODS
 
 _Node = TypeVar("_Node", bound=ast.AST)
 
@@ -41,17 +48,28 @@ def _root(node: ast.expr) -> ast.expr:
     return node
 
 
+def _name_of(callee: ast.expr) -> str | None:
+    match callee:
+        case ast.Name(name) | ast.Attribute(_, name):
+            return name
+    return None
+
+
 class Expressions(abc.ABC):
     """Rewrites the expressions of one function."""
 
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: FunctionType, is_method: bool) -> None:
         code = function.__code__
-        self._file, self._module = PurePath(code.co_filename).name, code.co_varnames[0]
+        self._file = PurePath(code.co_filename).name
+        self._module = code.co_varnames[0] if is_method else None
         self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self._builtins = vars(builtins).keys() - self._locals - function.__globals__.keys()
-        # The variables that may hold a Waiting; those that this statement reads for the last time.
+        # The variables that may hold a Pending.
         self._lazy: Names = frozenset()
-        self._spent: Names = frozenset()
+        # Those that no later statement reads, and how often this one does.
+        self._last = Counter[str]()
+        # The global functions that a frame may enter, by name.
+        self.helpers: dict[str, FunctionType] = {}
         # Each `name` of a `self.name(...)` that goes through the frame.
         self.called: set[str] = set()
 
@@ -91,16 +109,19 @@ class Expressions(abc.ABC):
 
     def _is_spent(self, node: ast.expr) -> bool:
         """Whether this method makes no further use of the value."""
-        return node.id in self._spent if isinstance(node, ast.Name) else type(node) is ast.Call
+        if isinstance(node, ast.Name):
+            return self._last[node.id] == 1
+        return isinstance(node, ast.Call | ast.BinOp)
+
+    def _is_global(self, node: ast.expr) -> bool:
+        return isinstance(root := _root(node), ast.Name) and root.id not in self._locals
 
     def _is_routed(self, call: ast.Call) -> bool:
         """Whether the callee may be a module, or a function that has a rule."""
         if not call.args or isinstance(call.args[0], ast.Starred):
             return False
-        callee, root = call.func, _root(call.func)
-        if isinstance(root, ast.Name) and root.id not in self._locals:
-            name = callee.attr if isinstance(callee, ast.Attribute) else root.id
-            return name in rules.FUNCTION_NAMES
+        if self._is_global(callee := call.func):
+            return _name_of(callee) in rules.FUNCTION_NAMES or ast.unparse(callee) in self.helpers
         if not isinstance(callee, ast.Attribute):
             return True
         if isinstance(callee.value, ast.Name) and callee.value.id == self._module:
@@ -111,36 +132,64 @@ class Expressions(abc.ABC):
         match node:
             case ast.Name(name, ast.Load()):
                 return name in self._lazy
-            case ast.BinOp(left, ast.Add(), right) | ast.IfExp(_, left, right):
+            case ast.BinOp(left, op, right) if type(op) in OPERATORS:
+                operands = (e for e in (left, right) if not isinstance(e, ast.Constant))
+                return not any(isinstance(e, _NO_TENSORS) for e in (left, right)) and any(operands)
+            case ast.IfExp(_, left, right):
                 return self._may_wait(left) or self._may_wait(right)
-            case ast.Call(ast.Attribute(receiver, name), _, []) if name in rules.METHODS:
-                return self._may_wait(receiver) or self._is_routed(node)
-        return isinstance(node, ast.Call) and self._is_routed(node)
+        return isinstance(node, ast.Call) and (self._is_routed(node) or self._is_method(node))
+
+    def _is_method(self, call: ast.Call) -> bool:
+        """Whether it may be a tensor's method that has a rule."""
+        match call:
+            case ast.Call(ast.Attribute(receiver, name), arguments, []) if name in rules.METHODS:
+                is_plain = not any(isinstance(each, ast.Starred) for each in arguments)
+                return is_plain and self._may_wait(receiver)
+        return False
 
     def _lazily(self, node: ast.expr) -> ast.expr:
-        """An expression that may give a Waiting, to which nothing else refers."""
+        """An expression that may give a Pending, to which nothing else refers."""
         if not self._may_wait(node):
             return self._forced(node)
+        if (gating := self._gating(node)) is not None:
+            return gating
+        return self._routed(node)
+
+    def _gating(self, node: ast.expr) -> ast.expr | None:
+        if (found := patterns.self_gating(node)) is None:
+            return None
+        x, activation, sigmoid = found
+        if (
+            x.id not in self._lazy
+            or self._last[x.id] != 2
+            or (sigmoid and not self._is_global(sigmoid))
+        ):
+            return None
+        function = sigmoid and self._forced(copy.deepcopy(sigmoid))
+        test = on_frame("gates_itself", node, x, activation, function)
+        return ast.copy_location(ast.IfExp(test, x, self._routed(node)), node)
+
+    def _routed(self, node: ast.expr) -> ast.expr:
+        line = self._where(node)
         match node:
-            case ast.Name(name) if name not in self._spent:
-                reason = f"its result is read at {self._where(node)}, and may be read again"
+            case ast.Name() if not self._is_spent(node):
+                reason = f"its result is read at {line}, and may be read again"
                 return on_frame("value", node, node, reason)
             case ast.IfExp(test, body, orelse):
                 parts = self._guarded("container", test), self._lazily(body), self._lazily(orelse)
                 return ast.copy_location(ast.IfExp(*parts), node)
-            case ast.BinOp(left, _, right):
+            case ast.BinOp(left, op, right):
                 spent = self._is_spent(left), self._is_spent(right)
-                return on_frame("add", node, self._lazily(left), self._lazily(right), *spent)
-            case ast.Call(ast.Attribute(receiver, name), arguments, []) if (
-                name in rules.METHODS and self._may_wait(receiver)
-            ):
-                rest = map(self._forced, arguments)
-                return on_frame("method", node, self._lazily(receiver), name, *rest)
+                operands = self._lazily(left), self._lazily(right)
+                return on_frame("arithmetic", node, line, OPERATORS[type(op)], *operands, spent)
+            case ast.Call(ast.Attribute(x, name), arguments) if self._is_method(node):
+                receiver = self._is_spent(x), self._lazily(x), name
+                return on_frame("method", node, line, *receiver, *map(self._forced, arguments))
             case ast.Call(callee, [first, *others], keywords):
                 if isinstance(callee, ast.Attribute) and ast.unparse(callee.value) == self._module:
                     self.called.add(callee.attr)
-                given = self._forced(callee), self._lazily(first), *map(self._forced, others)
-                call = on_frame("call", node, self._where(node), *given)
+                start = line, self._is_spent(first), self._forced(callee), self._lazily(first)
+                call = on_frame("call", node, *start, *map(self._forced, others))
                 call.keywords = [self._keyword(each) for each in keywords]
                 return call
         return node
@@ -189,12 +238,18 @@ class Expressions(abc.ABC):
 
     def _reading(self, node: ast.Attribute) -> ast.expr:
         """The object whose attribute is read. Most reads come while nothing waits, and are free."""
-        owner = self._forced(node.value)
+        owner = self._owner_of(node)
         reading = on_frame("reading", node, owner, node.attr, self._where(node))
         if not isinstance(owner, ast.Name):
             return reading
         waiting = ast.Attribute(ast.Name(FRAME, ast.Load()), "waiting", ast.Load())
-        return ast.IfExp(ast.Compare(waiting, [ast.Is()], [ast.Constant(None)]), owner, reading)
+        return ast.IfExp(waiting, reading, owner)
+
+    def _owner_of(self, node: ast.Attribute) -> ast.expr:
+        owner = node.value
+        if node.attr in purity.PEEKS and isinstance(owner, ast.Name) and owner.id in self._lazy:
+            return on_frame("peeking", node, owner, self._where(node))
+        return self._forced(owner)
 
     def _pure(self, node: ast.expr) -> ast.expr | None:
         """The expression with its guards; or None, if no guard can tell that it is pure."""
@@ -205,6 +260,9 @@ class Expressions(abc.ABC):
                 node.value, node.slice = self._guarded("container", value), self._index(index)
             case ast.Starred(value):
                 node.value = self._guarded("container", value)
+            case ast.FormattedValue(value, _, specification):
+                node.value = self._guarded("operand", value)
+                node.format_spec = specification and self._forced(specification)
             case ast.BinOp(left, _, right):
                 node.left, node.right = (self._guarded("operand", each) for each in (left, right))
             case ast.UnaryOp(op, value):
@@ -238,14 +296,28 @@ class Expressions(abc.ABC):
                     "looking_up", node, self._where(node), *map(self._forced, arguments)
                 )
                 node.args = [ast.Starred(given, ast.Load())]
-            case None, ast.Call(ast.Attribute(tensor, name), others, keywords) if (
-                name in views.METHODS
-            ):
-                node = on_frame(
-                    "view", node, self._forced(tensor), name, *map(self._forced, others)
-                )
-                node.keywords = [self._keyword(each) for each in keywords]
-                return ast.BoolOp(ast.Or(), [self._flush(node), node])
+            case name, _ if name in purity.BUILTINS:
+                node.args = list(map(self._index, node.args))
             case _:
-                return None
+                return self._listed(node)
+        return node
+
+    def _listed(self, node: ast.Call) -> ast.expr | None:
+        """The same for a function or a method that purity.py may know."""
+        callee, name, line = node.func, _name_of(node.func), self._where(node)
+        if any(each.arg in (None, "out") for each in node.keywords):
+            return None
+        first: list[ast.expr] = []
+        if self._is_global(callee) and name in purity.FUNCTION_NAMES:
+            node.func = on_frame("calling", node, self._forced(callee), line)
+        elif isinstance(callee, ast.Attribute) and name in _TENSOR_METHODS:
+            guard = "changing" if name in purity.CHANGING_METHODS else "receiving"
+            callee.value = on_frame(guard, node, self._owner_of(callee), line)
+            if name in views.METHODS:
+                node.func, first = on_frame("view", node).func, [callee.value, ast.Constant(name)]
+        else:
+            return None
+        node.args = [*first, *map(self._index, node.args)]
+        for each in node.keywords:
+            each.value = self._guarded("operand", each.value)
         return node

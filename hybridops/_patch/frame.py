@@ -1,280 +1,305 @@
-"""What a patched method calls. One op at a time waits, and absorbs what follows it.
+"""What a patched method calls. A rule starts an op, which then waits, and absorbs what follows it.
 
-A new op makes the one before it run, so ops keep their order, as running statistics and collectives
-need. So does any code that purity.py does not vouch for.
+Several ops may wait at once. One that `is_ordered` makes all others run before it starts, so such
+ops keep their order, as running statistics and collectives need. A value `is_spent` if the method
+makes no further use of it.
 """
 
-import threading
+import functools
+import operator
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hybridops._patch import calls, purity, rules, views
+from hybridops._base.rules import Call, Rule, Site, Start
+from hybridops._patch import purity, rules
+from hybridops._patch.guards import Guards, Note
+from hybridops._patch.pending import Pending
 from hybridops._patch.purity import class_of
-from hybridops._patch.waiting import Waiting
-from hybridops._runtime.torch_private import is_observed
+from hybridops._runtime.torch_private import PLAIN_TENSORS, is_observed
 
 _NEXT_OP = "the next op, {}, comes first"
 _HOOKED = "{} has hooks, or a forward of its own"
 _CONSUMED = "its result goes to {}"
 _UNKNOWN = "the call of {} might change its input"
-_IMPURE = "{} might change its input, or read its statistics"
+_RETURNS = "{} returns"
 
+_OPERATORS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv}
+_OPERATORS |= {"add_": operator.iadd, "mul_": operator.imul, "div_": operator.itruediv}
 
-class Note(NamedTuple):
-    """What became of a call. `fused` is None if PyTorch ran it. `reason` has a {} for `subject`."""
-
-    module: Module
-    op: str
-    fused: tuple[str, ...] | None
-    reason: str
-    subject: object
-
-
-class _Listener(threading.local):
-    notes: list[Note] | None = None
-
-
-listener = _Listener()
 # Each is told of a module that has hooks, before that is called.
 ON_HOOKED: list[Callable[[Module], None]] = []
 
 
-class Frame:
-    """Serves one call of a patched method, and the patched modules that it enters.
+def _waits(x: Any) -> bool:
+    return class_of(x) is Pending and x.waits
 
-    A `line` is a place in the user's source, such as "resnet.py:96".
-    """
+
+def _is_tensor(x: Any) -> bool:
+    return class_of(x) is Pending or class_of(x) in PLAIN_TENSORS
+
+
+class Frame(Guards):
+    """Serves one call of a patched method, and the patched code that it enters."""
 
     def __init__(self, owner: Module, line: str) -> None:
-        self.waiting: Waiting | None = None
-        self._owner, self._line = owner, line
-        self._copies: list[views.Copy] = []
-        self._notes = None if torch.compiler.is_compiling() else listener.notes
+        super().__init__(owner)
+        self._line = line
+        # What the callers of the running method will use again.
+        self._kept: tuple[Any, ...] = ()
 
-    def flush(self, reason: str, subject: object = None) -> None:
-        """Runs the op that waits, if any."""
-        if self._copies:
-            self._reconcile()
-        if (op := self.waiting) is None:
-            return
-        self.waiting = None
-        if self._notes is not None:
-            self._notes.append(Note(op.module, op.call.op, op.steps(), reason, subject))
-        op.run()
-
-    def value(self, x: Any, reason: str, subject: object = None) -> Any:
-        """What the original code would have in the place of x."""
-        if class_of(x) is not Waiting:
-            return x
-        if x is self.waiting:
-            self.flush(reason, subject)
-        x.shared = True
-        return x.tensor
-
-    def finish(self, result: Any) -> Any:
-        self.flush("{} returns", self._owner)
-        return self.value(result, "")
-
-    # Each of the next six comes before a use of x, and first runs the op unless that use is pure.
-
-    def reading(self, x: Any, name: str, line: str) -> Any:
-        if self.waiting is not None and not purity.is_plain_attribute(x, name):
-            self.flush(_IMPURE, line)
-        return x
-
-    def looking_up(self, line: str, x: Any, name: str, *default: Any) -> tuple[Any, ...]:
-        """The arguments of `getattr` or `hasattr`."""
-        if class_of(name) is not str:
-            self.flush(_IMPURE, line)
-        return self.reading(x, name, line), name, *default
-
-    def operand(self, x: Any, line: object) -> Any:
-        if self._copies:
-            self._reconcile()
-        if self.waiting is not None and not self.waiting.permits(x):
-            self.flush(_IMPURE, line)
-        return x
-
-    def container(self, x: Any, line: str) -> Any:
-        """For a test, a length, an index or an unpacking, which do not look into the items."""
-        if self.waiting is not None and purity.is_transparent(class_of(x)):
-            return x
-        return self.operand(x, line)
-
-    def iterating(self, x: Any, doubts: list[str], line: str) -> Any:
-        """Leaves a doubt, if a loop over x may run the user's code at each turn."""
-        if not purity.is_transparent(class_of(x)):
-            doubts.append(line)
-        self.turning(doubts)
-        return x
-
-    def turning(self, doubts: list[str]) -> None:
-        if doubts:
-            self.flush(_IMPURE, doubts[0])
-
-    def view(self, x: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._has_views() or torch.compiler.is_compiling():
-            return getattr(x, name)(*args, **kwargs)
-        try:
-            return getattr(x, name)(*args, **kwargs)
-        except RuntimeError:
-            if not views.may_be_our_layout(x):
-                raise
-        self._copies.append(copy := views.Copy(x))
-        return getattr(copy.tensor, name)(*args, **kwargs)
-
-    def call(self, line: str, callee: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        self, line: str, is_spent: bool, callee: Any, x: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         self._line = line
         if (cls := class_of(callee)).__call__ is Module.__call__:
             kind = rules.kind_of_class(cls)
             if kind and is_observed(callee):
-                self.flush(_HOOKED, callee)
                 self._pass_to_hooked(callee, kind)
             elif kind == "derived":
-                return self._enter(callee, x, args, kwargs)
+                body = callee._hybridops_forward
+                return self._enter(callee, body, x, is_spent, args, kwargs)
             elif kind and not args and not kwargs:
-                return self.forward(kind, callee, callee, x)
-        elif cls is MethodType:  # such as super().forward
+                return self.forward(kind, callee, callee, x, is_spent)
+        elif cls is MethodType:
+            if body := rules.body_of(callee):
+                return self._enter(callee.__self__, body, x, is_spent, args, kwargs)
             if not args and not kwargs and (kind := rules.kind_of_method(callee)):
-                return self.forward(kind, callee.__self__, callee, x)
+                return self.forward(kind, callee.__self__, callee, x, is_spent)
         elif kind := rules.kind_of_function(callee):
-            result = self._function(kind, x, args, kwargs)
-            if result is not None:
-                return result
-        self.flush(_CONSUMED if self._is_waiting(x) else _UNKNOWN, callee)
-        return callee(self.value(x, ""), *args, **kwargs)
+            found = self._function(kind, x, is_spent, args, kwargs)
+            return callee(self.value(x, ""), *args, **kwargs) if found is None else found
+        elif cls is functools.partial and not (torch.compiler.is_compiling() or callee.args):
+            return self.call(line, is_spent, callee.func, x, *args, **callee.keywords | kwargs)
+        elif body := rules.body_of(callee):
+            return self._enter(self._owner, body, x, is_spent, args, kwargs)
+        x = self._for_unknown_code(x, callee)
+        return callee(x, *args, **kwargs)
 
-    def forward(self, kind: str, module: Any, stock: Any, x: Any) -> Any:
+    def forward(self, kind: str, module: Any, stock: Any, x: Any, is_spent: bool = False) -> Any:
         """Does the work of one of torch's modules, or else has `stock(x)` do it."""
-        if kind == "conv1d" and not rules.is_depthwise(module):
-            kind = "harmless"
-        if kind == "harmless":
-            x = self.value(x, _CONSUMED, module)
-            if self.waiting is not None or self._copies:
-                self.operand((x, rules.weights_of(module)), module)
-            # It has no hooks, so only a tracer has a use for the way through `__call__`.
-            is_direct = not torch.compiler.is_compiling() and stock is module and type(x) is Tensor
-            return module.forward(x) if is_direct else stock(x)
         if kind == "sequential":
             line = self._line
             for each in module:
-                x = self.call(line, each, x)
+                y = self.call(line, is_spent, each, x)
+                x, is_spent = y, is_spent or torch.compiler.is_compiling() or y is not x
             return x
         if kind == "identity" or (kind == "dropout" and not (module.training and module.p)):
-            return x if class_of(x) is Waiting else stock(self.operand(x, module))
-        if kind in rules.STEPS:
-            options = {name: getattr(module, name) for name in rules.STEPS[kind]}
+            return x if class_of(x) is Pending else stock(self.operand(x, module))
+        if kind in ("dropout", ""):
+            return stock(self._for_unknown_code(x, module))
+        rule = rules.rule_of(kind, module)
+        if _waits(x) and kind in x.call.absorbers:
+            options = {name: getattr(module, name) for name in rule.parameters or ()}
             if self._absorbs(x, kind, options, module):
                 return x
-        elif kind not in ("dropout", ""):
-            x = self._before_an_op(x, module)
-            call = calls.call_of_module(kind, module, x, self._keeps_layout())
-            if isinstance(call, calls.Call):
-                return self._start(module, call)
-            self._decline(module, kind, call.reason, x)
-            return stock(x) if call.run is None else call.run()
-        self.flush(_CONSUMED if self._is_waiting(x) else _UNKNOWN, module)
-        return stock(self.value(x, ""))
+        tensors = self._tensors_of(module, rule) if self.waiting or self._copies else ()
+        if (found := self._begin(rule, rule.of_module, module, x, is_spent, tensors)) is not None:
+            return found
+        x = self.value(x, "")
+        if self.waiting and module.__dict__.get("inplace"):
+            self.changing(x, module)
+        # It has no hooks, so only a tracer has a use for the way through `__call__`.
+        is_direct = not torch.compiler.is_compiling() and stock is module and type(x) is Tensor
+        return module.forward(x) if is_direct else stock(x)
 
-    def method(self, x: Any, name: str, /, *args: Any) -> Any:
-        if class_of(x) is Waiting:
-            result = self._function(name.removesuffix("_"), x, args, {})
-            if result is not None:
-                return result
-        self.flush(_UNKNOWN, name)
+    def method(self, line: str, is_spent: bool, x: Any, name: str, /, *args: Any) -> Any:
+        self._line = line
+        if not _is_tensor(x):
+            self.flush(_UNKNOWN, name)
+        elif (found := self._function(name, x, is_spent, args, {})) is not None:
+            return found
         return getattr(self.value(x, ""), name)(*args)
 
-    def add(self, left: Any, right: Any, left_is_spent: bool, right_is_spent: bool) -> Any:
-        if self._adds(left, right, right_is_spent):
-            return left
-        if self._adds(right, left, left_is_spent):
-            return right
-        left, right = self.operand((self.value(left, ""), self.value(right, "")), "an add")
-        return left + right
+    def arithmetic(self, line: str, kind: str, left: Any, right: Any, spent: Any) -> Any:
+        """One of _OPERATORS. `spent` tells of each operand whether it is."""
+        self._line = line
+        if (found := self._combine(kind, left, right, spent)) is not None:
+            return found
+        return _OPERATORS[kind](self.value(left, ""), self.value(right, ""))
 
-    def add_in_place(self, left: Any, right: Any, right_is_spent: bool) -> Any:
-        if self._adds(left, right, right_is_spent):
-            return left
-        if class_of(left) is Waiting and not left.shared and self._adds(right, left, True):
-            return right
-        self.flush("an add in place changes a tensor that others may see")
-        total = self.value(left, "")
-        total += self.value(right, "")
-        return total
+    def gates_itself(self, x: Any, kind: str, sigmoid: Any) -> bool:
+        """Whether an op has absorbed the activation that is written as `x * sigmoid(x)`."""
+        is_stock = sigmoid is None or rules.kind_of_function(sigmoid) == "sigmoid"
+        return is_stock and _waits(x) and self._absorbs(x, kind, {}, kind)
+
+    def _for_unknown_code(self, x: Any, callee: object) -> Any:
+        if self.waiting or self._copies:
+            self.flush(_UNKNOWN, callee, spared=x if _waits(x) else None)
+        return self.value(x, _CONSUMED, callee)
 
     def _pass_to_hooked(self, module: Module, kind: str) -> None:
-        self._decline(module, kind, "it has hooks, or a forward of its own")
-        if not torch.compiler.is_compiling():
+        self.flush(_HOOKED, module)
+        if not torch.compiler.is_compiling() and kind in rules.RULES:
+            self._decline(
+                module, rules.rule_of(kind, module), "it has hooks, or a forward of its own"
+            )
             for tell in ON_HOOKED:
                 tell(module)
 
-    def _reconcile(self) -> None:
-        self._copies = [each for each in self._copies if each.reconcile()]
+    def _tensors_of(self, module: Any, rule: Rule) -> tuple[Any, ...]:
+        """What a layer reads besides its input. If to read that may run code, nothing waits."""
+        if class_of(module) not in rule.modules and not purity.has_plain_state(module):
+            self.flush(_UNKNOWN, module)
+            return ()
+        return rules.weights_of(module) if rule.wish or rule.op else ()
 
-    def _has_views(self) -> bool:
-        return hasattr(class_of(self._owner), views.MARK)
-
-    def _keeps_layout(self) -> bool:
-        """Compiled code cannot find out that a view fails, and then take a copy."""
-        return not (torch.compiler.is_compiling() and self._has_views())
-
-    def _is_waiting(self, x: Any) -> bool:
-        return self.waiting is not None and class_of(x) is Waiting and x is self.waiting
-
-    def _adds(self, x: Any, other: Any, is_spent: bool) -> bool:
-        if not self._is_waiting(x):
-            return False
-        residual = self.value(other, "it is added to itself")
-        if self.waiting is not None and (refusal := x.add(residual, is_spent)):
-            self.flush(refusal)
-        return self.waiting is not None
-
-    def _absorbs(self, x: Any, kind: str, options: dict[str, Any], subject: object) -> bool:
-        if not self._is_waiting(x):
-            return False
+    def _absorbs(self, x: Pending, kind: str, options: dict[str, Any], subject: object) -> bool:
         if refusal := x.absorb(kind, options):
-            self.flush(refusal, subject)
+            self._run(x, refusal, subject)
         return not refusal
 
-    def _function(self, kind: str, x: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The Waiting that has taken the call, or None."""
-        if kind == "add":
-            return x if len(args) == 1 and not kwargs and self._adds(x, args[0], False) else None
-        if kind in rules.STEPS:
-            options = rules.bind((*rules.STEPS[kind], "inplace"), args, kwargs)
-            return x if options is not None and self._absorbs(x, kind, options, kind) else None
-        x = self._before_an_op(x, kind)
-        call = calls.call_of_function(kind, x, args, kwargs, self._keeps_layout())
-        if isinstance(call, calls.Call):
-            return self._start(self._owner, call)
-        self._decline(self._owner, kind, call.reason, x)
+    def _function(self, name: str, x: Any, is_spent: bool, args: Any, kwargs: Any) -> Any:
+        """What stands for the result; or None, once PyTorch's function may be called."""
+        kind = name.removesuffix("_")
+        rule = rules.RULES[kind][-1]
+        options = rules.bind(rule, args, kwargs)
+        if options is None:
+            self._for_unknown_code(x, kind)
+            return None
+        if kind in _OPERATORS:
+            return self._combine(name, x, options.get("other"), (is_spent, False))
+        given = (options.get("weight"), *options.values())
+        if (self.waiting or self._copies) and options:
+            self.operand(given, kind)
+        if _waits(x) and kind in x.call.absorbers and self._absorbs(x, kind, options, kind):
+            return x
+        found = self._begin(rule, rule.of_call, options, x, is_spent, given)
+        if found is None and (name != kind or options.get("inplace")):
+            self.changing(self.value(x, ""), kind)
+        return found
+
+    def _begin(
+        self, rule: Rule, start: Start | None, given: Any, x: Any, is_spent: bool, tensors: Any
+    ) -> Any:
+        """The same for a call that nothing has absorbed. `tensors` start with its weight."""
+        is_function = type(given) is dict
+        module, subject = (self._owner, rule.kind) if is_function else (given, given)
+        is_compiling, bias = torch.compiler.is_compiling(), None
+        if _waits(x):
+            if rule.wish is not None:
+                x.call.grant(rule.wish, tensors[0])
+            if rule.takes_bias is not None and (bias := x.call.bias()) is not None:
+                bias = bias if rule.takes_bias(bias, x.call.x) else None
+        tensor = self.value(x, _CONSUMED, subject) if bias is None else x.call.x
+        if self.waiting or self._copies:
+            if rule.is_ordered:
+                self.flush(_NEXT_OP, subject, spared=None if bias is None else x)
+            else:
+                self.operand((tensor, tensors), subject)
+        if start is None or (is_compiling and not rule.is_traced):
+            return None
+        if not purity.is_plain(tensor):
+            self._decline(module, rule, "its input is not a plain tensor")
+            return None
+        # Compiled code cannot find out that a view fails, and then take a copy.
+        site = Site(not (is_compiling and self._has_views()), self._is_spent(tensor, is_spent))
+        outcome = start(tensor, given, site)
+        if isinstance(outcome, Call):
+            if bias is not None:
+                self._release(x)
+                outcome.take_bias(bias)
+            return self._hold(module, outcome)
+        tensor = self.value(x, _CONSUMED, subject)
+        if outcome is None:
+            return None
+        self._decline(module, rule, outcome.reason, tensor)
+        return None if outcome.run is None else outcome.run(tensor)
+
+    def _hold(self, module: Module, call: Call) -> Pending:
+        pending = Pending(module, call, self._line)
+        self.waiting = (*self.waiting, pending)
+        return pending
+
+    def _is_spent(self, x: Any, is_spent: bool) -> bool:
+        return is_spent and not (self._kept and any(x is each for each in self._kept))
+
+    def _combine(self, name: str, left: Any, right: Any, spent: Any) -> Any:
+        """The same as `_function`, for an operator. To a fresh result, one in place is as good."""
+        kind, found = name.removesuffix("_"), None
+        if self._copies:
+            self._reconcile()
+        if (_is_tensor(left) or _is_tensor(right)) and (
+            name == kind or self._is_fresh(left, right)
+        ):
+            sides = [(left, right, spent[0], spent[1])]
+            sides += [(right, left, spent[1], spent[0])] if kind != "div" else []
+            found = self._absorb_operand(kind, sides) or self._start_from(kind, sides)
+        if found is None:
+            reason = f"its result goes to the {kind} at {{}}"
+            values = self.value(left, reason, self._line), self.value(right, reason, self._line)
+            self.operand(values, self._line)
+            if name != kind:
+                self.changing(values[0], self._line)
+        return found
+
+    def _is_fresh(self, x: Any, other: Any) -> bool:
+        """Whether no code has seen x, and `other` would change neither its shape nor its dtype."""
+        if class_of(x) is not Pending or x.shared:
+            return False
+        x, other = self._likeness(x), self._likeness(other)
+        if not purity.is_plain(other):
+            return True
+        fits = other.dim() <= x.dim() and other.numel() <= x.numel()
+        return bool(fits and torch.promote_types(x.dtype, other.dtype) == x.dtype)
+
+    def _likeness(self, x: Any) -> Any:
+        return self.peeking(x, self._line) if class_of(x) is Pending else x
+
+    def _absorb_operand(self, kind: str, sides: list[Any]) -> Pending | None:
+        able = [each for each in sides if _waits(each[0]) and each[0].call.is_open_to(kind)]
+        if not able:
+            return None
+        x, other, _, is_spent = able[0 if able[0][0].call.is_ordered else -1]
+        joint = f"{kind} with a bias"
+        if _waits(other) and joint in x.call.absorbers and (bias := other.call.bias()) is not None:
+            options = {"other": other.call.x, "is_spent": not other.call.is_exposed, "bias": bias}
+            if not x.absorb(joint, options):
+                self._release(other)
+                return x  # type: ignore[no-any-return]
+        other = self.operand(self.value(other, _NEXT_OP, x.module), self._line)
+        options = {"other": other, "is_spent": self._is_spent(other, is_spent)}
+        return (
+            x
+            if x.waits and self._absorbs(x, kind, options, f"the {kind} at {self._line}")
+            else None
+        )
+
+    def _start_from(self, kind: str, sides: list[Any]) -> Pending | None:
+        if torch.compiler.is_compiling():
+            return None
+        start, reason = rules.RULES[kind][-1].of_call, f"its result goes to the {kind} at {{}}"
+        for x, other, x_is_spent, is_spent in sides:
+            x, other = self.value(x, reason, self._line), self.value(other, reason, self._line)
+            if start is not None and purity.is_plain(x):
+                self.operand((x, other), self._line)
+                options = {"other": other, "is_spent": self._is_spent(other, is_spent)}
+                call = start(x, options, Site(True, self._is_spent(x, x_is_spent)))
+                if isinstance(call, Call):
+                    return self._hold(self._owner, call)
         return None
 
-    def _before_an_op(self, x: Any, subject: object) -> Any:
-        if self.waiting is not None or self._copies:
-            self.flush(_CONSUMED if self._is_waiting(x) else _NEXT_OP, subject)
-        return self.value(x, "")
+    def _decline(self, module: Module, rule: Rule, reason: str, x: object = None) -> None:
+        if self._notes is not None and rule.op:
+            self._notes.append(Note(module, rule.op, None, reason, x))
 
-    def _start(self, module: Module, call: calls.Call) -> Waiting:
-        self.waiting = Waiting(module, call, self._line)
-        return self.waiting
-
-    def _decline(self, module: Module, kind: str, reason: str, x: object = None) -> None:
-        if self._notes is not None:
-            self._notes.append(Note(module, kind, None, reason, x))
-
-    def _enter(self, module: Any, x: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The module's last op may go on waiting after it has returned."""
-        x, owner, self._owner = self.value(x, _CONSUMED, module), self._owner, module
+    def _enter(self, owner: Any, body: Any, x: Any, is_spent: bool, args: Any, kwargs: Any) -> Any:
+        """x may still wait in there, and so may the result after it has been returned."""
+        earlier, outer, kept, self._owner = self.waiting, self._owner, self._kept, owner
+        if not (is_spent or torch.compiler.is_compiling()):
+            self._kept = (*kept, x)
         try:
-            result = module._hybridops_forward(x, *args, _hybridops_frame=self, **kwargs)
+            result = body(x, *args, _hybridops_frame=self, **kwargs)
         finally:
-            self._owner = owner
-        if not self._is_waiting(result):
-            self.flush("{} returns", module)
+            self._owner, self._kept = outer, kept
+        if self._copies:
+            self._reconcile()
+        for each in self.waiting:
+            is_callers = any([each is one for one in earlier]) and not (_waits(x) and each is x)  # noqa: C419
+            if not (is_callers or (_waits(result) and each is result)):
+                self._run(each, _RETURNS, owner)
         return result

@@ -29,7 +29,7 @@ def target_of(statement: ast.AST) -> str | None:
             return name
         case ast.AnnAssign(target=ast.Name(name), value=ast.expr()):
             return name
-        case ast.AugAssign(target=ast.Name(name), op=ast.Add()):
+        case ast.AugAssign(target=ast.Name(name), op=ast.Add() | ast.Mult() | ast.Div()):
             return name
     return None
 

@@ -10,16 +10,15 @@ import torch
 from torch import nn
 
 from hybridops._base import log
-from hybridops._patch import forecast, frame, holders, rules, views
+from hybridops._patch import forecast, frame, holders, patterns, rules, views
 from hybridops._patch.derive import Derived
 from hybridops._patch.subclass import assign, functions, is_from, original_class, set_class
-from hybridops._runtime.torch_private import AnyBatchNorm, has_global_hooks, is_observed, submodules
+from hybridops._runtime.torch_private import has_global_hooks, is_observed, submodules
 
 _Model = TypeVar("_Model")
 
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
-_NORM_FUNCTIONS = {"batch_norm", "group_norm"}
-# A norm's owner is patched, and so is the owner's, which may have the add and the activation.
+# An op's owner is patched, and so is the owner's, which may have the add and the activation.
 _REACH = 2
 
 
@@ -29,16 +28,9 @@ def _names_in(function: Any) -> set[str]:
 
 
 def op_of(module: nn.Module) -> str | None:
-    """The op that does the module's work, if it is a norm or a depthwise convolution."""
-    if isinstance(module, nn.SyncBatchNorm):
-        return "sync_batch_norm"
-    if isinstance(module, AnyBatchNorm):
-        return "batch_norm"
-    if isinstance(module, nn.GroupNorm):
-        return "group_norm"
-    if isinstance(module, nn.Conv1d) and rules.is_depthwise(module):
-        return "depthwise_conv1d"
-    return None
+    """The op that does all the work of the module, as for a norm."""
+    rule = rules.suited_rule(module)
+    return (rule and rule.op) or None
 
 
 def _is_ours(module: nn.Module) -> bool:
@@ -62,11 +54,28 @@ def _own_methods(module: nn.Module) -> dict[str, FunctionType]:
 
 
 def _has_views(model: nn.Module) -> bool:
-    """Whether a method may take a view of what our GroupNorm has left channels-last."""
+    """Whether a method may take a view of what one of our norms has left channels-last."""
     examples = {original_class(each): each for each in model.modules() if not is_closed(each)}
     names = {n for m in examples.values() for f in _own_methods(m).values() for n in _names_in(f)}
-    normalises = "group_norm" in names or any(issubclass(each, nn.GroupNorm) for each in examples)
-    return normalises and not views.METHODS.isdisjoint(names)
+    keeps_layout = any(
+        rule.kind in names or any(issubclass(each, rule.modules) for each in examples)
+        for rule in rules.KEEPING_LAYOUT
+    )
+    return keeps_layout and not views.METHODS.isdisjoint(names)
+
+
+def _forward_of_leaf(module: nn.Module) -> FunctionType | None:
+    """Its forward, if that is its library's own, and no layer with parameters lies below it."""
+    inner = [each for each in submodules(module).values() if each is not None]
+    if any(submodules(each) or next(each.parameters(), None) is not None for each in inner):
+        return None
+    forward = inspect.getattr_static(original_class(module), "forward", None)
+    return forward if type(forward) is FunctionType and not is_from("torch", forward) else None
+
+
+def _starts_an_op(module: nn.Module) -> bool:
+    forward = _forward_of_leaf(module)
+    return bool(rules.suited_rule(module) or (forward and patterns.starts_an_op(forward)))
 
 
 class _Patcher:
@@ -101,16 +110,29 @@ class _Patcher:
         distance = min(distances.values(), default=float("inf"))
         distance += not isinstance(module, _CONTAINERS)
 
-        methods = _worth(module, near, with_views=bool(self._marks))
+        starts = _starts_an_op(module)
+        methods = _worth(module, near, starts, with_views=bool(self._marks))
         derived = assign(module, (*methods, *self._marks)) if methods else {}
         named = {name for each in derived.values() for name in _names_in(each.original)}
         self._find_unreached(module, derived, named)
-        if op_of(module):
+        if derived:
+            self._open_wrappers(module)
+        if starts:
             distance = 0
-        elif named & _NORM_FUNCTIONS:
+        elif named & rules.STARTING:
             distance = min(distance, 1)
         self._distances[id(module)] = distance
         return distance
+
+    def _open_wrappers(self, module: nn.Module) -> None:
+        """So that an op can absorb the activation inside a module of the library's own."""
+        for _, child in _children(module):
+            if isinstance(child, _CONTAINERS):
+                self._open_wrappers(child)
+            elif type(child) is original_class(child):
+                forward = _forward_of_leaf(child)
+                if forward and patterns.passes_input_on(forward):
+                    assign(child, ("forward", *self._marks))
 
     def _find_unreached(
         self, module: nn.Module, derived: dict[str, Derived], named: set[str]
@@ -127,7 +149,7 @@ class _Patcher:
                 self._pass_by(child)
 
 
-def _worth(module: nn.Module, near: set[str], with_views: bool) -> tuple[str, ...]:
+def _worth(module: nn.Module, near: set[str], starts: bool, with_views: bool) -> tuple[str, ...]:
     """The methods that may call an op, and perhaps those that take a view.
 
     `near` are the children that are an op, or may end in one.
@@ -138,10 +160,11 @@ def _worth(module: nn.Module, near: set[str], with_views: bool) -> tuple[str, ..
             return bool(near)
         if name.startswith("__") or is_from("torch", function):
             return False
-        if name == "forward" and (near or op_of(module)):
+        if name == "forward" and (near or starts):
             return True
         names = _names_in(function)
-        functional = (names & _NORM_FUNCTIONS) - {*vars(module), *submodules(module)}
+        own = {name for name, each in vars(module).items() if callable(each)}
+        functional = (names & rules.STARTING) - own - submodules(module).keys()
         if with_views and names & views.METHODS:
             return True
         return bool(names & near or (functional and name == "forward"))
@@ -173,7 +196,7 @@ def _say_if_idle(model: object, modules: list[nn.Module]) -> None:
 
 
 def patch(model: _Model) -> _Model:
-    """Runs the model's norms and depthwise convolutions on the kernels, fused with what follows.
+    """Runs the model's norms, biases, scales, adds and activations on the kernels, fused.
 
     The model is a module, or an object that holds modules. This changes it in place, and returns
     it. Parameters, buffers and hooks stay as they are. If it raises, it has changed nothing.

@@ -4,30 +4,61 @@ Each answer is by the class of a value, and in doubt it is no.
 """
 
 import collections
+import math
 import types
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hybridops._ops.common.modules import is_torchs
-from hybridops._runtime.torch_private import PLAIN_TENSORS, constant, submodules
+from hybridops._ops.common.modules import is_computed, is_torchs
+from hybridops._ops.common.rules import STATE
+from hybridops._ops.common.rules import is_plain as is_plain
+from hybridops._runtime.torch_private import PLAIN_TENSORS, assertion, constant, submodules
 
 SCALARS = (
     *(type(None), bool, int, float, complex, str, type(Ellipsis)),
     *(torch.dtype, torch.device, torch.Size, torch.SymInt, torch.SymFloat, torch.SymBool),
 )
+# No operator, and none of the functions below, runs the user's code for one of these.
+INERT = *SCALARS, torch.memory_format, types.FunctionType
 _MAPPINGS: tuple[dict[Any, Any], ...] = {}, collections.OrderedDict()
 _CONTAINERS = (
     *(tuple, list, range),
     *(type(each) for m in _MAPPINGS for each in (m, m.keys(), m.values(), m.items())),
 )
 _PROTOCOL = "__bool__", "__len__", "__iter__", "__getitem__"
-# Reading a member of one of these kinds runs no code of the user's.
-_PASSIVE = (
-    *(types.FunctionType, staticmethod, classmethod),
-    *(types.MethodDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
+
+# A tensor's methods that change nothing, those that need no more than its shape, dtype and device,
+# and those that change only the tensor itself.
+PEEKS = {"shape", "ndim", "dtype", "device", "is_cuda", "dim", "size", "numel"}
+PEEKS |= {"new_empty", "new_ones", "new_zeros"}
+_SHARED = """
+    reshape flatten unsqueeze squeeze chunk split unbind transpose permute clone detach
+    rsqrt sqrt exp pow neg sub square floor clamp mean sum
+"""
+METHODS = {
+    *_SHARED.split(),
+    "expand",
+    "contiguous",
+    "is_contiguous",
+    "to",
+    "type_as",
+    "float",
+} | PEEKS
+CHANGING_METHODS = {"bernoulli_", "uniform_", "normal_", "floor_"}
+BUILTINS = {"abs", "float", "int", "max", "min", "pow", "range"}
+# To draw random numbers is pure enough, because no op that waits does.
+_NAMES = *_SHARED.split(), "empty", "ones", "zeros", "rand", "randn", "bernoulli", "is_tensor"
+_QUESTIONS = "is_scripting", "is_tracing"
+_FUNCTIONS = (
+    *filter(is_torchs, (getattr(torch, name) for name in _NAMES)),
+    *(getattr(torch.jit, name) for name in _QUESTIONS),
+    *(assertion, math.sqrt),
 )
+# Its stochastic depth calls this, which does no more than tell torch a name.
+_COUNTER = "torchvision.utils", "_log_api_usage_once"
+FUNCTION_NAMES = {*_NAMES, *_QUESTIONS, "_assert", _COUNTER[1]}
 
 
 def class_of(value: object) -> Any:
@@ -38,18 +69,15 @@ def class_of(value: object) -> Any:
         return object
 
 
-def is_plain(tensor: Any) -> bool:
-    return type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
-
-
-@constant
-def is_computed(kind: type, name: str) -> bool:
-    """Whether the class makes this attribute a property, as a parametrisation does."""
-    for each in kind.__mro__:
-        if name in each.__dict__:
-            member = type(each.__dict__[name])
-            return member not in _PASSIVE and hasattr(member, "__get__")
-    return False
+def is_pure(function: Any) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    if (
+        type(function) is types.FunctionType
+        and (function.__module__, function.__name__) == _COUNTER
+    ):
+        return True
+    return any(function is each for each in _FUNCTIONS)
 
 
 @constant
@@ -70,6 +98,10 @@ def is_plain_attribute(value: Any, name: str) -> bool:
     if lookup == "__getattr__":
         return name in submodules(value) or name in value.__dict__
     return lookup == "plain"
+
+
+def has_plain_state(layer: nn.Module) -> bool:
+    return all(is_plain_attribute(layer, name) for name in STATE)
 
 
 @constant

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from hybridops._dispatch import dispatcher
-from hybridops._patch import frame, holders, rules, subclass
+from hybridops._ops.depthwise.rules import is_depthwise
+from hybridops._patch import guards, holders, rules, subclass
 from hybridops._patch import model as patching
-from hybridops._patch.frame import Note
+from hybridops._patch.guards import Note
 from hybridops._patch.report_text import PatchReport, PatchSite
 from hybridops._runtime import override
 from hybridops._runtime.torch_private import submodules
@@ -72,18 +73,24 @@ def _sites(model: nn.Module, notes: list[Note]) -> Iterator[PatchSite]:
                 reason = _reason(note, names)
                 if obstacle := op and subclass.obstacle(owner):
                     reason = f"{type(owner).__name__}.forward is not patched: {obstacle}"
-                yield PatchSite(name, op or note.op, True, note.fused or (), reason)
-        elif own and (op or own[-1].op in rules.OPS):
-            yield PatchSite(name, op or own[-1].op, False, (), _reason(own[-1], names))
+                yield PatchSite(name, note.op, True, note.fused or (), reason, note.before)
+        elif own:
+            yield PatchSite(name, own[-1].op, False, (), _reason(own[-1], names))
         elif op:
             yield PatchSite(name, op, False, (), _unseen(module, owner, model))
-        elif isinstance(module, nn.Conv2d | nn.Conv3d) and rules.is_depthwise(module):
+        if isinstance(module, nn.Conv2d | nn.Conv3d) and is_depthwise(module):
             op = f"depthwise_conv{len(module.kernel_size)}d"
             yield PatchSite(name, op, False, (), "only one-dimensional ones have a kernel")
 
 
+def _lends_bias(module: nn.Module) -> bool:
+    return (rule := rules.suited_rule(module)) is not None and not rule.op
+
+
 def _others(model: nn.Module, sites: tuple[PatchSite, ...]) -> tuple[tuple[str, int], ...]:
-    names = {site.name for site in sites}
+    """A convolution is among them, even if its bias is ours."""
+    biases = {name for name, each in model.named_modules() if _lends_bias(each)}
+    names = {site.name for site in sites if not (site.kernel and site.name in biases)}
     listed = {id(each) for name, each in model.named_modules() if name in names}
     layers = {id(each): each for each, _ in _walk(model, model) if id(each) not in listed}
     counts = collections.Counter(
@@ -109,11 +116,11 @@ def patch_report(model: Any, /, *args: Any, **kwargs: Any) -> PatchReport:
     """
     root = _root_of(model)
     notes: list[Note] = []
-    outer, frame.listener.notes = frame.listener.notes, notes
+    outer, guards.listener.notes = guards.listener.notes, notes
     try:
         with _without_trace(root), torch.compiler.set_stance("force_eager"):
             model(*args, **kwargs)
     finally:
-        frame.listener.notes = outer
+        guards.listener.notes = outer
     sites = tuple(_sites(root, notes))
     return PatchReport(sites, _others(root, sites))

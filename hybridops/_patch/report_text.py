@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PatchSite:
-    """One call of a norm or a depthwise convolution.
+    """One call of an op.
 
-    `kernel` tells whether hybridops ran it, `fused` what it absorbed, and `reason` why not more.
+    `kernel` tells whether hybridops ran it, `fused` what it absorbed of what follows it, `before`
+    of what precedes it, and `reason` why not more.
     """
 
     name: str
@@ -16,6 +17,7 @@ class PatchSite:
     kernel: bool
     fused: tuple[str, ...]
     reason: str
+    before: tuple[str, ...] = ()
 
 
 def _pattern(text: str) -> str:
@@ -28,7 +30,9 @@ def _row(sites: list[PatchSite]) -> tuple[str, str, str, str]:
         return min(texts) if len(texts) == 1 else _pattern(min(texts))
 
     site = sites[0]
-    runs = " + ".join((site.op, *site.fused)) if site.kernel else f"{site.op}, not ours"
+    runs = (
+        " + ".join((*site.before, site.op, *site.fused)) if site.kernel else f"{site.op}, not ours"
+    )
     name = common({each.name for each in sites}) or "(the model)"
     return name, str(len(sites)), runs, common({each.reason for each in sites})
 
@@ -46,14 +50,15 @@ class PatchReport:
     def _summary(self) -> str:
         if not self.sites:
             return "Nothing is fused: the model has no layer that hybridops has a kernel for."
-        fused = sum(bool(site.fused) for site in self.sites)
+        fused = sum(bool(site.fused or site.before) for site in self.sites)
         ours = sum(site.kernel for site in self.sites)
         return f"{fused} fused, {ours - fused} alone on a kernel, {len(self.sites) - ours} not ours"
 
     def _table(self) -> str:
         groups: dict[object, list[PatchSite]] = {}
         for site in self.sites:
-            likeness = _pattern(site.name), site.op, site.kernel, site.fused, _pattern(site.reason)
+            runs = site.before, site.op, site.kernel, site.fused
+            likeness = _pattern(site.name), runs, _pattern(site.reason)
             groups.setdefault(likeness, []).append(site)
         rows = [("module", "sites", "runs as", "no more, because"), *map(_row, groups.values())]
         first, second, third = (max(len(each[column]) for each in rows) for column in range(3))

@@ -1,6 +1,6 @@
 """Changes a method's statements so that an op can wait across them.
 
-    out += skip            out = frame.add_in_place(out, skip, True)
+    out += skip            out = frame.arithmetic(line, "add_", out, skip, which_are_spent)
     for each in layers:    for each in frame.iterating(layers, doubts, line):
         ...                    ...
                                frame.turning(doubts)
@@ -11,10 +11,11 @@ Nothing waits before a statement that is not understood.
 """
 
 import ast
+from collections import Counter
 from types import FunctionType
 
-from hybridops._patch import liveness
-from hybridops._patch.expressions import FRAME, Expressions, on_frame
+from hybridops._patch import liveness, patterns
+from hybridops._patch.expressions import FRAME, OPERATORS, Expressions, on_frame
 from hybridops._patch.liveness import Names
 from hybridops._patch.source import NotUnderstood
 
@@ -26,13 +27,14 @@ _PAIRING_BUILTINS = "enumerate", "zip"
 class Rewrite(Expressions):
     """Call it on the definition of `function`."""
 
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: FunctionType, is_method: bool = True) -> None:
         code = function.__code__
         if not code.co_argcount:
             raise NotUnderstood("it has no parameter for the module")
         if looking := _INTROSPECTING.intersection(code.co_names):
             raise NotUnderstood(f"it uses {min(looking)}")
-        super().__init__(function)
+        super().__init__(function, is_method)
+        self._function, self._is_a_method = function, is_method
 
     def __call__(self, definition: ast.FunctionDef) -> None:
         nodes = list(ast.walk(definition))
@@ -40,13 +42,28 @@ class Rewrite(Expressions):
             raise NotUnderstood("it has a global, nonlocal or class statement")
         targets = (each.target for each in nodes if isinstance(each, ast.comprehension))
         self._locals |= {n.id for each in targets for n in ast.walk(each) if type(n) is ast.Name}
-        assigned = frozenset(filter(None, map(liveness.target_of, nodes)))
+        first = patterns.input_of(definition, self._is_a_method)
+        assigned = frozenset(filter(None, [first, *map(liveness.target_of, nodes)]))
         self._lazy = assigned - liveness.captured(definition)
-        definition.body = self._block(
-            definition.body, frozenset(), frozenset(), returns_lazily=True
-        )
+        if self._is_a_method:
+            found = patterns.helpers_of(self._function, definition)
+            self.helpers = {name: each for name, each in found.items() if name not in self._locals}
+        body = self._block(definition.body, frozenset(), frozenset(), returns_lazily=True)
+        definition.body = [*self._opening(definition, first), *body]
         definition.args.kwonlyargs.append(ast.arg(FRAME))
         definition.args.kw_defaults.append(None)
+
+    def _opening(self, definition: ast.FunctionDef, first: str | None) -> list[ast.stmt]:
+        """The caller may pass a Pending as the first argument, which only a lazy name can hold."""
+        rest = definition.args.vararg
+        name = first or (rest.arg if rest else None)
+        if name is None or (first and first in self._lazy):
+            return []
+        reason = f"its result is needed at {self._where(definition)}"
+        value = on_frame(
+            "value" if first else "values", definition, ast.Name(name, ast.Load()), reason
+        )
+        return [ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), definition)]
 
     def _flushing(self, node: ast.stmt) -> ast.stmt:
         return ast.copy_location(ast.Expr(self._flush(node)), node)
@@ -64,7 +81,7 @@ class Rewrite(Expressions):
     def _statement(
         self, node: ast.stmt, live: Names, head: Names, returns_lazily: bool
     ) -> list[ast.stmt]:
-        self._spent = frozenset()
+        self._last = Counter()
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
             return [node]
         if isinstance(node, ast.While | ast.For):
@@ -84,18 +101,32 @@ class Rewrite(Expressions):
 
         target = liveness.target_of(node)
         later = frozenset() if isinstance(node, ast.Return) else live.difference([target])
-        self._spent = frozenset(n for n, k in liveness.reads(node).items() if k == 1) - later
+        self._last = Counter({n: k for n, k in liveness.reads(node).items() if n not in later})
         if isinstance(node, ast.Return) and node.value:
             result = self._lazily(node.value)
             node.value = result if returns_lazily else on_frame("finish", node, result)
         elif target in self._lazy and isinstance(node, ast.AugAssign):
+            kind, spent = f"{OPERATORS[type(node.op)]}_", (True, self._is_spent(node.value))
             operands = ast.Name(target, ast.Load()), self._lazily(node.value)
-            value = on_frame("add_in_place", node, *operands, self._is_spent(node.value))
+            value = on_frame("arithmetic", node, self._where(node), kind, *operands, spent)
             return [ast.copy_location(ast.Assign([node.target], value), node)]
         elif target and isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             node.value = (self._lazily if target in self._lazy else self._forced)(node.value)
-        elif not isinstance(node, ast.Pass):
-            return self._opaque(node)
+        else:
+            return self._other(node)
+        return [node]
+
+    def _other(self, node: ast.stmt) -> list[ast.stmt]:
+        match node:
+            case ast.Expr(value):
+                node.value = self._forced(value)
+            case ast.Assert(test, message):
+                node.test = self._guarded("container", test)
+                node.msg = message and self._forced(message)
+            case ast.Assign([ast.Tuple(names)], value) if all(type(e) is ast.Name for e in names):
+                node.value = self._guarded("container", value)
+            case _ if not isinstance(node, ast.Pass):
+                return self._opaque(node)
         return [node]
 
     def _loop(

@@ -1,107 +1,94 @@
-"""Which modules and functions `patch` understands.
+"""Finds the rule of a module or a function, among those that the families declare.
 
 A module counts by its class's `forward`, so a subclass that keeps that is understood too.
 """
 
 from collections.abc import Callable, Sequence
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
-from hybridops._ops.common.modules import is_torchs, stock_forward
-from hybridops._ops.pool.functions import MAX_WINDOW_SIDE
+from hybridops._base.rules import Rule
+from hybridops._ops.common.modules import is_computed, is_torchs, stock_forward
+from hybridops._ops.registry import FAMILIES
 from hybridops._patch import purity
-from hybridops._runtime.torch_private import constant, convolution_of, is_called_as_usual
+from hybridops._runtime.torch_private import constant, helpers_of, is_called_as_usual, parameter
 
-LEAKY_SLOPE = 0.01
-# These wait for what follows them.
-OPS = ("batch_norm", "sync_batch_norm", "group_norm", "depthwise_conv1d")
-
-# What an op can absorb, with the parameters after the input. Modules have these as attributes.
-STEPS: dict[str, tuple[str, ...]] = {
-    "relu": (),
-    "relu6": (),
-    "hardtanh": ("min_val", "max_val"),
-    "leaky_relu": ("negative_slope",),
-    "silu": (),
-    "gelu": ("approximate",),
-    "tanh": (),
-    "sigmoid": (),
-    "hardswish": (),
-    "max_pool2d": ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices"),
+_DECLARED = [rule for family in FAMILIES.values() for rule in family.rules]
+RULES = {
+    rule.kind: tuple(each for each in _DECLARED if each.kind == rule.kind) for rule in _DECLARED
 }
-
-# For each kind, its classes, each with the function of F that its forward calls, if any.
-_MODULES: dict[str, dict[str, str]] = {
-    "batch_norm": {"BatchNorm2d": "batch_norm"},  # all ranks share one forward
-    "sync_batch_norm": {"SyncBatchNorm": "batch_norm"},
-    "group_norm": {"GroupNorm": "group_norm"},
-    "conv1d": {"Conv1d": "conv1d"},
-    "sequential": {"Sequential": ""},
-    "identity": {"Identity": ""},
-    "dropout": {"Dropout": "dropout", "Dropout2d": "dropout2d"},
-    # These change no tensor, so an op can go on waiting while one runs on something else.
-    "harmless": {"Linear": "linear", "Upsample": "interpolate"}
-    | {f"Conv{n}d": f"conv{n}d" for n in (2, 3)}
-    | {f"AvgPool{n}d": f"avg_pool{n}d" for n in (1, 2, 3)},
-    "relu": {"ReLU": "relu"},
-    "hardtanh": {"Hardtanh": "hardtanh"},
-    "leaky_relu": {"LeakyReLU": "leaky_relu"},
-    "silu": {"SiLU": "silu"},
-    "gelu": {"GELU": "gelu"},
-    "tanh": {"Tanh": ""},
-    "sigmoid": {"Sigmoid": ""},
-    "hardswish": {"Hardswish": "hardswish"},
-    "max_pool2d": {"MaxPool2d": "max_pool2d"},
-}
+# The frame itself passes a value through these.
+_PASSING = (
+    Rule("sequential", (nn.Sequential,)),
+    Rule("identity", (nn.Identity,)),
+    *(
+        Rule("dropout", (getattr(nn, f"Dropout{n}"),), ("p", "training"), calls=f"dropout{n}")
+        for n in ("", "1d", "2d", "3d")
+    ),
+)
 
 
 class _Stock(NamedTuple):
-    """One of torch's forwards: its kind, its class, and what it calls in F and in that class."""
+    """One of torch's forwards: its rule, and what it calls in F and in its class, by name."""
 
-    kind: str
-    owner: type[nn.Module]
-    name: str
-    function: object
-    helper: object
+    rule: Rule
+    function: tuple[str, object]
+    helpers: tuple[tuple[str, object], ...]
 
 
 class StandIn(NamedTuple):
-    """A method of a patched class. It `is_current` until the original is replaced or changed."""
+    """A method of a patched class, or a function that one calls.
+
+    A frame may call its `body`. It `is_current` until the original is replaced or changed.
+    """
 
     original: FunctionType
-    is_rewritten: bool
+    body: FunctionType | None
     is_current: Callable[[], bool]
 
 
+def _stock(rule: Rule, owner: type[nn.Module]) -> _Stock | None:
+    function = getattr(F, name := rule.calls or rule.kind, None)
+    helpers = tuple((each, getattr(owner, each)) for each in helpers_of(owner))
+    parts = [each for _, each in helpers] + [function] * (function is not None)
+    is_stock = stock_forward(owner) and all(map(is_torchs, parts))
+    return _Stock(rule, (name, function), helpers) if is_stock else None
+
+
 _FORWARDS: dict[object, _Stock] = {
-    owner.forward: _Stock(kind, owner, name, getattr(F, name, None), convolution_of(owner))
-    for kind, classes in _MODULES.items()
-    for owner, name in ((getattr(nn, each), name) for each, name in classes.items())
-    if stock_forward(owner) and (not name or is_torchs(getattr(F, name)))
+    owner.forward: stock
+    for rule in (*_DECLARED, *_PASSING)
+    for owner in rule.modules
+    if (stock := _stock(rule, owner))
 }
 _FORWARD_FUNCTIONS = tuple(_FORWARDS)
 STAND_INS: dict[object, StandIn] = {}
+HELPERS: dict[object, StandIn] = {}
+_CALLABLE = [rule for rule in _DECLARED if rule.parameters is not None]
+# The norms in `torch` have other parameters than those in F.
 _FUNCTIONS: dict[object, str] = {
     function: name
-    for name in (*STEPS, "batch_norm", "group_norm", "add")
-    for space in ((F,) if name.endswith("norm") else (F, torch))
-    for function in (getattr(space, name, None), getattr(space, f"{name}_", None))
-    if is_torchs(function)
+    for rule in _CALLABLE
+    for space in ((F,) if rule.op else (F, torch))
+    for name in (rule.kind, f"{rule.kind}_")
+    if is_torchs(function := getattr(space, name, None))
 }
 _FUNCTION_PAIRS = tuple(_FUNCTIONS.items())
-FUNCTION_NAMES = {name + suffix for name in _FUNCTIONS.values() for suffix in ("", "_")}
-METHODS = {name + suffix for name in ("relu", "tanh", "sigmoid", "add") for suffix in ("", "_")}
-# What a frame reads of a module of this kind, if it runs while an op waits.
-_READ = STEPS | {"dropout": ("p", "training")}
+FUNCTION_NAMES = set(_FUNCTIONS.values())
+METHODS = {n for rule in _CALLABLE for n in (rule.kind, f"{rule.kind}_") if hasattr(Tensor, n)}
+# The functions for whose sake a module is patched, and those that are only absorbed.
+STARTING = {rule.kind for rule in _CALLABLE if rule.of_call and rule.modules}
+ABSORBED = {rule.kind for rule in _CALLABLE if not (rule.of_call or rule.wish)}
+KEEPING_LAYOUT = [rule for rule in _DECLARED if rule.keeps_layout]
 
 
 def kind_of_forward(function: object) -> str:
     stock = _FORWARDS.get(function) if type(function) is FunctionType else None
-    return stock.kind if stock else ""
+    return stock.rule.kind if stock else ""
 
 
 @constant
@@ -109,16 +96,18 @@ def kind_in(cls: Any, forward: object) -> str:
     """The kind of one of torch's forwards, unless the class or another library has changed it."""
     if (stock := _FORWARDS.get(forward)) is None:
         return ""
-    kind, owner, name, function, helper = stock
-    if name and getattr(F, name) is not function:
+    rule, (name, function), helpers = stock
+    if function is not None and getattr(F, name) is not function:
         return ""
-    if helper is not None and convolution_of(cls) is not helper:
+    for name, helper in helpers:
+        if getattr(cls, name) is not helper:
+            return ""
+    if cls in rule.modules:
+        return rule.kind
+    if rule.kind == "sequential" and not purity.is_transparent(cls):
         return ""
-    if cls is owner:
-        return kind
-    if kind == "sequential" and not purity.is_transparent(cls):
-        return ""
-    return "" if any(purity.is_computed(cls, each) for each in _READ.get(kind, ())) else kind
+    read = () if rule.of_module or rule.wish else (*(rule.parameters or ()), "inplace")
+    return "" if any(is_computed(cls, each) for each in read) else rule.kind
 
 
 @constant
@@ -131,7 +120,7 @@ def kind_of_class(cls: type[nn.Module]) -> str:
         return kind_in(cls, forward)
     if not stand_in.is_current():
         return ""
-    return "derived" if stand_in.is_rewritten else kind_in(cls, stand_in.original)
+    return "derived" if stand_in.body else kind_in(cls, stand_in.original)
 
 
 def kind_of_method(method: Any) -> str:
@@ -143,50 +132,57 @@ def kind_of_method(method: Any) -> str:
 
 
 def kind_of_function(callee: object) -> str:
+    """With an underscore, if it works in place."""
     if not torch.compiler.is_compiling():
         hashable = type(callee) in (FunctionType, BuiltinFunctionType)
         return _FUNCTIONS.get(callee, "") if hashable else ""
     return next((kind for function, kind in _FUNCTION_PAIRS if callee is function), "")
 
 
-def weights_of(module: nn.Module) -> object:
-    """What a harmless module reads; or, if reading that may run code, the module itself."""
-    if not (
-        purity.is_plain_attribute(module, "weight") and purity.is_plain_attribute(module, "bias")
-    ):
-        return module
-    return getattr(module, "weight", None), getattr(module, "bias", None)
-
-
-def is_depthwise(conv: Any) -> bool:
-    return bool(1 < conv.groups == conv.in_channels)
-
-
-def activation_of(kind: str, options: dict[str, Any]) -> str | None:
-    """Our name for an activation with these options, if the kernels have it."""
-    if kind == "leaky_relu":
-        slope = options.get("negative_slope", LEAKY_SLOPE)
-        return kind if isinstance(slope, float) and slope == LEAKY_SLOPE else None
-    if kind == "gelu":
-        return {"none": "gelu", "tanh": "gelu_tanh"}.get(options.get("approximate", "none"))
-    if kind == "hardtanh":
-        return "relu6" if options.get("min_val") == 0 and options.get("max_val") == 6 else None
-    return kind
-
-
-def pooling_of(options: dict[str, Any]) -> tuple[Any, Any, Any] | None:
-    if options.get("ceil_mode") or options.get("return_indices") or "kernel_size" not in options:
+def body_of(callee: Any) -> Callable[..., Any] | None:
+    """What a frame may call in the place of a patched method, or of a helper."""
+    if torch.compiler.is_compiling():
         return None
-    if options.get("dilation", 1) not in (1, (1, 1), [1, 1]):
+    is_bound = type(callee) is MethodType and hasattr(type(callee.__self__), "_hybridops_base")
+    function = callee.__func__ if is_bound else callee
+    found = type(function) is FunctionType and (STAND_INS if is_bound else HELPERS).get(function)
+    if not (found and found.body and found.is_current()):
         return None
-    sizes = options["kernel_size"], options.get("stride"), options.get("padding", 0)
-    numbers = (n for each in sizes for n in (each if isinstance(each, tuple | list) else [each]))
-    usual = all(n is None or (isinstance(n, int) and n <= MAX_WINDOW_SIDE) for n in numbers)
-    return sizes if usual else None
+    return MethodType(found.body, callee.__self__) if is_bound else found.body
 
 
-def bind(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The arguments by name, or None if they do not fit the names."""
+def rule_of(kind: str, module: nn.Module) -> Rule:
+    found = RULES[kind]
+    for rule in found[:-1]:
+        if rule.suits(module):
+            return rule
+    return found[-1]
+
+
+def suited_rule(module: nn.Module) -> Rule | None:
+    """The rule that starts an op from a module of this class, or of its nearest base."""
+    for cls in type(module).__mro__:
+        for rule in _STARTS.get(cls, ()):
+            if rule.suits(module):
+                return rule
+    return None
+
+
+_STARTS = {
+    cls: [each for each in _DECLARED if each.of_module and cls in each.modules]
+    for rule in _DECLARED
+    for cls in rule.modules
+}
+
+
+def weights_of(module: nn.Module) -> tuple[Any, Any]:
+    return parameter(module, "weight", None), parameter(module, "bias", None)
+
+
+def bind(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The arguments by name, or None if they do not fit the rule's."""
+    names = rule.parameters or ()
+    names = names if rule.of_call or rule.wish else (*names, "inplace")
     options = {names[i]: args[i] for i in range(min(len(args), len(names)))}
     options.update(kwargs)
     fits = len(options) == len(args) + len(kwargs) and all(name in names for name in kwargs)

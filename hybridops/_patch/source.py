@@ -88,6 +88,15 @@ def _locate(function: FunctionType) -> tuple[ast.stmt, ast.FunctionDef]:
     raise NotUnderstood("its source is not the code that was loaded")
 
 
+def definition_of(function: FunctionType) -> ast.FunctionDef | None:
+    with (
+        contextlib.suppress(NotUnderstood, SyntaxError, RecursionError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        return _locate(function)[1]
+    return None
+
+
 def _copy(function: FunctionType, code: CodeType, cells: dict[str, CellType]) -> FunctionType:
     known = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     closure = tuple((known | cells)[name] for name in code.co_freevars)

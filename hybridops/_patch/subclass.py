@@ -48,7 +48,7 @@ def _install(patched: Any, name: str, derived: Derived) -> None:
         return getattr(super(patched, self), name)
 
     method = disguised(template, original)
-    rules.STAND_INS[method] = rules.StandIn(original, derived.body is not None, is_current)
+    rules.STAND_INS[method] = rules.StandIn(original, derived.body, is_current)
     type.__setattr__(patched, name, method)
 
 

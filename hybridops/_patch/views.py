@@ -1,4 +1,4 @@
-"""Lets `view` work on a tensor that is channels-last only because our GroupNorm has kept it so.
+"""Lets `view` work on a tensor that is channels-last only because one of our norms has kept it so.
 
 The view is then of a contiguous copy. A true view shares its memory, so a change in place to either
 tensor is carried over to the other.
@@ -11,17 +11,16 @@ import torch
 from torch import Tensor
 
 from hybridops._base.tensors import leans_channels_last
-from hybridops._ops.common import strides
 from hybridops._patch import purity
 from hybridops._runtime.torch_private import base_of, has_other_owners, version_of
 
 METHODS = frozenset({"view", "view_as"})
-# A patched class has this member if its model has both a GroupNorm and a method that takes a view.
+# A patched class has this member if its model has both such a norm and a method that takes a view.
 MARK = "_hybridops_views"
 
 
 def may_be_our_layout(x: Any) -> bool:
-    if not purity.is_plain(x) or strides.group_norm_keeps_layout(x):
+    if not purity.is_plain(x):
         return False
     # Inference mode does not note what a tensor is a view of.
     return leans_channels_last(base_of(x)) or x.is_inference()

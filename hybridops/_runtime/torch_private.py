@@ -52,7 +52,11 @@ def has_other_owners(tensor: Any) -> bool:
 AnyBatchNorm = _BatchNorm
 AnyInstanceNorm = _InstanceNorm
 # These have no property that could hide a parameter.
-_LAYERS = {nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.Conv1d, nn.Linear}
+_LAYERS = {nn.GroupNorm, nn.Linear} | {
+    getattr(nn, f"{name}{rank}d")
+    for name in ("BatchNorm", "InstanceNorm", "Conv", "ConvTranspose")
+    for rank in (1, 2, 3)
+}
 
 
 def submodules(module: Module) -> dict[str, Any]:
@@ -60,14 +64,19 @@ def submodules(module: Module) -> dict[str, Any]:
     return module._modules
 
 
-def parameter(module: Module, name: str) -> Any:
+def parameter(module: Module, name: str, *default: Any) -> Any:
     """The attribute, found sooner than by `Module.__getattr__` if it is a parameter or a buffer."""
     if type(module) in _LAYERS:
         if name in module._parameters:
             return module._parameters[name]
         if name in module._buffers:
             return module._buffers[name]
-    return getattr(module, name)
+    return getattr(module, name, *default)
+
+
+def has_bias(layer: Module) -> bool:
+    """This computes none that is parametrised."""
+    return layer._parameters.get("bias", True) is not None
 
 
 def is_parametrized(module: Module) -> bool:
@@ -104,6 +113,13 @@ def is_called_as_usual(kind: type[Module]) -> bool:
 def convolution_of(kind: type) -> Any:
     """The method of (x, weight, bias) that a convolution's forward calls; for others, None."""
     return getattr(kind, "_conv_forward", None)
+
+
+def helpers_of(kind: type[Module]) -> tuple[str, ...]:
+    """The private methods through which one of torch's forwards does its work."""
+    if issubclass(kind, _InstanceNorm):
+        return "_apply_instance_norm", "_handle_no_batch_input"
+    return tuple(each for each in ("_conv_forward", "_output_padding") if hasattr(kind, each))
 
 
 def check_rank(norm: Any, x: Tensor) -> None:
@@ -192,6 +208,15 @@ def is_jit_tracing() -> bool:
 
 
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
+
+
+def is_autocast_to_float32(op: str, device_type: str) -> bool:
+    """For an op that is on no other list of autocast's."""
+    key, names = f"Autocast{device_type.upper()}", (f"aten::{op}", f"aten::{op}.vec")
+    return any(_C._dispatch_has_kernel_for_dispatch_key(each, key) for each in names)
+
+
+assertion: Callable[[bool, str], None] = torch._assert
 
 
 def name_of(op: Any) -> str:

@@ -134,7 +134,8 @@ def test_instance_norm_modules_load_torchs_state(backend, rank):
 
 
 @pytest.mark.long
-def test_torchs_own_samples_of_instance_norm(backend):
+def test_torchs_own_samples_of_instance_norm(kernels, monkeypatch):
+    monkeypatch.setattr(torch.backends, "disable_global_flags", lambda: None)  # the import calls it
     from torch.testing._internal.common_methods_invocations import sample_inputs_instance_norm
 
     def results(op, each):

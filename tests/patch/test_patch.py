@@ -16,7 +16,17 @@ from torch.utils.checkpoint import checkpoint
 import hybridops
 from hybridops._base.family import family_of
 from parity import DEVICE, LAYOUTS, WARM, assert_ran, sample
-from patching import NET_FUSES, Block, Net, assert_patch_keeps, fuses, step, stirred, with_forward
+from patching import (
+    NET_FUSES,
+    Block,
+    Net,
+    assert_patch_keeps,
+    fuses,
+    runs_as,
+    step,
+    stirred,
+    with_forward,
+)
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -94,14 +104,15 @@ def test_a_refused_call_changes_no_statistic(backend):
     torch.testing.assert_close(model.state_dict(), before)
 
 
-def test_an_add_that_promotes_is_not_fused(backend):
+def test_an_add_that_promotes_has_a_pass_of_its_own(backend):
     def forward(self, x):
         return self.relu(self.bn(self.conv(x)) + x)
 
     model, x = hybridops.patch(with_forward(forward).to(DEVICE)), sample((2, 4, 4, 4))
     with torch.autocast(DEVICE, torch.bfloat16):
         assert model(x).dtype == torch.float32
-        assert hybridops.patch_report(model, x).sites[0].reason == "the add promotes"
+        assert runs_as(model, x) == ["bias batch_norm", "scale_shift add relu"]
+        assert hybridops.patch_report(model, x).sites[1].reason == "the add promotes"
         assert fuses(model, x.bfloat16()) == {"bn": "add relu"}
 
 
@@ -293,7 +304,9 @@ def test_the_report(exact):
     lines = {line.split()[0]: " ".join(line.split()[1:]) for line in str(report).splitlines()}
     assert lines["blocks.0.bn1"] == "1 batch_norm blocks.0.bn1 (BatchNorm2d) returns"
     assert lines["blocks.1.bn2"].endswith("blocks.1.shortcut.1 (BatchNorm2d), comes first")
-    assert re.fullmatch(r"1 group_norm \+ silu patching.py:\d+ is not understood", lines["gn"])
+    assert re.fullmatch(
+        r"1 group_norm \+ silu its result is needed at patching.py:\d+", lines["gn"]
+    )
     assert lines["spare"].endswith("no patched code called it in this run")
     assert lines["6"] == "fused, 2 alone on a kernel, 1 not ours"
     unpatched = hybridops.patch_report(hybridops.unpatch(patched), x)

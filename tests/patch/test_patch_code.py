@@ -42,7 +42,7 @@ def methods(self, x):
     return torch.add(self.other(y), x).relu(), self.gn(x).sigmoid()
 
 
-@case(bn="gelu_tanh", other="leaky_relu", gn="")
+@case(bn="gelu_tanh", other="leaky_relu", gn="leaky_relu(0.2)")
 def options(self, x):
     y = F.gelu(self.bn(x), approximate="tanh")
     return F.leaky_relu(self.gn(F.leaky_relu(self.other(y), 0.01)), 0.2)

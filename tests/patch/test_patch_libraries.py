@@ -31,7 +31,7 @@ def data():
 
 def fusions(model, *inputs, **options):
     sites = hybridops.patch_report(model, *inputs, **options).sites
-    return [(site.name, site.kernel, site.fused) for site in sites]
+    return [(site.name, site.kernel, site.fused) for site in sites if site.op != "scale_shift"]
 
 
 def in_order(patches_first, model, hook):
@@ -156,7 +156,7 @@ def test_the_report_opens_with_a_summary_and_groups_like_sites():
     assert report.others == (("Conv2d", 12), ("LayerNorm", 1))
     summary, _, like, _, others = str(report).splitlines()
     assert summary == "12 fused, 0 alone on a kernel, 0 not ours"
-    assert like.split()[:3] == ["*.*.norm", "11", "group_norm"]
+    assert like.split()[:5] == ["*.*.norm", "11", "bias", "+", "group_norm"]
     assert others == "On PyTorch: 12 Conv2d, 1 LayerNorm"
 
 

@@ -104,5 +104,5 @@ def test_the_training_example(monkeypatch, capsys):
 def test_the_decoding_example(fusing_anywhere, monkeypatch, capsys):
     example = "diffusers", "stable_diffusion_decoding", "--batch=1 --size=2"
     output = run_example(monkeypatch, capsys, *example)
-    assert "29 fused" in output
+    assert "group_norm + silu" in output
     assert float(re.search(r"differ by ([\d.]+)%", output)[1]) < (5 if DEVICE == "cuda" else 0.01)

@@ -13,6 +13,7 @@ import hybridops
 import write
 from hybridops._cli import main
 from hybridops.tune import archive
+from hybridops.tune.workloads import WORKLOADS
 from parity import DEVICE
 from patching import fuses
 
@@ -80,7 +81,10 @@ def test_an_exported_cache(release, monkeypatch, tmp_path):
 @each_release
 def test_a_workload_file(release, capsys):
     assert main(["tune", "--list", str(release / "workloads.txt")]) == 0
-    assert capsys.readouterr().out == (release / "workloads.listed.txt").read_text()
+    stored = (release / "workloads.listed.txt").read_text().splitlines()
+    # A pattern also finds the workloads that have been added since.
+    added = {each.name for each in WORKLOADS} - set(stored)
+    assert [each for each in capsys.readouterr().out.splitlines() if each not in added] == stored
 
 
 def test_a_cache_folder(capsys, monkeypatch, tmp_path):

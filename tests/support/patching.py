@@ -85,9 +85,15 @@ def stirred(model):
 
 
 def fuses(model, *inputs):
-    """For each norm that is called on a kernel, what its last call absorbs."""
-    sites = hybridops.patch_report(model, *inputs).sites
+    """For each norm that is called on a kernel, what its last call absorbs after it."""
+    sites = [s for s in hybridops.patch_report(model, *inputs).sites if s.op != "scale_shift"]
     return {site.name: " ".join(site.fused) for site in sites if site.kernel}
+
+
+def runs_as(model, *inputs):
+    """Each call of a kernel, with all that it absorbs."""
+    sites = [site for site in hybridops.patch_report(model, *inputs).sites if site.kernel]
+    return sorted(" ".join([*site.before, site.op, *site.fused]) for site in sites)
 
 
 def step(model, x, *others, call=None):

@@ -3,5 +3,6 @@
 from hybridops._base.family import Family
 from hybridops._ops.layout.problem import LayoutProblem
 from hybridops._ops.layout.reference import expected
+from hybridops._ops.layout.rules import RULES
 
-FAMILY = Family("layout", LayoutProblem, expected)
+FAMILY = Family("layout", LayoutProblem, expected, rules=RULES)

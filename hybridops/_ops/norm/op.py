@@ -56,7 +56,8 @@ def _problem(
     dtypes = x.dtype, dtype_of(weight), dtype_of(bias), dtype_of(running)
     before = None if prologue is None else prologue.activation or "none"
     options = activation, residual, slope, before, *factors.described(taken, channels)
-    return NormProblem(direction, *sizes, not x.is_contiguous(), frozen, *dtypes, *options)
+    fields: tuple[Any, ...] = *sizes, not x.is_contiguous(), frozen, *dtypes, *options
+    return NormProblem(direction, *fields)
 
 
 def forward(
@@ -176,8 +177,8 @@ def _modulated_forward(
     in_place: bool = False,
 ) -> Results:
     tensors = x, running_mean, running_var, weight, bias, residual
-    options = groups, frozen, momentum, eps, activation, masked, setting, in_place
-    return forward(*tensors, *options, given=Factors(input_bias, scale, shift))
+    inputs = *tensors, groups, frozen, momentum, eps, activation, masked, setting, in_place
+    return forward(*inputs, given=Factors(input_bias, scale, shift))
 
 
 def _modulated_backward(

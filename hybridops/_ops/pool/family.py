@@ -15,6 +15,7 @@ from hybridops._ops.norm.family import affine, batch_norm_arguments
 from hybridops._ops.pool.functions import batch_norm_max_pool2d, batch_norm_pool_group_norm
 from hybridops._ops.pool.problem import PoolProblem
 from hybridops._ops.pool.reference import expected
+from hybridops._ops.pool.rules import RULES
 from hybridops._ops.pool.schedule import as_norm
 
 
@@ -65,6 +66,7 @@ FAMILY = Family(
     expected,
     backward=_backward,
     ops={"batch_norm_max_pool2d": _max_pool, "batch_norm_pool_group_norm": _pool_group_norm},
+    rules=RULES,
     workloads=[Workload.of("tail", _pool_group_norm, (512, 128, 34, 34), (1.25, 3.5), groups=8)],
     samples=(
         "batch_norm_max_pool2d shape=2x4x7x8 activation=relu kernel_size=3 stride=2 mode=eval",

@@ -18,7 +18,9 @@ class Folding(NamedTuple):
 
 
 def _varies(factor: Tensor | None, axis: int, rank: int) -> bool:
-    return factor is not None and rank - axis <= factor.dim() and factor.shape[axis - rank] != 1
+    if factor is None or rank - axis > factor.dim():
+        return False
+    return bool(factor.shape[axis - rank] != 1)
 
 
 def fold(

@@ -57,10 +57,8 @@ def forward(
     tensors["residual"] = None if residual is None else arranged(residual, channels_last, setting)
     options = dtype_of(residual), numbers != NO_NUMBERS, activation
     slope: Slope = "mask" if masked else "input"
-    problem = ScaleShiftProblem(
-        "forward", *folding[:4], x.dtype, dtype, *folding[4:], *options, slope
-    )
-    _run(problem, setting, tensors, numbers)
+    fields = *folding[:4], x.dtype, dtype, *folding[4:], *options, slope
+    _run(ScaleShiftProblem("forward", *fields), setting, tensors, numbers)
     return y, tensors["mask"]
 
 
@@ -110,13 +108,8 @@ def _backward(
         )
     slope: Slope = "output" if is_output else "input" if mask is None else "mask"
     options = residual_dtype, numbers != NO_NUMBERS, activation, slope, names, crossed
-    sizes, dtypes = folding[:4], (dtype, grad_y.dtype)
-    _run(
-        ScaleShiftProblem("backward", *sizes, *dtypes, *folding[4:], *options),
-        setting,
-        tensors,
-        numbers,
-    )
+    fields = *folding[:4], dtype, grad_y.dtype, *folding[4:], *options
+    _run(ScaleShiftProblem("backward", *fields), setting, tensors, numbers)
     return [tensors[f"grad_{name}"] for name in INPUTS]
 
 
@@ -215,5 +208,6 @@ def before_product(
     shift, gates = None if bias is None else spread(bias, grad_y), rectified is not None
     tensors, wanted = (rectified, None, shift, None, None), (gates, False, bias is not None, False)
     options = "relu" if gates else None, grad_y.dtype, None, False, wanted, setting, gates
-    gated, _, summed, _ = _backward(grad_y, *tensors, *NO_NUMBERS, *options)
+    inputs = *tensors, *NO_NUMBERS, *options
+    gated, _, summed, _ = _backward(grad_y, *inputs)
     return grad_y if gated is None else gated, None if summed is None else summed.view(-1)

@@ -10,6 +10,7 @@ from hybridops._base.workload import Model, Option, Tensors, Workload
 from hybridops._ops.upsample.op import upsample_nearest
 from hybridops._ops.upsample.problem import UpsampleProblem
 from hybridops._ops.upsample.reference import expected
+from hybridops._ops.upsample.rules import RULES
 
 
 def _upsample(make: Tensors, factor: int = 2) -> tuple[Model, Model]:
@@ -25,6 +26,7 @@ FAMILY = Family(
     backward=lambda problem: [problem._replace(direction="backward")],
     ops={"upsample_nearest": _upsample},
     options={"factor": Option(int, "of the upsampling")},
+    rules=RULES,
     workloads=(
         Workload.of(
             "up-2",

@@ -1,0 +1,131 @@
+"""What a family tells `patch`: which of torch's calls start its op, and what that op absorbs.
+
+A `kind` is the name of one of torch's functions, and also stands for its module and its operator.
+`options` are that call's arguments after the input, by name.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# `absorber(call, kind, options)` takes a step into the call, or else tells why not. In that reason,
+# {} stands for the step. Arithmetic has the options `other`, and whether that `is_spent`.
+Absorber = Callable[[Any, str, dict[str, Any]], str | None]
+
+
+class Site(NamedTuple):
+    """What the frame knows of the place of a call."""
+
+    # Whether a result may be channels-last where PyTorch's is not.
+    keeps_layout: bool
+    # Whether the method makes no further use of the input.
+    is_spent: bool
+
+
+class Wish(NamedTuple):
+    """What the only reader of a value would first convert it to."""
+
+    dtype: torch.dtype | None
+    channels_last: bool = False
+
+
+class Call:
+    """An op that has not run yet: `function(x, *arguments, **options)`.
+
+    It `reads` some tensors, and of those it `writes` some. `before` and `fused` name what it has
+    absorbed, and `dtype` is that of its result.
+    """
+
+    # While it waits, no other that `is_ordered` does.
+    is_ordered = False
+    # Whether backward must not rely on one of its large inputs, as the model may yet change that.
+    is_exposed = False
+    writes: Sequence[Tensor | None] = ()
+    before: tuple[str, ...] = ()
+    fused: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        op: str,
+        function: Callable[..., Tensor],
+        x: Tensor,
+        arguments: Sequence[Any],
+        absorbers: Mapping[str, Absorber],
+    ) -> None:
+        self.op, self.function, self.x, self.arguments = op, function, x, arguments
+        self.absorbers, self.dtype = absorbers, x.dtype
+        self.options: dict[str, Any] = {}
+        self.reads = [x]
+
+    def run(self) -> Tensor:
+        return self.function(self.x, *self.arguments, **self.options)
+
+    def take(self, step: str, option: str, value: Any) -> None:
+        self.options[option], self.fused = value, (*self.fused, step)
+        if isinstance(value, Tensor):
+            self.reads.append(value)
+
+    def take_bias(self, bias: Tensor) -> None:
+        self.options["input_bias"], self.before = bias, ("bias",)
+        self.reads.append(bias)
+
+    def is_open_to(self, kind: str) -> bool:
+        return kind in self.absorbers and "activation" not in self.options
+
+    def is_ours(self) -> bool:
+        """False, while it is no more than one of PyTorch's ops."""
+        return True
+
+    def shape(self) -> Sequence[int] | None:
+        """That of its result, if known."""
+        return None if "pooling" in self.options else self.x.shape
+
+    def bias(self) -> Tensor | None:
+        """If all that it does is to add a small tensor to x, that tensor, for the next op."""
+        return None
+
+    def grant(self, wish: Callable[[Tensor, Any], Wish], weight: Any) -> None:
+        """It may give its result as `wish(x, weight)` says."""
+
+
+class Declined(NamedTuple):
+    """Why PyTorch must run a call; and how, if the module's attributes have been read already."""
+
+    reason: str
+    run: Callable[[Tensor], Tensor] | None = None
+
+
+# `start(x, module or options, site)`, for a plain tensor x. None leaves the call to PyTorch.
+Start = Callable[[Tensor, Any, Site], Call | Declined | None]
+
+
+class Rule(NamedTuple):
+    """One kind of call that `patch` understands.
+
+    Unless it `is_ordered` or works in place, the call changes no tensor, so ops can go on waiting.
+    """
+
+    kind: str
+    # Their forward calls the function of this kind, or else the one that `calls` names.
+    modules: tuple[type[nn.Module], ...] = ()
+    # If the function is understood too, or its modules can be absorbed: the names of the options.
+    parameters: tuple[str, ...] | None = None
+    of_module: Start | None = None
+    of_call: Start | None = None
+    # The op, if that does all the work of the layer.
+    op: str = ""
+    # Whether a module is worth patching for. Of a kind's rules, the first that suits serves it, or
+    # else the last.
+    suits: Callable[[Any], bool] = lambda _: True
+    calls: str = ""
+    is_ordered: bool = False
+    # Whether it also starts under a compiler, which fuses elementwise ops by itself.
+    is_traced: bool = False
+    # `takes_bias(bias, x)`: whether the op can add that to its input.
+    takes_bias: Callable[[Tensor, Tensor], bool] | None = None
+    # `wish(x, weight)`
+    wish: Callable[[Tensor, Any], Wish] | None = None
+    # Whether its result may stay channels-last where PyTorch's does not.
+    keeps_layout: bool = False

@@ -1,0 +1,170 @@
+"""The half of a frame that runs the waiting ops before any code that could tell that they wait.
+
+Each guard comes before a use of x, and gives x back. A `line` is a place in the user's source, such
+as "resnet.py:96".
+"""
+
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from hybridops._patch import purity, views
+from hybridops._patch.pending import Pending
+from hybridops._patch.purity import class_of
+from hybridops._runtime.torch_private import PLAIN_TENSORS
+
+_IMPURE = "{} might change its input, or read its statistics"
+
+
+class Note(NamedTuple):
+    """What became of a call. `fused` is None if PyTorch ran it. `reason` has a {} for `subject`."""
+
+    module: Module
+    op: str
+    fused: tuple[str, ...] | None
+    reason: str
+    subject: object
+    before: tuple[str, ...] = ()
+
+
+class _Listener(threading.local):
+    notes: list[Note] | None = None
+
+
+listener = _Listener()
+
+
+class Guards:
+    def __init__(self, owner: Module) -> None:
+        # In the order in which they began.
+        self.waiting: tuple[Pending, ...] = ()
+        self._owner = owner
+        self._copies: list[views.Copy] = []
+        self._notes = None if torch.compiler.is_compiling() else listener.notes
+
+    def flush(self, reason: str, subject: object = None, spared: object = None) -> None:
+        """Runs the ops that wait."""
+        if self._copies:
+            self._reconcile()
+        for each in self.waiting:
+            if each is not spared:
+                self._run(each, reason, subject)
+
+    def value(self, x: Any, reason: str, subject: object = None) -> Any:
+        """What the original code would have in the place of x."""
+        if class_of(x) is not Pending:
+            return x
+        if x.waits:
+            self._run(x, reason, subject)
+        x.shared = True
+        return x.tensor
+
+    def values(self, arguments: tuple[Any, ...], reason: str) -> tuple[Any, ...]:
+        return tuple([self.value(each, reason) for each in arguments])
+
+    def finish(self, result: Any) -> Any:
+        self.flush("{} returns", self._owner)
+        return self.value(result, "")
+
+    def peeking(self, x: Any, line: str) -> Any:
+        """For a look at no more than the shape, the dtype or the device."""
+        if class_of(x) is Pending and x.waits and (likeness := x.likeness()) is not None:
+            return likeness
+        return self.value(x, "its result is needed at {}", line)
+
+    def reading(self, x: Any, name: str, line: str) -> Any:
+        if self.waiting and not purity.is_plain_attribute(x, name):
+            self.flush(_IMPURE, line)
+        return x
+
+    def looking_up(self, line: str, x: Any, name: str, *default: Any) -> tuple[Any, ...]:
+        """The arguments of `getattr` or `hasattr`."""
+        if class_of(name) is not str:
+            self.flush(_IMPURE, line)
+        return self.reading(x, name, line), name, *default
+
+    def operand(self, x: Any, line: object) -> Any:
+        if self._copies:
+            self._reconcile()
+        if self.waiting and not self._permits(x):
+            self.flush(_IMPURE, line)
+        return x
+
+    def receiving(self, x: Any, line: str) -> Any:
+        """For a method that is pure, if it is a tensor's."""
+        if class_of(x) not in PLAIN_TENSORS:
+            self.flush(_IMPURE, line)
+        return self.operand(x, line)
+
+    def changing(self, x: Any, line: object) -> Any:
+        """For a change in place. One to the copy that stands for a view reaches further."""
+        if self._copies or class_of(x) not in PLAIN_TENSORS or not purity.is_plain(x):
+            self.flush(_IMPURE, line)
+        for each in self.waiting:
+            if each.touches(x):
+                self._run(each, "{} changes one of its tensors in place", line)
+        return x
+
+    def calling(self, function: Any, line: str) -> Any:
+        if self.waiting and not purity.is_pure(function):
+            self.flush(_IMPURE, line)
+        return function
+
+    def container(self, x: Any, line: str) -> Any:
+        """For a test, a length, an index or an unpacking, which do not look into the items."""
+        if self.waiting and purity.is_transparent(class_of(x)):
+            return x
+        return self.operand(x, line)
+
+    def iterating(self, x: Any, doubts: list[str], line: str) -> Any:
+        """Leaves a doubt, if a loop over x may run the user's code at each turn."""
+        if not purity.is_transparent(class_of(x)):
+            doubts.append(line)
+        self.turning(doubts)
+        return x
+
+    def turning(self, doubts: list[str]) -> None:
+        if doubts:
+            self.flush(_IMPURE, doubts[0])
+
+    def view(self, x: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_views() or torch.compiler.is_compiling():
+            return getattr(x, name)(*args, **kwargs)
+        try:
+            return getattr(x, name)(*args, **kwargs)
+        except RuntimeError:
+            if not views.may_be_our_layout(x):
+                raise
+        self._copies.append(copy := views.Copy(x))
+        return getattr(copy.tensor, name)(*args, **kwargs)
+
+    def _release(self, pending: Pending) -> Any:
+        self.waiting = tuple([each for each in self.waiting if each is not pending])
+        return pending.release()
+
+    def _run(self, pending: Pending, reason: str, subject: object) -> None:
+        call = self._release(pending)
+        if self._notes is not None and call.is_ours():
+            self._notes.append(
+                Note(pending.module, call.op, call.fused, reason, subject, call.before)
+            )
+        pending.tensor = call.run()
+
+    def _permits(self, operand: Any) -> bool:
+        """Whether arithmetic on the operand may run before the waiting ops do."""
+        kind = class_of(operand)
+        if kind in PLAIN_TENSORS:
+            return not any([each.writes(operand) for each in self.waiting])  # noqa: C419
+        if kind is tuple or kind is list:
+            return all(self._permits(each) for each in operand)
+        if kind is dict:
+            return self._permits([*operand.items()])
+        return kind in purity.INERT
+
+    def _reconcile(self) -> None:
+        self._copies = [each for each in self._copies if each.reconcile()]
+
+    def _has_views(self) -> bool:
+        return hasattr(class_of(self._owner), views.MARK)

@@ -1,0 +1,79 @@
+"""The placeholder for the result of an op that has not run yet."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from hybridops._base.rules import Call
+from hybridops._ops.common.rules import NO_PLACE
+from hybridops._runtime.torch_private import share_memory, version_of
+
+
+def _version(tensors: Sequence[Tensor]) -> int:
+    """It rises with each change in place. Inference mode and compilers keep no such count."""
+    if torch.compiler.is_compiling():
+        return 0
+    try:
+        return sum(map(version_of, tensors))
+    except RuntimeError:
+        return sum(version_of(each) for each in tensors if not each.is_inference())
+
+
+def _overlaps(tensor: Tensor, others: Sequence[Tensor | None]) -> bool:
+    """A compiler does not tell what shares memory."""
+    for each in others:
+        if each is not None and (torch.compiler.is_compiling() or share_memory(tensor, each)):
+            return True
+    return False
+
+
+class Pending:
+    """While it `waits` it has a `call`, and then a `tensor`. Until `shared`, no code has that."""
+
+    tensor: Tensor
+    waits, shared = True, False
+
+    def __init__(self, module: Module, call: Call, line: str) -> None:
+        self.module, self.call, self._line = module, call, line
+        self._version = _version(call.reads)
+
+    def release(self) -> Call:
+        """Only the result may outlive the call, and no input may be mistaken for it."""
+        call, self.waits = self.call, False
+        del self.call
+        if _version(call.reads) != self._version:
+            raise RuntimeError(
+                f"hybridops.patch held back the {call.op} at {self._line} to fuse it with what "
+                "follows, and meanwhile one of its tensors was changed in place. Use "
+                "hybridops.unpatch on the module with that line."
+            )
+        return call
+
+    def absorb(self, kind: str, options: dict[str, Any]) -> str | None:
+        """Takes in a step, or tells why not."""
+        call = self.call
+        if kind not in call.absorbers:
+            return NO_PLACE
+        count = len(call.reads)
+        refusal = call.absorbers[kind](call, kind, options)
+        if len(call.reads) > count:
+            self._version += _version(call.reads[count:])
+        return refusal
+
+    def likeness(self) -> Tensor | None:
+        """A tensor with the shape, the dtype and the device of the result, if those are known."""
+        call = self.call
+        if (shape := call.shape()) is None:
+            return None
+        if call.dtype == call.x.dtype and shape == call.x.shape:
+            return call.x
+        return call.x.new_empty((), dtype=call.dtype).expand(shape)
+
+    def writes(self, tensor: Tensor) -> bool:
+        return _overlaps(tensor, self.call.writes)
+
+    def touches(self, tensor: Tensor) -> bool:
+        return _overlaps(tensor, self.call.reads) or self.writes(tensor)
