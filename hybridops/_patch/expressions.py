@@ -55,6 +55,16 @@ def _name_of(callee: ast.expr) -> str | None:
     return None
 
 
+def _peeks(node: ast.expr, x: ast.expr) -> Counter[str]:
+    """The node's reads of the variable x, if all are of its shape, its dtype or its device."""
+    if not isinstance(x, ast.Name):
+        return Counter()
+    nodes = list(ast.walk(node))
+    peeked = [e.value for e in nodes if isinstance(e, ast.Attribute) and e.attr in purity.PEEKS]
+    only_peeks = all(e in peeked for e in nodes if isinstance(e, ast.Name) and e.id == x.id)
+    return Counter({x.id: liveness.reads(node)[x.id] * only_peeks})
+
+
 class Expressions(abc.ABC):
     """Rewrites the expressions of one function."""
 
@@ -179,8 +189,10 @@ class Expressions(abc.ABC):
                 parts = self._guarded("container", test), self._lazily(body), self._lazily(orelse)
                 return ast.copy_location(ast.IfExp(*parts), node)
             case ast.BinOp(left, op, right):
+                # The right operand has looked at the left one before the operator runs.
+                last, self._last = self._last, self._last - _peeks(right, left)
                 spent = self._is_spent(left), self._is_spent(right)
-                operands = self._lazily(left), self._lazily(right)
+                operands, self._last = (self._lazily(left), self._lazily(right)), last
                 return on_frame("arithmetic", node, line, OPERATORS[type(op)], *operands, spent)
             case ast.Call(ast.Attribute(x, name), arguments) if self._is_method(node):
                 receiver = self._is_spent(x), self._lazily(x), name

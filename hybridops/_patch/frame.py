@@ -40,7 +40,7 @@ def _waits(x: Any) -> bool:
 
 
 def _is_tensor(x: Any) -> bool:
-    return class_of(x) is Pending or class_of(x) in PLAIN_TENSORS
+    return class_of(x) is Pending or purity.is_among(class_of(x), PLAIN_TENSORS)
 
 
 class Frame(Guards):

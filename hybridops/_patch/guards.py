@@ -94,13 +94,15 @@ class Guards:
 
     def receiving(self, x: Any, line: str) -> Any:
         """For a method that is pure, if it is a tensor's."""
-        if class_of(x) not in PLAIN_TENSORS:
+        if self.waiting and not purity.is_among(class_of(x), PLAIN_TENSORS):
             self.flush(_IMPURE, line)
         return self.operand(x, line)
 
     def changing(self, x: Any, line: object) -> Any:
         """For a change in place. One to the copy that stands for a view reaches further."""
-        if self._copies or class_of(x) not in PLAIN_TENSORS or not purity.is_plain(x):
+        if self._copies or (
+            self.waiting and (torch.compiler.is_compiling() or not purity.is_plain(x))
+        ):
             self.flush(_IMPURE, line)
         for each in self.waiting:
             if each.touches(x):
@@ -155,13 +157,13 @@ class Guards:
     def _permits(self, operand: Any) -> bool:
         """Whether arithmetic on the operand may run before the waiting ops do."""
         kind = class_of(operand)
-        if kind in PLAIN_TENSORS:
+        if purity.is_among(kind, PLAIN_TENSORS):
             return not any([each.writes(operand) for each in self.waiting])  # noqa: C419
         if kind is tuple or kind is list:
             return all(self._permits(each) for each in operand)
         if kind is dict:
             return self._permits([*operand.items()])
-        return kind in purity.INERT
+        return purity.is_among(kind, purity.INERT)
 
     def _reconcile(self) -> None:
         self._copies = [each for each in self._copies if each.reconcile()]

@@ -39,14 +39,14 @@ _SHARED = """
 """
 METHODS = {
     *_SHARED.split(),
-    "expand",
+    *("add", "mul", "div", "expand"),
     "contiguous",
     "is_contiguous",
     "to",
     "type_as",
     "float",
 } | PEEKS
-CHANGING_METHODS = {"bernoulli_", "uniform_", "normal_", "floor_"}
+CHANGING_METHODS = {"bernoulli_", "uniform_", "normal_", "floor_", "add_", "mul_", "div_"}
 BUILTINS = {"abs", "float", "int", "max", "min", "pow", "range"}
 # To draw random numbers is pure enough, because no op that waits does.
 _NAMES = *_SHARED.split(), "empty", "ones", "zeros", "rand", "randn", "bernoulli", "is_tensor"
@@ -67,6 +67,13 @@ def class_of(value: object) -> Any:
         return value.__class__
     except AttributeError:  # Dynamo's answer for a functools.partial, in torch 2.11
         return object
+
+
+def is_among(kind: Any, classes: tuple[type, ...]) -> bool:
+    """In torch 2.11, Dynamo can compare the class of a symbolic size only by identity."""
+    if torch.compiler.is_compiling():
+        return any(kind is each for each in classes)
+    return kind in classes
 
 
 def is_pure(function: Any) -> bool:

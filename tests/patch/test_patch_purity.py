@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import random
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import hybridops
-from patching import Parts, assert_patch_keeps, fuses, load, step, stirred
+from patching import Between, assert_patch_keeps, fuses, load, step, stirred
 
 pytestmark = pytest.mark.usefixtures("fusing_anywhere")
 
@@ -51,7 +50,7 @@ class Halving:
         return str(self._halve())
 
 
-class Meddling(Parts):
+class Meddling(Between):
     def __init__(self):
         super().__init__()
         self.wavering = nn.ModuleList([nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 1)])
@@ -97,12 +96,16 @@ IMPURE = [
     *("z = self.bn.running_mean * 2", "z = var ** 0.5", "z = self.linear(var)", "z = var + var"),
     *("z = self.bn.num_batches_tracked + 0", "z = 1 if self.bn.num_batches_tracked else 2"),
     *("z = self.wavering[2](a)", "z = self.wavering[0].weight", "z = F.relu(*[a], h and False)"),
+    *("z = a.mul_(0.5)", "z = a[0].floor_()", "z = torch.neg(a, out=a)", "z = var.rsqrt()"),
+    *("z, _ = h", "z = self.relu_(a)", "z = max(h)"),
 ]
 PURE = [
     *("z = self.conv.weight * 2", "z = a[:, :2] / -a.shape[0]", "z = self.layers[0].eps < 1"),
     *("z = len(self.layers) > 1 and not self.training", "z = getattr(self, 'absent', 1)"),
     *("z = self.conv(a)", "z = self.other.running_var ** 0.5", "for z in self.layers: pass"),
-    "for z, _ in enumerate(self.layers): pass",
+    *("for z, _ in enumerate(self.layers): pass", "z, _ = torch.chunk(a, 2, dim=1)"),
+    *("z = a.new_empty(y.shape).bernoulli_(0.5).div_(2)", "z = self.relu(a).reshape(-1).rsqrt()"),
+    "assert y.ndim == 4, f'{a.ndim}'",
 ]
 
 
@@ -213,53 +216,3 @@ def test_a_function_that_another_library_replaces(monkeypatch):
     model, stock = nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()).double(), F.silu
     monkeypatch.setattr(F, "silu", lambda x, inplace: 2 * stock(x))
     assert fuses(assert_patch_keeps(model, data()), data()) == {"0": ""}
-
-
-def random_body(draw):
-    def expression(depth):
-        if depth == 0 or draw.random() < 0.3:
-            return draw.choice("abc")
-        usual = (
-            *("self.bn({})", "self.other({})", "self.gn({})", "self.tail({})", "self.conv({})"),
-            *("self.relu({})", "self.relu_({})", "F.silu({})", "({}).tanh()", "self.skip({})"),
-            *("({} + {})", "({} + {})", "({}).add_({})", "({} * 0.5)", "({} if flag else {})"),
-        )
-        meddling = (
-            *("({} + self.halved)", "({} * self.spread)", "({} - mean)", "(mean * {})"),
-            *("({} * self.other.running_var[:, None, None])", "({} + (h * 1))"),
-            *(f"self.wavering[{i}]({{}})" for i in range(3)),
-        )
-        form = draw.choice(usual if draw.random() < 0.8 else meddling)
-        return form.format(expression(depth - 1), expression(depth - 1))
-
-    def block(indent, in_loop):
-        for _ in range(draw.randint(1, 5 - indent)):
-            loops = "for _ in range(2):", "for _ in h:", "for c in (a.mul_(k) for k in (2, 0.5)):"
-            opening = draw.choice(["if flag:", "if flag:", "with torch.no_grad():", *loops])
-            if indent < 2 and draw.random() < 0.2:
-                yield "    " * indent + opening
-                yield from block(indent + 1, in_loop or opening in loops)
-                continue
-            forms = ["{v} = {e}"] * 8 + ["{v} += {e}", "{v} += {e}", "{v} *= 0.5", "{e}"]
-            forms += ["kept.append({v})", "flag = not flag", "if flag: return {e}, kept"]
-            forms += ["self.held = {v}", "{v} = self.halved", "flag = flag and h[0]"]
-            forms += ["if flag: break", "if flag: continue"] * in_loop
-            yield "    " * indent + draw.choice(forms).format(v=draw.choice("abc"), e=expression(2))
-
-    yield "b, c, kept, flag = a * 2, a * 3, [], self.training"
-    yield "self.held, h, mean = b, Halving(a), self.bn.running_mean[:, None, None]"
-    yield from block(0, False)
-    yield f"return {expression(2)}, kept"
-
-
-@pytest.mark.portable
-@torch.no_grad()
-def test_random_programs(tmp_path, request):
-    """Without gradients, any change in place is allowed, and so all of them can be tried."""
-    draw, count = random.Random(0), 3000 if request.config.getoption("full") else 200
-    fused = 0
-    for number in range(count):
-        model, text = model_of(tmp_path, random_body(draw), f"f{number}")
-        patched = assert_patch_keeps(model, data(), msg=text)
-        fused += any(fuses(patched, data()).values())
-    assert fused > count / 6

@@ -1,6 +1,7 @@
 """Small models for the tests of `patch`, and how a patched model is compared with its original."""
 
 import copy
+import functools
 import importlib.util
 
 import torch
@@ -68,6 +69,50 @@ class Parts(nn.Module):
         self.relu, self.relu_ = nn.ReLU(), nn.ReLU(inplace=True)
         self.layers = nn.ModuleList([nn.BatchNorm2d(4), nn.Dropout(0), nn.ReLU6()])
         self.tail = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+
+class Frozen(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.rand(4, 1, 1) + 0.5)
+        self.register_buffer("mean", torch.randn(4))
+
+    def forward(self, x):
+        return x * self.scale + (-self.mean).reshape(1, -1, 1, 1)
+
+
+def drop_samples(x, keep):
+    return x * x.new_empty((x.shape[0],) + (1,) * (x.ndim - 1)).bernoulli_(keep).div_(keep)
+
+
+class Dropping(nn.Module):
+    def forward(self, x):
+        return drop_samples(x, 0.6) if self.training else x
+
+
+class Wrapping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = functools.partial(F.gelu, approximate="tanh")
+
+    def forward(self, x):
+        return self.act(x)
+
+
+class Quick(nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(1.702 * x)
+
+
+class Between(Parts):
+    """With all else that stands between two convolutions."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.grow = nn.Conv2d(4, 4, 3, padding=1), nn.ConvTranspose2d(4, 4, 2, 2)
+        self.instance = nn.InstanceNorm2d(4, affine=True, track_running_stats=True)
+        self.up, self.gamma = nn.Upsample(scale_factor=2), nn.Parameter(torch.randn(4, 1, 1))
+        self.frozen, self.drop, self.wrapped, self.quick = Frozen(), Dropping(), Wrapping(), Quick()
 
 
 def with_forward(forward):

@@ -100,10 +100,13 @@ def _by_number(call: Expression, kind: str, number: Any) -> str | None:
     if type(number) not in (int, float) or not _LEAST < abs(number) < _MOST:
         return NO_PLACE
     (factor, offset, gain), by = call.numbers, number * 1.0 if kind == "mul" else 1 / number
-    has_terms = "shift" in call.options or "residual" in call.options
-    factor, gain = (factor, gain * by) if has_terms else (factor * by, gain)
+    held = call.options
+    is_last = "residual" in held or ("shift" in held and not call.owns_x)
+    factor, gain = (factor, gain * by) if is_last else (factor * by, gain)
     if not _LEAST < abs(factor * gain) < _MOST:
         return NO_PLACE
+    if "shift" in held and not is_last:
+        held["shift"], call.owns_shift = widened(held["shift"]) * by, True
     call.numbers, call.fused = (factor, offset, gain), (*call.fused, kind)
     return None
 

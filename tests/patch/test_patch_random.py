@@ -1,0 +1,112 @@
+"""Random programs give the same results when patched. These are in float64, on PyTorch's ops."""
+
+import collections
+import random
+
+import pytest
+import torch
+
+from parity import LAYOUTS, lay_out
+from patching import assert_patch_keeps, runs_as, step
+from test_patch_purity import data, model_of
+
+pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("fusing_anywhere")]
+
+USUAL = (
+    *("self.bn({})", "self.other({})", "self.gn({})", "self.tail({})", "self.instance({})"),
+    *("self.conv({})", "self.conv({})", "F.conv2d({}, self.conv.weight, self.bn.bias, 1, 1)"),
+    *("self.relu({})", "self.relu_({})", "F.silu({})", "({}).tanh()", "self.skip({})"),
+    *("({} + {})", "({} + {})", "({}).add_({})", "({} * 0.5)", "({} if flag else {})"),
+    *("({} + t)", "({} * (1 + t) + t)", "(({} + {}) / 1.5)", "(self.gamma * {})", "({}).mul_(t)"),
+    *("self.frozen({})", "self.drop({})", "self.wrapped(self.conv({}))", "self.quick(self.gn({}))"),
+    *("self.gn(self.conv({}) + t)", "self.conv(({}).contiguous())"),
+    *("F.avg_pool2d(self.up({}), 2)", "F.max_pool2d(self.grow({}), 2)"),
+)
+NEAR_MISSES = (
+    *(
+        "({} * a[:, :1].cos())",
+        "({} + b[:1])",
+        "({} + 2)",
+        "(a * a.new_ones(a.shape[1], 1, 1) if flag else a + a)",
+        "({} * -1 - t)",
+        "({} / (2 + t))",
+    ),
+    *("({} + t.float())", "({} * ({}).sigmoid())", "({} + a.mT)", "({} * a.new_ones(b.shape[3]))"),
+    *(
+        "F.interpolate(F.interpolate({}, size=9), size=6)",
+        "self.bn({} + t)",
+        "({} * torch.rand(()))",
+    ),
+)
+MEDDLING = (
+    *("({} + self.halved)", "({} * self.spread)", "({} - mean)", "(mean * {})", "({} + mean)"),
+    *("({} * self.other.running_var[:, None, None])", "({} + (h * 1))", "({} * t.mul_(0.5))"),
+    *(f"self.wavering[{i}]({{}})" for i in range(3)),
+)
+STATEMENTS = (
+    *["{v} = {e}"] * 8,
+    *("{v} += {e}", "{v} += {e}", "{v} *= 0.5", "{v} /= 2", "{v} *= t", "{e}", "t += 0.1"),
+    *("kept.append({v})", "flag = not flag", "if flag: return {e}, kept"),
+)
+MEDDLING_STATEMENTS = (
+    *("self.held = {v}", "{v} = self.halved", "flag = flag and h[0]", "self.conv.bias.mul_(0.9)"),
+)
+
+
+def random_body(draw, meddles):
+    def expression(depth):
+        if depth == 0 or draw.random() < 0.3:
+            return draw.choice("abc")
+        (forms,) = draw.choices([USUAL, NEAR_MISSES, MEDDLING], [7, 1.5, 1.5 * meddles])
+        return draw.choice(forms).format(expression(depth - 1), expression(depth - 1))
+
+    def block(indent, in_loop):
+        loops = ["for _ in range(2):"]
+        loops += ["for _ in h:", "for c in (a.mul_(k) for k in (2, 0.5)):"] * meddles
+        for _ in range(draw.randint(1, 5 - indent)):
+            opening = draw.choice(["if flag:", "if flag:", "with torch.no_grad():", *loops])
+            if indent < 2 and draw.random() < 0.2:
+                yield "    " * indent + opening
+                yield from block(indent + 1, in_loop or opening in loops)
+                continue
+            forms = STATEMENTS + MEDDLING_STATEMENTS * meddles
+            forms += ("if flag: break", "if flag: continue") * in_loop
+            yield "    " * indent + draw.choice(forms).format(v=draw.choice("abc"), e=expression(2))
+
+    yield "b, c, kept, flag, t = a * 2, a * 3, [], self.training, a[:, :, :1, :1].cos() / 2"
+    if meddles:
+        yield "self.held, h, mean = b, Halving(a), self.bn.running_mean[:, None, None]"
+    yield from block(0, False)
+    yield f"return {expression(2)}, kept"
+
+
+def runs(model, x):
+    try:
+        for training in (False, True):
+            step(model.train(training), x)
+    except RuntimeError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("differentiates", [False, True])
+def test_random_programs(tmp_path, request, differentiates):
+    """Without gradients, any change in place is allowed, and so all of them can be tried."""
+    draw, count = random.Random(0), 3000 if request.config.getoption("full") else 150
+    met = collections.Counter()
+    for number in range(count):
+        model, text = model_of(tmp_path, random_body(draw, not differentiates), f"f{number}")
+        x = lay_out(data(), layout := draw.choice(LAYOUTS))
+        model.conv.weight.data = lay_out(model.conv.weight.data, layout)
+        with torch.set_grad_enabled(differentiates):
+            if not differentiates or runs(model, x):
+                patched = assert_patch_keeps(
+                    model, x, msg=lambda m, text=text: f"{m}\n{text}", atol=1e-5, rtol=1e-5
+                )
+                met.update({word for each in runs_as(patched, x) for word in each.split()})
+    ops = "batch_norm group_norm instance_norm scale_shift upsample_nearest"
+    assert met.keys() >= {
+        *ops.split(),
+        *["bias", "scale", "shift", "add", "div", "mul", "quick_gelu", "gelu_tanh"],
+    }
+    assert met["bias"] > count / 5
