@@ -56,13 +56,10 @@ def _name_of(callee: ast.expr) -> str | None:
 
 
 def _peeks(node: ast.expr, x: ast.expr) -> Counter[str]:
-    """The node's reads of the variable x, if all are of its shape, its dtype or its device."""
-    if not isinstance(x, ast.Name):
-        return Counter()
-    nodes = list(ast.walk(node))
-    peeked = [e.value for e in nodes if isinstance(e, ast.Attribute) and e.attr in purity.PEEKS]
-    only_peeks = all(e in peeked for e in nodes if isinstance(e, ast.Name) and e.id == x.id)
-    return Counter({x.id: liveness.reads(node)[x.id] * only_peeks})
+    """The node's reads of the variable x, if none is of its values."""
+    if isinstance(x, ast.Name) and patterns.only_peeks(node, x.id):
+        return Counter({x.id: liveness.reads(node)[x.id]})
+    return Counter()
 
 
 class Expressions(abc.ABC):

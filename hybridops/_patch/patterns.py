@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from hybridops._patch import rules, source
+from hybridops._patch import purity, rules, source
 
 _QUICK_GELU = 1.702
 
@@ -18,6 +18,13 @@ def input_of(definition: ast.FunctionDef, is_method: bool) -> str | None:
 
 def _is_named(node: ast.expr, name: str | None) -> bool:
     return isinstance(node, ast.Name) and node.id == name
+
+
+def only_peeks(node: ast.expr, name: str | None) -> bool:
+    """Whether it reads no more of the variable than its shape, its dtype and its device."""
+    nodes = list(ast.walk(node))
+    peeked = [e.value for e in nodes if isinstance(e, ast.Attribute) and e.attr in purity.PEEKS]
+    return all(e in peeked for e in nodes if isinstance(e, ast.Name) and e.id == name)
 
 
 def _factors(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
@@ -68,8 +75,7 @@ def _scales(definition: ast.FunctionDef, name: str | None) -> bool:
                 case ast.Call(ast.Attribute(inner, "div")) | ast.BinOp(inner, ast.Div()):
                     x = inner
             is_input = _is_named(x, name) and x.lineno <= min(stores, default=x.lineno)
-            is_apart = not any(_is_named(e, name) for e in ast.walk(factor) if type(e) is ast.Name)
-            if is_input and is_apart and not isinstance(factor, ast.Constant):
+            if is_input and only_peeks(factor, name) and not isinstance(factor, ast.Constant):
                 return True
     return False
 
