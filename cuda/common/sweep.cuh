@@ -166,15 +166,31 @@ struct Walk {
     }
   }
 
-  // The square that begins at this step, of a planar tensor: one vector for each position.
-  template <bool last_use, class T>
-  __device__ void load_square(const Extents<Index>& extents, int step, const T* tensor,
-                              Vector<T, side> (&square)[side]) const {
+  // In a planar tensor, the first vector of the square that begins at this step.
+  __device__ Index square_at(const Extents<Index>& extents, int step) const {
     const Index row = first_channel / extents.channels * extents.positions + first_position +
                       Index(step) * Config::lanes;
     const Index channel = first_channel % extents.channels + Shape::slot(0);
     const Index plane = row / extents.spatial * extents.channels + channel;
-    const Index start = (plane * extents.spatial + row % extents.spatial) / side;
+    return (plane * extents.spatial + row % extents.spatial) / side;
+  }
+
+  // A square leaves no registers for the next one's loads, so L2 fetches that meanwhile. Threads
+  // whose vectors share a line ask for different lines.
+  template <class T>
+  __device__ void prefetch_square(const Extents<Index>& extents, int step, const T* planar,
+                                  const T* rows) const {
+    if (step < 0 || step >= steps) return;
+    const Index line = square_at(extents, step) + Shape::lane() % side * (extents.spatial / side);
+    prefetch_to_l2(planar + line * side);
+    if (rows) place(extents, step + Shape::column() % side).prefetch(rows);
+  }
+
+  // That square, as one vector for each position.
+  template <bool last_use, class T>
+  __device__ void load_square(const Extents<Index>& extents, int step, const T* tensor,
+                              Vector<T, side> (&square)[side]) const {
+    const Index start = square_at(extents, step);
 #pragma unroll
     for (int own = 0; own < side; ++own) {
       const auto line =
@@ -344,6 +360,11 @@ class Half {
                                           square);
 #pragma unroll
       for (int i = 0; i < unroll; ++i) items[i].data[Pass::streams - 1] = square[i];
+      if constexpr (Config::prefetches) {
+        walk.prefetch_square(pass.arguments, first + (applying ? -unroll : unroll),
+                             pass.source(Pass::streams - 1),
+                             Pass::streams > 1 ? pass.source(0) : nullptr);
+      }
     }
   }
 

@@ -34,7 +34,7 @@ struct ScaleShiftArguments : Extents<typename Config::Index>, FactorGradients<Co
   const typename Config::Residual* residual;
   const typename Config::Element* grad_y;
   typename Config::Element* y;
-  typename Config::Input* grad_x;
+  typename Config::Input *copy, *grad_x;
   typename Config::Residual* grad_residual;
   unsigned char* mask;  // one bit for each element, in memory order
 };
@@ -130,6 +130,7 @@ struct Forward : Affine<Config> {
       }
       activate_all<Config::activation, Element>(y);
       place.template store<false>(Vector<Element, Config::vector>::pack(y), arguments.y);
+      if (arguments.copy) place.template store<false>(Data::pack(y), arguments.copy);
     }
     if constexpr (Config::writes_mask) place.write_bits(bits, arguments.mask, valid);
   }

@@ -62,6 +62,10 @@ class Call:
     def run(self) -> Tensor:
         return self.function(self.x, *self.arguments, **self.options)
 
+    def run_and_fork(self) -> "tuple[Tensor, Fork | None]":
+        """For a result that the method goes on to use, perhaps in several ways."""
+        return self.run(), None
+
     def take(self, step: str, option: str, value: Any) -> None:
         self.options[option], self.fused = value, (*self.fused, step)
         if isinstance(value, Tensor):
@@ -88,6 +92,20 @@ class Call:
 
     def grant(self, wish: Callable[[Tensor, Any], Wish], weight: Any) -> None:
         """It may give its result as `wish(x, weight)` says."""
+
+
+class Fork(Call):
+    """Stand-ins for x, which is float32: in autocast's dtype for products, and as it is for an add.
+
+    It waits like an op, and so ends before any code that might change x.
+    """
+
+    def __init__(self, x: Tensor, narrow: Tensor, wide: Tensor) -> None:
+        super().__init__("cast", lambda x: x, x, (), {})
+        self.narrow, self.wide = narrow, wide
+
+    def is_ours(self) -> bool:
+        return False
 
 
 class Declined(NamedTuple):
@@ -127,5 +145,7 @@ class Rule(NamedTuple):
     takes_bias: Callable[[Tensor, Tensor], bool] | None = None
     # `wish(x, weight)`
     wish: Callable[[Tensor, Any], Wish] | None = None
+    # For an input in float32 that is no op's to narrow.
+    fork: Callable[[Tensor], Fork | None] | None = None
     # Whether its result may stay channels-last where PyTorch's does not.
     keeps_layout: bool = False

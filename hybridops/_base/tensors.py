@@ -119,6 +119,10 @@ def is_dense(x: Tensor) -> bool:
     return x.is_contiguous() or _is_channels_last(x)
 
 
+def is_in_layout(x: Tensor, channels_last: bool) -> bool:
+    return _is_channels_last(x) if channels_last else x.is_contiguous()
+
+
 def is_strided(x: Tensor) -> bool:
     """Whether it is neither sparse nor nested."""
     return x.layout == torch.strided and not x.is_nested

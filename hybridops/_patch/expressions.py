@@ -42,6 +42,10 @@ def on_frame(method: str, origin: ast.AST, *arguments: Any) -> ast.Call:
     return ast.copy_location(ast.Call(ast.copy_location(callee, origin), nodes, []), origin)
 
 
+def _waiting() -> ast.expr:
+    return ast.Attribute(ast.Name(FRAME, ast.Load()), "waiting", ast.Load())
+
+
 def _root(node: ast.expr) -> ast.expr:
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
@@ -181,7 +185,7 @@ class Expressions(abc.ABC):
         match node:
             case ast.Name() if not self._is_spent(node):
                 reason = f"its result is read at {line}, and may be read again"
-                return on_frame("value", node, node, reason)
+                return on_frame("read_again", node, node, reason)
             case ast.IfExp(test, body, orelse):
                 parts = self._guarded("container", test), self._lazily(body), self._lazily(orelse)
                 return ast.copy_location(ast.IfExp(*parts), node)
@@ -206,8 +210,10 @@ class Expressions(abc.ABC):
     def _forced(self, node: ast.expr) -> ast.expr:
         """An expression that gives what the original does."""
         if self._may_wait(node):
-            operand = node if isinstance(node, ast.Name) else self._lazily(node)
-            return on_frame("value", node, operand, f"its result is needed at {self._where(node)}")
+            reason = f"its result is needed at {self._where(node)}"
+            if isinstance(node, ast.Name):
+                return on_frame("value", node, node, reason)
+            return on_frame("needed", node, _waiting(), self._lazily(node), reason)
         if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             return self._inside(node)
         if (
@@ -251,8 +257,7 @@ class Expressions(abc.ABC):
         reading = on_frame("reading", node, owner, node.attr, self._where(node))
         if not isinstance(owner, ast.Name):
             return reading
-        waiting = ast.Attribute(ast.Name(FRAME, ast.Load()), "waiting", ast.Load())
-        return ast.IfExp(waiting, reading, owner)
+        return ast.IfExp(_waiting(), reading, owner)
 
     def _owner_of(self, node: ast.Attribute) -> ast.expr:
         owner = node.value

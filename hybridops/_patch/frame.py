@@ -47,8 +47,7 @@ class Frame(Guards):
     """Serves one call of a patched method, and the patched code that it enters."""
 
     def __init__(self, owner: Module, line: str) -> None:
-        super().__init__(owner)
-        self._line = line
+        super().__init__(owner, line)
         # What the callers of the running method will use again.
         self._kept: tuple[Any, ...] = ()
 
@@ -97,6 +96,7 @@ class Frame(Guards):
             options = {name: getattr(module, name) for name in rule.parameters or ()}
             if self._absorbs(x, kind, options, module):
                 return x
+        x = self._narrowed(rule, x, module)
         tensors = self._tensors_of(module, rule) if self.waiting or self._copies else ()
         if (found := self._begin(rule, rule.of_module, module, x, is_spent, tensors)) is not None:
             return found
@@ -210,10 +210,21 @@ class Frame(Guards):
         self._decline(module, rule, outcome.reason, tensor)
         return None if outcome.run is None else outcome.run(tensor)
 
-    def _hold(self, module: Module, call: Call) -> Pending:
-        pending = Pending(module, call, self._line)
-        self.waiting = (*self.waiting, pending)
-        return pending
+    def _narrowed(self, rule: Rule, x: Any, module: Module) -> Any:
+        """What a layer may read in the place of x, which autocast would cast for it."""
+        if rule.fork is None or torch.compiler.is_compiling() or _waits(x):
+            return x
+        x = self.value(x, "")
+        if (
+            type(x) is not Tensor
+            or x.dtype is not torch.float32
+            or not rules.has_plain_weight(module)
+        ):
+            return x
+        held = self._fork_of(x)
+        if held is None and (fork := rule.fork(self.operand(x, module))) is not None:
+            held = self._hold_fork(fork)
+        return x if held is None else held.call.narrow
 
     def _is_spent(self, x: Any, is_spent: bool) -> bool:
         return is_spent and not (self._kept and any(x is each for each in self._kept))
@@ -241,6 +252,8 @@ class Frame(Guards):
         """Whether no code has seen x, and `other` would change neither its shape nor its dtype."""
         if class_of(x) is not Pending or x.shared:
             return False
+        if not (x.waits or torch.is_grad_enabled()) and x.tensor.requires_grad:
+            return False  # it would keep its graph
         x, other = self._likeness(x), self._likeness(other)
         if not purity.is_plain(other):
             return True
@@ -263,6 +276,9 @@ class Frame(Guards):
                 return x  # type: ignore[no-any-return]
         other = self.operand(self.value(other, _NEXT_OP, x.module), self._line)
         options = {"other": other, "is_spent": self._is_spent(other, is_spent)}
+        if not torch.compiler.is_compiling() and (held := self._fork_of(other)) is not None:
+            options["other"] = held.call.wide
+            self._release(held)
         return (
             x
             if x.waits and self._absorbs(x, kind, options, f"the {kind} at {self._line}")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
+from hybridops._base.rules import Call, Fork
 from hybridops._patch import purity, views
 from hybridops._patch.pending import Pending
 from hybridops._patch.purity import class_of
@@ -37,10 +38,10 @@ listener = _Listener()
 
 
 class Guards:
-    def __init__(self, owner: Module) -> None:
+    def __init__(self, owner: Module, line: str) -> None:
         # In the order in which they began.
         self.waiting: tuple[Pending, ...] = ()
-        self._owner = owner
+        self._owner, self._line = owner, line
         self._copies: list[views.Copy] = []
         self._notes = None if torch.compiler.is_compiling() else listener.notes
 
@@ -60,6 +61,23 @@ class Guards:
             self._run(x, reason, subject)
         x.shared = True
         return x.tensor
+
+    def read_again(self, x: Any, reason: str) -> Any:
+        """The value of a variable that has further readers."""
+        if class_of(x) is Pending and x.waits:
+            x.tensor, fork = self._noted(x, reason, None).run_and_fork()
+            if fork is not None:
+                self._hold_fork(fork)
+        return self.value(x, reason)
+
+    def needed(self, earlier: tuple[Pending, ...], x: Any, reason: str) -> Any:
+        """The value of an expression, before which the `earlier` ops waited. It leaves no other."""
+        x = self.value(x, reason)
+        if self.waiting and not torch.compiler.is_compiling():
+            for each in self.waiting:
+                if each not in earlier:
+                    self._run(each, reason, None)
+        return x
 
     def values(self, arguments: tuple[Any, ...], reason: str) -> tuple[Any, ...]:
         return tuple([self.value(each, reason) for each in arguments])
@@ -142,17 +160,35 @@ class Guards:
         self._copies.append(copy := views.Copy(x))
         return getattr(copy.tensor, name)(*args, **kwargs)
 
-    def _release(self, pending: Pending) -> Any:
+    def _release(self, pending: Pending) -> Call:
         self.waiting = tuple([each for each in self.waiting if each is not pending])
         return pending.release()
 
+    def _hold(self, module: Module, call: Call) -> Pending:
+        pending = Pending(module, call, self._line)
+        self.waiting = (*self.waiting, pending)
+        return pending
+
+    def _hold_fork(self, fork: Fork) -> Pending:
+        """Each keeps two tensors alive, so there is only one."""
+        for each in self.waiting:
+            if isinstance(each.call, Fork):
+                self._release(each)
+        return self._hold(self._owner, fork)
+
+    def _fork_of(self, x: Any) -> Any:
+        return next((e for e in self.waiting if isinstance(e.call, Fork) and e.call.x is x), None)
+
     def _run(self, pending: Pending, reason: str, subject: object) -> None:
+        pending.tensor = self._noted(pending, reason, subject).run()
+
+    def _noted(self, pending: Pending, reason: str, subject: object) -> Call:
         call = self._release(pending)
         if self._notes is not None and call.is_ours():
             self._notes.append(
                 Note(pending.module, call.op, call.fused, reason, subject, call.before)
             )
-        pending.tensor = call.run()
+        return call
 
     def _permits(self, operand: Any) -> bool:
         """Whether arithmetic on the operand may run before the waiting ops do."""

@@ -179,6 +179,11 @@ def weights_of(module: nn.Module) -> tuple[Any, Any]:
     return parameter(module, "weight", None), parameter(module, "bias", None)
 
 
+def has_plain_weight(module: nn.Module) -> bool:
+    is_stored = purity.is_plain_attribute(module, "weight")
+    return is_stored and purity.is_plain(parameter(module, "weight"))
+
+
 def bind(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The arguments by name, or None if they do not fit the rule's."""
     names = rule.parameters or ()

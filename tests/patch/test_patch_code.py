@@ -141,6 +141,14 @@ def unused_and_twice(self, x):
     return self.relu(y)
 
 
+@case(bn="", other="")
+def changed_without_gradients(self, x):
+    y = self.bn(x)
+    with torch.no_grad():
+        y += self.other(x)
+    return y
+
+
 @case(bn="", other="relu")
 def modes_change(self, x):
     y = self.bn(x)

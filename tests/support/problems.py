@@ -49,7 +49,7 @@ def elementwise_problems():
         forward = ScaleShiftProblem(
             "forward", *sizes, half, wide, *factors, wide, True, "relu", "mask"
         )
-        yield from (forward, forward.backward())
+        yield from (forward._replace(copies=True), forward.backward())
         yield from [forward.backward()._replace(crossed=True)] * channels_last
     for direction, inner in itertools.product(("forward", "backward"), (1, 24)):
         yield UpsampleProblem(direction, 6, 5, 16, inner, (2, 3, 2), half)

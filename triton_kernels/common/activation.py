@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 QUICK_GELU_FACTOR = tl.constexpr(1.702)
-SQRT_HALF = tl.constexpr(0.70710678)
 # gelu_tanh(x) is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
 GELU_LINEAR = tl.constexpr(1.59576912)
 GELU_CUBIC = tl.constexpr(0.0713548163)
@@ -49,6 +48,16 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def normal_share_below(x: tl.tensor) -> tl.tensor:
+    """The normal distribution function, by the polynomial of cuda/common/activation.cuh."""
+    a = tl.abs(x)
+    upper = -3.17470491e-4 + a * (-1.05497456e-4 + a * (2.13336934e-5 + a * -1.25219935e-6))
+    middle = -0.459172875 + a * (-5.26254848e-2 + a * (7.27696856e-3 + a * upper))
+    tail = tl.exp2(-1.0 + a * (-1.15110826 + a * middle))
+    return tl.where(x < 0.0, tail, 1.0 - tail)
+
+
+@triton.jit
 def mish_gate_and_slope(x: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
     """tanh(softplus(x)) and its slope, from one exponential. From 20 on, they are 1 and 0."""
     rise = tl.exp2(tl.where(x > 20.0, 20.0, x) * 1.44269504)
@@ -68,7 +77,7 @@ def activate(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     elif kind == "silu":
         x = x * sigmoid(x)
     elif kind == "gelu":
-        x = 0.5 * x * (1.0 + tl.erf(x * SQRT_HALF))
+        x = x * normal_share_below(x)
     elif kind == "gelu_tanh":
         x = x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
     elif kind == "tanh":
@@ -113,7 +122,7 @@ def backpropagate(x: tl.tensor, gradient: tl.tensor, kind: tl.constexpr) -> tl.t
         gradient *= s * (1.0 + x * (1.0 - s))
     elif kind == "gelu":
         density = 0.39894228 * tl.exp2(-0.72134752 * x * x)
-        gradient *= 0.5 * (1.0 + tl.erf(x * SQRT_HALF)) + x * density
+        gradient *= normal_share_below(x) + x * density
     elif kind == "gelu_tanh":
         s, slope = sigmoid_and_slope(x * (GELU_LINEAR + GELU_CUBIC * x * x))
         gradient *= s + x * slope * (GELU_LINEAR + 3.0 * GELU_CUBIC * x * x)

@@ -67,6 +67,7 @@ def scale_shift_forward(
     residual: tl.tensor,
     mask: tl.tensor,
     y: tl.tensor,
+    copy: tl.tensor,
     factor: tl.tensor,
     offset: tl.tensor,
     gain: tl.tensor,
@@ -93,7 +94,10 @@ def scale_shift_forward(
     for start in span(area[2], area[3], config.long_tile):
         place, valid = locate(area, start, config.long_tile, 1, config)
         value = before_activation(read(x, place, valid, False), residual, affine, place, valid)
-        write(y, place, activate(value, config.activation), valid, config)
+        result = activate(value, config.activation)
+        write(y, place, result, valid, config)
+        if copy is not None:
+            write(copy, place, result, valid, config)
         if config.writes_mask:
             opened = is_open(value, config.activation)
             write_mask(mask, opened, area, start, config.long_tile, config)

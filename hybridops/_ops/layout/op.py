@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridops._base.tensors import dense, empty_in_layout, in_layout, is_dense, memory_format
+from hybridops._base.tensors import (
+    dense,
+    empty_in_layout,
+    in_layout,
+    is_dense,
+    is_in_layout,
+    memory_format,
+)
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.layout.problem import LayoutProblem
 from hybridops._runtime.replay import Node
@@ -23,8 +30,7 @@ def _transposed(x: Tensor, channels_last: bool, setting: str) -> Tensor:
 
 def arranged(x: Tensor, channels_last: bool, setting: str) -> Tensor:
     """`in_layout`, for the inside of an op. From the other layout, that is one of our kernels."""
-    is_there = x.movedim(1, -1).is_contiguous() if channels_last else x.is_contiguous()
-    if is_there or not is_dense(x):
+    if is_in_layout(x, channels_last) or not is_dense(x):
         return in_layout(x, channels_last)
     return _transposed(x, channels_last, setting)
 

@@ -239,6 +239,7 @@ def tiling(view: View, tile: Tile, config: NormConfig) -> dict[str, Any]:
         "one_run": view.run == view.positions,
         "ragged": config.ragged,
         "crossed": view.crossed,
+        "prefetches": config.stages == 7,
         "vector": view.vector,
         "columns": tile.columns,
         "lanes": tile.lanes,

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from hybridops._base.activations import is_gate
-from hybridops._base.rules import Absorber, Call, Wish
+from hybridops._base.rules import Absorber, Call, Fork, Wish
 from hybridops._base.tensors import widened
+from hybridops._dispatch import operators
 from hybridops._dispatch.dispatcher import DTYPES
 from hybridops._dispatch.operators import wants_gradient
 from hybridops._ops.common import rules
 from hybridops._ops.common.rules import NO_PLACE
+from hybridops._ops.scale_shift.fork import fork, is_worth_a_fork
 from hybridops._ops.scale_shift.function import fused
 from hybridops._ops.scale_shift.op import NO_NUMBERS
 
@@ -48,7 +50,7 @@ class Expression(Call):
     def is_ours(self) -> bool:
         return self.started is None or len(self.fused) > 1
 
-    def run(self) -> Tensor:
+    def run(self, copy: Tensor | None = None) -> Tensor:
         if self.started is not None and not self.is_ours():
             return self.started[0](self.x, self.started[1])
         x, get = self.x, self.options.get
@@ -60,7 +62,16 @@ class Expression(Call):
             if shift is not None and (shift.requires_grad or not is_gate(activation or "relu")):
                 shift = self._own_shift()
         rest = get("residual"), self.numbers, activation, self.dtype, self.owns_x
-        return fused(x, scale, shift, *rest)
+        return fused(x, scale, shift, *rest, copy)
+
+    def run_and_fork(self) -> tuple[Tensor, Fork | None]:
+        """What ends a residual block will likely go to the next one's convolution, and its add."""
+        x, ends_a_block = self.x, "residual" in self.options and "activation" in self.options
+        widens = ends_a_block and self.dtype == torch.float32 and x.dtype == rules.autocast_dtype(x)
+        if not (widens and is_worth_a_fork(x) and not operators.is_traced(*self.reads)):
+            return self.run(), None
+        y = self.run(copy := torch.empty_like(x))
+        return y, fork(y, copy)
 
     def _own_shift(self) -> Tensor:
         shift: Tensor = self.options["shift"]

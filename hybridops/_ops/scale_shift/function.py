@@ -70,21 +70,28 @@ def fused(
     activation: str | None,
     dtype: torch.dtype,
     owns_x: bool = False,
+    copy: Tensor | None = None,
 ) -> Tensor:
-    """For checked arguments that broadcast to x. If the caller `owns_x`, the result may be x."""
+    """For checked arguments that broadcast to x. If the caller `owns_x`, the result may be x.
+
+    `copy`, which is like x and dense, gets the values of the result too.
+    """
     setting, given = dispatcher.kernel_setting(x), dense(x)
     fits = x.numel() > 0 and dtype in dispatcher.DTYPES
     if setting is None or not fits or fold(given, not given.is_contiguous(), scale, shift) is None:
-        return compose(x, scale, shift, residual, numbers, activation, dtype)
+        y = compose(x, scale, shift, residual, numbers, activation, dtype)
+        if copy is not None:
+            copy.copy_(y.detach())
+        return y
     scale, shift, residual = (None if t is None else readable(t) for t in (scale, shift, residual))
     if residual is not None and residual.shape != x.shape:
         residual = residual.expand(x.shape)
     tensors = given, scale, shift, residual
     is_free = not (operators.wants_gradient(*tensors) or operators.is_traced(*tensors))
     if owns_x and is_free and dtype == x.dtype and is_dense(x):
-        op.forward(*tensors, *numbers, activation, dtype, False, setting, overwrites=True)
+        op.forward(*tensors, *numbers, activation, dtype, False, setting, copy, overwrites=True)
         return x
-    return strides.in_order_of(x, op.on_kernels(tensors, numbers, activation, dtype, setting))
+    return strides.in_order_of(x, op.on_kernels(tensors, numbers, activation, dtype, setting, copy))
 
 
 @replayed

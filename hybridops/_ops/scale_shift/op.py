@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from hybridops._base.activations import activate, gate, is_gate
-from hybridops._base.tensors import dense, dtype_of, empty_in_layout, in_layout, is_dense
+from hybridops._base.tensors import (
+    dense,
+    dtype_of,
+    empty_in_layout,
+    in_layout,
+    is_dense,
+    is_in_layout,
+)
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
 from hybridops._ops.common import gradients, masks
@@ -43,14 +50,16 @@ def forward(
     dtype: torch.dtype,
     masked: bool,
     setting: str,
+    copy: Tensor | None = None,
     overwrites: bool = False,
 ) -> Results:
+    """`copy`, which is like x, gets the result too."""
     x, numbers = dense(x), (factor, offset, gain)
     channels_last = not x.is_contiguous()
     folding = fold(x, channels_last, scale, shift)
     assert folding is not None
     y = x if overwrites else torch.empty_like(x, dtype=dtype)
-    tensors = {"x": x, "y": y, "mask": masks.new_mask(x) if masked else None}
+    tensors = {"x": x, "y": y, "copy": copy, "mask": masks.new_mask(x) if masked else None}
     tensors["scale"], tensors["shift"] = (
         in_order(f, x.dim(), channels_last) for f in (scale, shift)
     )
@@ -58,7 +67,7 @@ def forward(
     options = dtype_of(residual), numbers != NO_NUMBERS, activation
     slope: Slope = "mask" if masked else "input"
     fields = *folding[:4], x.dtype, dtype, *folding[4:], *options, slope
-    _run(ScaleShiftProblem("forward", *fields), setting, tensors, numbers)
+    _run(ScaleShiftProblem("forward", *fields, copies=copy is not None), setting, tensors, numbers)
     return y, tensors["mask"]
 
 
@@ -124,7 +133,7 @@ def before_activation(
 
 def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
     """As little as will do: the caller may yet change what PyTorch would not have saved."""
-    x, scale, shift, residual, factor, offset, gain, activation, _, masked, setting = inputs
+    x, scale, shift, residual, factor, offset, gain, activation, _, masked, setting = inputs[:11]
     recomputes = activation is not None and not masked
     ctx.save_for_backward(
         x if recomputes or (scale is not None and scale.requires_grad) else None,
@@ -164,8 +173,14 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
         return _composed_gradients(ctx, grad_y)
     saved, needed = ctx.saved_tensors, ctx.needs_input_grad
     numbers, activation, (dtype, residual_dtype), channels_last, setting = ctx.options
-    changes = activation is not None or numbers != NO_NUMBERS
     scales = saved[1] is not None or numbers != NO_NUMBERS
+    # A convolution would copy a gradient of the other layout, and take longer over it.
+    is_other = (
+        not operators.is_traced(grad_y)
+        and is_dense(grad_y)
+        and not is_in_layout(grad_y, channels_last)
+    )
+    changes = is_other or activation is not None or numbers != NO_NUMBERS
     own = own_gradients(dtype, grad_y.dtype, residual_dtype, changes, scales)
     shares = needed[3] and "residual" not in own and (changes or residual_dtype != grad_y.dtype)
     wanted = ["x" in own and (needed[0] or shares), *needed[1:3], "residual" in own and needed[3]]
@@ -188,11 +203,13 @@ def on_kernels(
     activation: str | None,
     dtype: torch.dtype,
     setting: str,
+    copy: Tensor | None = None,
 ) -> Tensor:
-    """For checked, non-empty inputs that can be folded."""
+    """For checked, non-empty inputs that can be folded. Only an eager call can have a `copy`."""
     differentiable = operators.wants_gradient(*tensors)
     masked = differentiable and is_gate(activation)
-    return _scale_shift(differentiable, *tensors, *numbers, activation, dtype, masked, setting)
+    options = activation, dtype, masked, setting, *([] if copy is None else [copy])
+    return _scale_shift(differentiable, *tensors, *numbers, *options)
 
 
 def finish_product(y: Tensor, bias: Tensor | None, activation: str | None, setting: str) -> None:

@@ -22,7 +22,8 @@ class ScaleShiftProblem(NamedTuple):
 
     x is seen as `batch` by `channels` by `spatial`, whatever its own axes are. Without `numbers`,
     the factor and the gain are 1, and the offset is 0. Backward writes those `gradients` that are
-    named; the incoming one is `crossed` as in a NormProblem.
+    named; the incoming one is `crossed` as in a NormProblem. A forward that `copies` writes its
+    result also in the dtype of x.
     """
 
     direction: Literal["forward", "backward"]
@@ -40,6 +41,7 @@ class ScaleShiftProblem(NamedTuple):
     slope: Slope = "input"
     gradients: tuple[str, ...] = ()
     crossed: bool = False
+    copies: bool = False
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -77,6 +79,7 @@ class ScaleShiftProblem(NamedTuple):
         full = own_gradients(self.dtype, self.result, self.residual, self.changes, self.scales)
         return self._replace(
             direction="backward",
+            copies=False,
             gradients=tuple(n for n in INPUTS if n in full or n in self.factors),
         )
 
@@ -112,7 +115,10 @@ class ScaleShiftProblem(NamedTuple):
             "mask": mask if self.slope == "mask" else None,
         }
         if forward:
-            return found | {"y": full(self.result, True, "output")}
+            return found | {
+                "y": full(self.result, True, "output"),
+                "copy": full(self.dtype, self.copies, "output"),
+            }
         return (
             {"grad_y": full(self.result, True)}
             | found

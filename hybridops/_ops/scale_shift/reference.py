@@ -50,7 +50,7 @@ def expected(
         found = (
             {"mask": masks.packed(is_open(value, activation))} if problem.slope == "mask" else {}
         )
-        return found | {"y": activate(value, activation)}
+        return found | dict.fromkeys(["y", "copy"], activate(value, activation))
 
     gradient = incoming(problem.as_norm(), given["grad_y"]).view(whole)
     if problem.slope == "mask":

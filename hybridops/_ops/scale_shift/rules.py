@@ -14,6 +14,7 @@ from hybridops._base.tensors import is_dense
 from hybridops._ops.common import rules
 from hybridops._ops.norm.arithmetic import spread
 from hybridops._ops.scale_shift.expression import Expression
+from hybridops._ops.scale_shift.fork import fork_of
 from hybridops._runtime.replay import remembered
 from hybridops._runtime.torch_private import convolution_of, has_bias, parameter
 
@@ -85,6 +86,7 @@ def _convolution(rank: int, is_transposed: bool) -> Rule:
         functools.partial(_of_call, getattr(torch, kind), is_transposed),
         suits=has_bias,
         wish=rules.wish_of_product,
+        fork=fork_of,
     )
 
 

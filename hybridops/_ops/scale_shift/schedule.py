@@ -14,9 +14,11 @@ from hybridops._ops.scale_shift.problem import ScaleShiftProblem
 _MAX_BATCHES_ALONE = 8
 
 
-def configs(problem: ScaleShiftProblem, device: Device, ragged: bool = False) -> list[NormConfig]:
+def configs(
+    problem: ScaleShiftProblem, device: Device, ragged: bool = False, tile: Tile | None = None
+) -> list[NormConfig]:
     whole = problem.as_norm()
-    view, usual = view_of(whole, ragged), norm.split(whole, device, ragged=ragged)
+    view, usual = view_of(whole, ragged), norm.split(whole, device, ragged=ragged, tile=tile)
     if not problem.summed:
         usual = usual._replace(team=1)
         sizes = {(min(4, usual.apply_steps), usual.apply_steps): 0, (2, 2): 0, (4, 8): 0, (1, 1): 0}
