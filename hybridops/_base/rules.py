@@ -38,7 +38,7 @@ class Call:
     absorbed, and `dtype` is that of its result.
     """
 
-    # While it waits, no other that `is_ordered` does.
+    # As its rule is.
     is_ordered = False
     # Whether backward must not rely on one of its large inputs, as the model may yet change that.
     is_exposed = False
@@ -134,14 +134,15 @@ class Rule(NamedTuple):
     of_call: Start | None = None
     # The op, if that does all the work of the layer.
     op: str = ""
-    # Whether a module is worth patching for. Of a kind's rules, the first that suits serves it, or
-    # else the last.
-    suits: Callable[[Any], bool] = lambda _: True
+    # Whether it starts from a module, if not from all. Of a kind's rules, the first that suits
+    # serves a module, or else the last.
+    suits: Callable[[Any], bool] | None = None
     calls: str = ""
+    # Whether all ops that wait must run before it starts.
     is_ordered: bool = False
     # Whether it also starts under a compiler, which fuses elementwise ops by itself.
     is_traced: bool = False
-    # `takes_bias(bias, x)`: whether the op can add that to its input.
+    # `takes_bias(bias, x)`: whether an ordered op can add that to its input.
     takes_bias: Callable[[Tensor, Tensor], bool] | None = None
     # `wish(x, weight)`
     wish: Callable[[Tensor, Any], Wish] | None = None

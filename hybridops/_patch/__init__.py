@@ -8,9 +8,7 @@ source.py       finds a method's source, and compiles a changed copy
 rewrite.py      that change, for statements
 expressions.py  and for expressions: calls and arithmetic go through a Frame
 liveness.py     which variables will be read again
-frame.py        at call time, starts ops and lets them absorb what follows
-pending.py      such an op, while it waits
-guards.py       runs the waiting ops before any code that could tell
+frame/          at call time, starts ops and lets them absorb what follows
 purity.py       what may run meanwhile
 views.py        keeps `view` working where we have chosen the layout
 rules.py        finds the rule of a module or a function; each family has its own in rules.py

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from hybridops._patch import rules, source
-from hybridops._patch.frame import Frame
+from hybridops._patch.frame.calls import Frame
 from hybridops._patch.rewrite import Rewrite
 from hybridops._runtime import override
 

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from hybridops._base import log
-from hybridops._patch import forecast, frame, holders, patterns, rules, views
+from hybridops._patch import forecast, holders, patterns, rules, views
 from hybridops._patch.derive import Derived
+from hybridops._patch.frame import calls
 from hybridops._patch.subclass import assign, functions, is_from, original_class, set_class
 from hybridops._runtime.torch_private import has_global_hooks, is_observed, submodules
 
@@ -183,7 +184,7 @@ def _patch_hooked(module: nn.Module) -> None:
         assign(module, ("forward",))
 
 
-frame.ON_HOOKED.append(_patch_hooked)
+calls.ON_HOOKED.append(_patch_hooked)
 
 
 def _say_if_idle(model: object, modules: list[nn.Module]) -> None:

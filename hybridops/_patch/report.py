@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from hybridops._dispatch import dispatcher
 from hybridops._ops.depthwise.rules import is_depthwise
-from hybridops._patch import guards, holders, rules, subclass
+from hybridops._patch import holders, rules, subclass
 from hybridops._patch import model as patching
-from hybridops._patch.guards import Note
+from hybridops._patch.frame import guards
+from hybridops._patch.frame.guards import Note
 from hybridops._patch.report_text import PatchReport, PatchSite
 from hybridops._runtime import override
 from hybridops._runtime.torch_private import submodules

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hybridops._base.rules import Rule
 from hybridops._ops.common.modules import is_computed, is_torchs, stock_forward
+from hybridops._ops.common.rules import autocast_dtype
 from hybridops._ops.registry import FAMILIES
 from hybridops._patch import purity
 from hybridops._runtime.torch_private import constant, helpers_of, is_called_as_usual, parameter
@@ -151,19 +152,19 @@ def body_of(callee: Any) -> Callable[..., Any] | None:
     return MethodType(found.body, callee.__self__) if is_bound else found.body
 
 
-def rule_of(kind: str, module: nn.Module) -> Rule:
-    found = RULES[kind]
-    for rule in found[:-1]:
-        if rule.suits(module):
-            return rule
-    return found[-1]
+def rule_of(kind: str, module: nn.Module) -> tuple[Rule, bool]:
+    """With whether it suits the module."""
+    for rule in RULES[kind]:
+        if rule.suits is None or rule.suits(module):
+            return rule, True
+    return rule, False
 
 
 def suited_rule(module: nn.Module) -> Rule | None:
     """The rule that starts an op from a module of this class, or of its nearest base."""
     for cls in type(module).__mro__:
         for rule in _STARTS.get(cls, ()):
-            if rule.suits(module):
+            if rule.suits is None or rule.suits(module):
                 return rule
     return None
 
@@ -179,8 +180,9 @@ def weights_of(module: nn.Module) -> tuple[Any, Any]:
     return parameter(module, "weight", None), parameter(module, "bias", None)
 
 
-def has_plain_weight(module: nn.Module) -> bool:
-    is_stored = purity.is_plain_attribute(module, "weight")
+def may_cast(x: Tensor, module: nn.Module) -> bool:
+    """Whether autocast is on, and no code of the weight's could see that x is cast already."""
+    is_stored = autocast_dtype(x) is not None and purity.is_plain_attribute(module, "weight")
     return is_stored and purity.is_plain(parameter(module, "weight"))
 
 

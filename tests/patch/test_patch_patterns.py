@@ -242,7 +242,10 @@ def test_the_libraries_own_layers(fusing_anywhere, tmp_path, layer, expected):
 
 
 def test_the_frame_names_no_op():
-    files = "frame", "guards", "pending", "expressions", "rewrite", "rules"
-    text = "".join((sources.PACKAGE / f"_patch/{each}.py").read_text() for each in files)
+    patterns = "frame/*.py", "expressions.py", "rewrite.py", "rules.py"
+    text = "".join(
+        f.read_text() for each in patterns for f in sources.PACKAGE.glob(f"_patch/{each}")
+    )
+    assert "class Frame" in text
     kinds = {rule.kind for each in FAMILIES.values() for rule in each.rules if rule.of_module}
     assert not {*OPS, *kinds} & set(re.findall(r"\w+", text))

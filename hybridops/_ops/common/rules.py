@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hybridops._base.activations import ACTIVATIONS, is_gate, is_monotonic, name_of_call
 from hybridops._base.rules import Absorber, Call, Declined, Wish
-from hybridops._base.tensors import is_dense, is_strided
+from hybridops._base.tensors import is_dense
 from hybridops._dispatch import dispatcher
 from hybridops._ops.common.modules import is_computed
 from hybridops._runtime.replay import remembered
@@ -26,7 +26,7 @@ STATE = "weight", "bias", "running_mean", "running_var"
 
 
 def is_plain(tensor: Any) -> bool:
-    return type(tensor) in PLAIN_TENSORS and is_strided(tensor)
+    return type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def is_covered(x: Tensor) -> bool:

@@ -33,7 +33,7 @@ _OF_GROUP: dict[str, Any] = {"num_groups": None, "weight": None, "bias": None, "
 
 def _add(call: Call, _: str, options: dict[str, Any]) -> str | None:
     other = options["other"]
-    if any(each in call.options for each in ("residual", "activation", "pooling")):
+    if "residual" in call.options or "pooling" in call.options:
         return NO_PLACE
     if rules.is_plain(other) and other.dtype != call.dtype:
         return "the add promotes"

@@ -49,7 +49,7 @@ def _waiting_bias(y: Tensor, bias: Tensor) -> Call:
 
 
 def _of_module(x: Tensor, conv: Any, _: Site) -> Call | Declined | None:
-    if not has_bias(conv) or (conv.transposed and conv.padding_mode != "zeros"):
+    if conv.transposed and conv.padding_mode != "zeros":
         return None
     weight, bias = parameter(conv, "weight"), parameter(conv, "bias")
 

@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from hybridops._base.rules import Call
 from hybridops._ops.common.rules import NO_PLACE
+from hybridops._patch.purity import class_of
 from hybridops._runtime.torch_private import share_memory, version_of
 
 
@@ -24,10 +25,9 @@ def _version(tensors: Sequence[Tensor]) -> int:
 
 def _overlaps(tensor: Tensor, others: Sequence[Tensor | None]) -> bool:
     """A compiler does not tell what shares memory."""
-    for each in others:
-        if each is not None and (torch.compiler.is_compiling() or share_memory(tensor, each)):
-            return True
-    return False
+    if not others or torch.compiler.is_compiling():
+        return bool(others)
+    return any(each is not None and share_memory(tensor, each) for each in others)
 
 
 class Pending:
@@ -77,3 +77,7 @@ class Pending:
 
     def touches(self, tensor: Tensor) -> bool:
         return _overlaps(tensor, self.call.reads) or self.writes(tensor)
+
+
+def waits(x: Any) -> bool:
+    return class_of(x) is Pending and x.waits

@@ -1,7 +1,6 @@
-"""The half of a frame that runs the waiting ops before any code that could tell that they wait.
+"""Runs the waiting ops before any code that could tell that they wait.
 
-Each guard comes before a use of x, and gives x back. A `line` is a place in the user's source, such
-as "resnet.py:96".
+Each guard comes before a use of x, and gives x back.
 """
 
 import threading
@@ -12,7 +11,7 @@ from torch.nn import Module
 
 from hybridops._base.rules import Call, Fork
 from hybridops._patch import purity, views
-from hybridops._patch.pending import Pending
+from hybridops._patch.frame.pending import Pending
 from hybridops._patch.purity import class_of
 from hybridops._runtime.torch_private import PLAIN_TENSORS
 
@@ -161,7 +160,8 @@ class Guards:
         return getattr(copy.tensor, name)(*args, **kwargs)
 
     def _release(self, pending: Pending) -> Call:
-        self.waiting = tuple([each for each in self.waiting if each is not pending])
+        held = self.waiting
+        self.waiting = tuple([e for e in held if e is not pending]) if len(held) > 1 else ()
         return pending.release()
 
     def _hold(self, module: Module, call: Call) -> Pending:
@@ -177,7 +177,10 @@ class Guards:
         return self._hold(self._owner, fork)
 
     def _fork_of(self, x: Any) -> Any:
-        return next((e for e in self.waiting if isinstance(e.call, Fork) and e.call.x is x), None)
+        for each in self.waiting:
+            if isinstance(each.call, Fork) and each.call.x is x:
+                return each
+        return None
 
     def _run(self, pending: Pending, reason: str, subject: object) -> None:
         pending.tensor = self._noted(pending, reason, subject).run()
@@ -194,7 +197,7 @@ class Guards:
         """Whether arithmetic on the operand may run before the waiting ops do."""
         kind = class_of(operand)
         if purity.is_among(kind, PLAIN_TENSORS):
-            return not any([each.writes(operand) for each in self.waiting])  # noqa: C419
+            return not any(each.writes(operand) for each in self.waiting)
         if kind is tuple or kind is list:
             return all(self._permits(each) for each in operand)
         if kind is dict:

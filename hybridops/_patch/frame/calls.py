@@ -1,0 +1,214 @@
+"""What a patched method calls in the place of a module, a function or a tensor's method."""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from hybridops._base.rules import Call, Fork, Rule, Site, Start
+from hybridops._patch import purity, rules
+from hybridops._patch.frame.arithmetic import NEXT_OP, OPERATORS, Arithmetic, is_tensor
+from hybridops._patch.frame.guards import Note
+from hybridops._patch.frame.pending import Pending, waits
+from hybridops._patch.purity import class_of
+from hybridops._runtime.torch_private import is_observed
+
+_HOOKED = "{} has hooks, or a forward of its own"
+_CONSUMED = "its result goes to {}"
+_UNKNOWN = "the call of {} might change its input"
+_RETURNS = "{} returns"
+
+# Each is told of a module that has hooks, before that is called.
+ON_HOOKED: list[Callable[[Module], None]] = []
+
+
+class Frame(Arithmetic):
+    def call(
+        self, line: str, is_spent: bool, callee: Any, x: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._line = line
+        if (cls := class_of(callee)).__call__ is Module.__call__:
+            kind = rules.kind_of_class(cls)
+            if kind and is_observed(callee):
+                self._pass_to_hooked(callee, kind)
+            elif kind == "derived":
+                body = callee._hybridops_forward
+                return self._enter(callee, body, x, is_spent, args, kwargs)
+            elif kind and not args and not kwargs:
+                return self.forward(kind, callee, callee, x, is_spent)
+        elif cls is MethodType:
+            if body := rules.body_of(callee):
+                return self._enter(callee.__self__, body, x, is_spent, args, kwargs)
+            if not args and not kwargs and (kind := rules.kind_of_method(callee)):
+                return self.forward(kind, callee.__self__, callee, x, is_spent)
+        elif kind := rules.kind_of_function(callee):
+            found = self._function(kind, x, is_spent, args, kwargs)
+            return callee(self.value(x, ""), *args, **kwargs) if found is None else found
+        elif cls is functools.partial and not (torch.compiler.is_compiling() or callee.args):
+            return self.call(line, is_spent, callee.func, x, *args, **callee.keywords | kwargs)
+        elif body := rules.body_of(callee):
+            return self._enter(self._owner, body, x, is_spent, args, kwargs)
+        x = self._for_unknown_code(x, callee)
+        return callee(x, *args, **kwargs)
+
+    def forward(self, kind: str, module: Any, stock: Any, x: Any, is_spent: bool = False) -> Any:
+        """Does the work of one of torch's modules, or else has `stock(x)` do it."""
+        if kind == "sequential":
+            line = self._line
+            for each in module:
+                y = self.call(line, is_spent, each, x)
+                x, is_spent = y, is_spent or torch.compiler.is_compiling() or y is not x
+            return x
+        if kind == "identity" or (kind == "dropout" and not (module.training and module.p)):
+            return x if class_of(x) is Pending else stock(self.operand(x, module))
+        if kind in ("dropout", ""):
+            return stock(self._for_unknown_code(x, module))
+        rule, is_suited = rules.rule_of(kind, module)
+        if waits(x) and kind in x.call.absorbers:
+            options = {name: getattr(module, name) for name in rule.parameters or ()}
+            if self._absorbs(x, kind, options, module):
+                return x
+        elif rule.fork is not None and not waits(x):
+            x = self._narrowed(rule.fork, self.value(x, ""), module)
+        tensors = self._tensors_of(module, rule) if self.waiting or self._copies else ()
+        if not (is_suited and rule.of_module):
+            x = self._input(rule, x, module, tensors)
+        elif (found := self._begin(rule, rule.of_module, module, x, is_spent, tensors)) is None:
+            x = self.value(x, "")
+        else:
+            return found
+        if self.waiting and module.__dict__.get("inplace"):
+            self.changing(x, module)
+        # It has no hooks, so only a tracer has a use for the way through `__call__`.
+        is_direct = not torch.compiler.is_compiling() and stock is module and type(x) is Tensor
+        return module.forward(x) if is_direct else stock(x)
+
+    def method(self, line: str, is_spent: bool, x: Any, name: str, /, *args: Any) -> Any:
+        self._line = line
+        if not is_tensor(x):
+            self.flush(_UNKNOWN, name)
+        elif (found := self._function(name, x, is_spent, args, {})) is not None:
+            return found
+        return getattr(self.value(x, ""), name)(*args)
+
+    def _for_unknown_code(self, x: Any, callee: object) -> Any:
+        if self.waiting or self._copies:
+            self.flush(_UNKNOWN, callee, spared=x if waits(x) else None)
+        return self.value(x, _CONSUMED, callee)
+
+    def _pass_to_hooked(self, module: Module, kind: str) -> None:
+        self.flush(_HOOKED, module)
+        if not torch.compiler.is_compiling() and kind in rules.RULES:
+            rule, _ = rules.rule_of(kind, module)
+            self._decline(module, rule, "it has hooks, or a forward of its own")
+            for tell in ON_HOOKED:
+                tell(module)
+
+    def _function(self, name: str, x: Any, is_spent: bool, args: Any, kwargs: Any) -> Any:
+        """What stands for the result; or None, once PyTorch's function may be called."""
+        kind = name.removesuffix("_")
+        rule = rules.RULES[kind][-1]
+        options = rules.bind(rule, args, kwargs)
+        if options is None:
+            self._for_unknown_code(x, kind)
+            return None
+        if kind in OPERATORS:
+            return self._combine(name, x, options.get("other"), (is_spent, False))
+        given = (options.get("weight"), *options.values())
+        if (self.waiting or self._copies) and options:
+            self.operand(given, kind)
+        if waits(x) and kind in x.call.absorbers and self._absorbs(x, kind, options, kind):
+            return x
+        if rule.of_call is not None:
+            return self._begin(rule, rule.of_call, options, x, is_spent, given)
+        x = self._input(rule, x, kind, given)
+        if name != kind or options.get("inplace"):
+            self.changing(x, kind)
+        return None
+
+    def _tensors_of(self, module: Any, rule: Rule) -> tuple[Any, ...]:
+        """What a layer reads besides its input. If to read that may run code, nothing waits."""
+        if class_of(module) not in rule.modules and not purity.has_plain_state(module):
+            self.flush(_UNKNOWN, module)
+            return ()
+        return rules.weights_of(module) if rule.wish or (rule.op and not rule.is_ordered) else ()
+
+    def _input(self, rule: Rule, x: Any, subject: object, tensors: tuple[Any, ...]) -> Any:
+        """The value of x, once the call may read it and the `tensors`, which start with its weight.
+
+        Ops that are ordered keep their order, as running statistics and collectives need.
+        """
+        if rule.wish is not None and waits(x):
+            x.call.grant(rule.wish, tensors[0])
+        x = self.value(x, _CONSUMED, subject)
+        if self.waiting or self._copies:
+            if rule.is_ordered:
+                self.flush(NEXT_OP, subject)
+            else:
+                self.operand((x, tensors), subject)
+        return x
+
+    def _begin(
+        self, rule: Rule, start: Start, given: Any, x: Any, is_spent: bool, tensors: tuple[Any, ...]
+    ) -> Any:
+        """The same as `_function`, for a call from whose module or options an op may start."""
+        module, subject = (self._owner, rule.kind) if type(given) is dict else (given, given)
+        bias = x.call.bias() if rule.takes_bias is not None and waits(x) else None
+        if bias is not None and rule.takes_bias is not None and rule.takes_bias(bias, x.call.x):
+            self.flush(NEXT_OP, subject, spared=x)
+            tensor = x.call.x
+        else:
+            tensor, bias = self._input(rule, x, subject, tensors), None
+        if (is_compiling := torch.compiler.is_compiling()) and not rule.is_traced:
+            return None
+        if not purity.is_plain(tensor):
+            self._decline(module, rule, "its input is not a plain tensor")
+            return None
+        # Compiled code cannot find out that a view fails, and then take a copy.
+        site = Site(not (is_compiling and self._has_views()), self._is_spent(tensor, is_spent))
+        outcome = start(tensor, given, site)
+        if isinstance(outcome, Call):
+            if bias is not None:
+                self._release(x)
+                outcome.take_bias(bias)
+            return self._hold(module, outcome)
+        tensor = self.value(x, _CONSUMED, subject)
+        if outcome is None:
+            return None
+        self._decline(module, rule, outcome.reason, tensor)
+        return None if outcome.run is None else outcome.run(tensor)
+
+    def _narrowed(self, fork: Callable[[Tensor], Fork | None], x: Any, module: Module) -> Any:
+        """What a layer may read in the place of x, which autocast would cast for it."""
+        if torch.compiler.is_compiling() or type(x) is not Tensor or x.dtype != torch.float32:
+            return x
+        if not rules.may_cast(x, module):
+            return x
+        held = self._fork_of(x)
+        if held is None and (made := fork(self.operand(x, module))) is not None:
+            held = self._hold_fork(made)
+        return x if held is None else held.call.narrow
+
+    def _decline(self, module: Module, rule: Rule, reason: str, x: object = None) -> None:
+        if self._notes is not None and rule.op:
+            self._notes.append(Note(module, rule.op, None, reason, x))
+
+    def _enter(self, owner: Any, body: Any, x: Any, is_spent: bool, args: Any, kwargs: Any) -> Any:
+        """x may still wait in there, and so may the result after it has been returned."""
+        earlier, outer, kept, self._owner = self.waiting, self._owner, self._kept, owner
+        if not (is_spent or torch.compiler.is_compiling()):
+            self._kept = (*kept, x)
+        try:
+            result = body(x, *args, _hybridops_frame=self, **kwargs)
+        finally:
+            self._owner, self._kept = outer, kept
+        if self._copies:
+            self._reconcile()
+        for each in self.waiting:
+            if each is not result and (each is x or not any(each is one for one in earlier)):
+                self._run(each, _RETURNS, owner)
+        return result
