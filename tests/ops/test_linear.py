@@ -54,7 +54,7 @@ def assert_on_cublas():
 @pytest.mark.options(
     activation=ACTIVATIONS,
     dtype=DTYPES,
-    sizes=[((2, 16, 64), 32), ((7, 13), 5), ((24,), 1)],
+    sizes=[((2, 16, 64), 32), ((7, 13), 5), ((24,), 6), ((9, 24), 1)],
     parameters=["float32", "same", "no bias"],
 )
 def test_linear(backend, launches, case):
@@ -68,6 +68,15 @@ def test_linear(backend, launches, case):
     assert_on_cublas()
     exact = stock_linear(**widened(arguments))
     assert_accurate(linear(**arguments), stock_linear(**arguments), exact, "without gradients")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_single_output(backend, dtype):
+    """Not with GELU and its kin: near their minimum, one rounding is all of the one slope."""
+    arguments = {"x": vector(24, dtype), "activation": "leaky_relu"}
+    compare(
+        linear, stock_linear, arguments | parameters_for(24, 1, dtype, "same"), vector(1, dtype)
+    )
 
 
 @pytest.mark.options(
