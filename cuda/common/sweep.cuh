@@ -360,11 +360,9 @@ class Half {
                                           square);
 #pragma unroll
       for (int i = 0; i < unroll; ++i) items[i].data[Pass::streams - 1] = square[i];
-      if constexpr (Config::prefetches) {
-        walk.prefetch_square(pass.arguments, first + (applying ? -unroll : unroll),
-                             pass.source(Pass::streams - 1),
-                             Pass::streams > 1 ? pass.source(0) : nullptr);
-      }
+      walk.prefetch_square(pass.arguments, first + (applying ? -unroll : unroll),
+                           pass.source(Pass::streams - 1),
+                           Pass::streams > 1 ? pass.source(0) : nullptr);
     }
   }
 

@@ -9,7 +9,7 @@ from hybridops.cuda.norm import plans as norm
 
 def configs(problem: ScaleShiftProblem, device: Device) -> list[NormConfig]:
     if problem.crossed:
-        return crossed_configs(problem.as_norm(), device)
+        return crossed_configs(problem.as_norm(), device, waves=3)
     return schedule.configs(problem, device, norm.is_ragged(problem.as_norm()))
 
 

@@ -168,14 +168,14 @@ def split(
     )
 
 
-def crossed_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
+def crossed_configs(problem: NormProblem, device: Device, waves: int = 1) -> list[NormConfig]:
     """A thread's batch is a square, which fills most of its registers."""
     view, found = view_of(problem), []
-    for columns, lanes, resident in ((8, 16, 3), (16, 8, 3), (4, 32, 3), (8, 32, 1)):
-        tile = Tile(columns, lanes)
+    for columns, lanes, resident in ((8, 8, 6), (8, 16, 3), (16, 8, 3), (4, 32, 3)):
+        tile, blocks = Tile(columns, lanes), waves * device.multiprocessors * resident
         most = divide_up(tile.steps(view), view.vector)
-        team = team_of(view, min(device.multiprocessors * resident // tile.slabs(view), most))
-        found.append(NormConfig(*tile, view.vector, resident, team, apply_steps=2 * view.vector))
+        team = team_of(view, min(blocks // tile.slabs(view), most))
+        found.append(NormConfig(*tile, view.vector, resident, team, apply_steps=view.vector))
     return found
 
 
@@ -239,7 +239,6 @@ def tiling(view: View, tile: Tile, config: NormConfig) -> dict[str, Any]:
         "one_run": view.run == view.positions,
         "ragged": config.ragged,
         "crossed": view.crossed,
-        "prefetches": config.stages == 7,
         "vector": view.vector,
         "columns": tile.columns,
         "lanes": tile.lanes,
