@@ -1,5 +1,5 @@
-// activation((x * scale * factor + shift + offset + residual) * gain). sweep.cuh tells who owns
-// what.
+// activation((x * scale * factor + shift + offset + residual * residual_scale) * gain). sweep.cuh
+// tells who owns what.
 //
 // A thread stays with its channels, so it folds the factor and the offset into their scale and
 // their shift. Every tensor crosses memory once. Backward sums for the scale and the shift as it
@@ -29,7 +29,7 @@ struct ScaleShiftArguments : Extents<typename Config::Index>, FactorGradients<Co
   Index scale_sample, scale_channel, shift_sample, shift_channel;  // strides
   float factor = 1.f, offset = 0.f, gain = 1.f;
   const typename Config::Input* x;
-  const typename Config::Scale* scale;
+  const typename Config::Scale *scale, *residual_scale;
   const typename Config::Shift* shift;
   const typename Config::Residual* residual;
   const typename Config::Element* grad_y;
@@ -50,26 +50,25 @@ struct Affine {
   static constexpr int channels = Shape::channels_per_thread, streams = 1;
 
   struct Facts {
-    float scale, shift;
+    float scale, shift, residual_scale;
   };
   struct alignas(16) Table {
-    float scale[Shape::width], shift[Shape::width];
+    float scale[Shape::width], shift[Shape::width], residual_scale[Shape::width];
   };
 
   const Arguments& arguments;
   Table* table;
   Index first_channel;
-  float scale[channels], shift[channels];
+  float scale[channels], shift[channels], residual_scale[channels];
 
   __device__ Facts look_up(Index channel) const {
     const Index plane = channel / size_of_group<Config>(arguments);
     const Index sample = Config::per_sample ? plane / arguments.parameters : 0;
     const Index own = plane - sample * arguments.parameters;
-    Facts facts{1.f, 0.f};
-    if (arguments.scale) {
-      facts.scale =
-          widen(arguments.scale[sample * arguments.scale_sample + own * arguments.scale_channel]);
-    }
+    const Index of_scale = sample * arguments.scale_sample + own * arguments.scale_channel;
+    Facts facts{1.f, 0.f, 1.f};
+    if (arguments.scale) facts.scale = widen(arguments.scale[of_scale]);
+    if (arguments.residual_scale) facts.residual_scale = widen(arguments.residual_scale[of_scale]);
     if (arguments.shift) {
       facts.shift =
           widen(arguments.shift[sample * arguments.shift_sample + own * arguments.shift_channel]);
@@ -80,6 +79,7 @@ struct Affine {
   __device__ void describe(int slot, Facts facts, bool) {
     table->scale[slot] = facts.scale * arguments.factor;
     table->shift[slot] = facts.shift + arguments.offset;
+    if (arguments.residual_scale) table->residual_scale[slot] = facts.residual_scale;
   }
 
   __device__ void begin_apply() {
@@ -87,6 +87,8 @@ struct Affine {
     for (int own = 0; own < channels; ++own) {
       scale[own] = arguments.scale ? table->scale[Shape::slot(own)] : arguments.factor;
       shift[own] = arguments.shift ? table->shift[Shape::slot(own)] : arguments.offset;
+      residual_scale[own] =
+          arguments.residual_scale ? table->residual_scale[Shape::slot(own)] : 1.f;
     }
   }
 
@@ -95,8 +97,9 @@ struct Affine {
   __device__ float before_activation(Of<typename Config::Input> x,
                                      Of<typename Config::Residual> residual, int element) const {
     const int own = Shape::channel_of(element);
-    const float value = x[element] * scale[own] + shift[own];
-    return (arguments.residual ? value + residual[element] : value) * arguments.gain;
+    float value = x[element] * scale[own] + shift[own];
+    if (arguments.residual) value += residual[element] * residual_scale[own];
+    return value * arguments.gain;
   }
 };
 
@@ -187,7 +190,7 @@ struct Backward : Affine<Config> {
       const int own = Base::Shape::channel_of(element);
       const float gated = gradient(item, place, element) * arguments.gain;
       grad_x[element] = gated * this->scale[own];
-      grad_residual[element] = gated;
+      grad_residual[element] = gated * this->residual_scale[own];
       if (Config::stage == Stage::reduce && place.has(element)) {
         sums[own].plain += gated;
         if (arguments.grad_scale) sums[own].projected += gated * item.x[element];

@@ -90,6 +90,10 @@ class Call:
         """If all that it does is to add a small tensor to x, that tensor, for the next op."""
         return None
 
+    def as_operand(self) -> dict[str, Any] | None:
+        """The options with which the absorber of "add of an op" can do its work too, if any."""
+        return None
+
     def grant(self, wish: Callable[[Tensor, Any], Wish], weight: Any) -> None:
         """It may give its result as `wish(x, weight)` says."""
 

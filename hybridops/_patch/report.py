@@ -14,7 +14,7 @@ from hybridops._ops.depthwise.rules import is_depthwise
 from hybridops._patch import holders, rules, subclass
 from hybridops._patch import model as patching
 from hybridops._patch.frame import guards
-from hybridops._patch.frame.guards import Note
+from hybridops._patch.frame.guards import Note, Notes
 from hybridops._patch.report_text import PatchReport, PatchSite
 from hybridops._runtime import override
 from hybridops._runtime.torch_private import submodules
@@ -88,11 +88,14 @@ def _lends_bias(module: nn.Module) -> bool:
     return (rule := rules.suited_rule(module)) is not None and not rule.op
 
 
-def _others(model: nn.Module, sites: tuple[PatchSite, ...]) -> tuple[tuple[str, int], ...]:
+def _others(
+    model: nn.Module, sites: tuple[PatchSite, ...], absorbed: list[nn.Module]
+) -> tuple[tuple[str, int], ...]:
     """A convolution is among them, even if its bias is ours."""
     biases = {name for name, each in model.named_modules() if _lends_bias(each)}
     names = {site.name for site in sites if not (site.kernel and site.name in biases)}
     listed = {id(each) for name, each in model.named_modules() if name in names}
+    listed |= {id(each) for each in absorbed if not _lends_bias(each)}
     layers = {id(each): each for each, _ in _walk(model, model) if id(each) not in listed}
     counts = collections.Counter(
         type(each).__name__
@@ -116,12 +119,12 @@ def patch_report(model: Any, /, *args: Any, **kwargs: Any) -> PatchReport:
     The model's buffers and the random state are put back afterwards.
     """
     root = _root_of(model)
-    notes: list[Note] = []
+    notes = Notes([], [])
     outer, guards.listener.notes = guards.listener.notes, notes
     try:
         with _without_trace(root), torch.compiler.set_stance("force_eager"):
             model(*args, **kwargs)
     finally:
         guards.listener.notes = outer
-    sites = tuple(_sites(root, notes))
-    return PatchReport(sites, _others(root, sites))
+    sites = tuple(_sites(root, notes.calls))
+    return PatchReport(sites, _others(root, sites, notes.absorbed))

@@ -11,7 +11,7 @@ import hybridops
 from hybridops._base import sources
 from hybridops._base.family import family_of
 from hybridops._ops.registry import FAMILIES, OPS
-from hybridops._ops.scale_shift import fork
+from hybridops._ops.scale_shift import expression, fork
 from parity import DEVICE, LAYOUTS, WARM, assert_ran, lay_out, sample
 from patching import Between, assert_patch_keeps, load, runs_as, step, stirred
 
@@ -32,6 +32,10 @@ FOUND = {
     "(self.tail[0](x) + self.conv(x)) * 0.5": "bias scale_shift bias add mul",
     "self.conv(x) * 0.2 + x": "bias scale_shift mul add",
     "self.relu_(self.frozen(x) + x)": "scale_shift scale shift add relu",
+    "self.frozen(x) + self.frozen(x * x)": "scale_shift scale shift scale shift add",
+    "F.silu(self.frozen(self.conv(x)) + self.frozen(self.conv(x)))": (
+        "bias scale_shift scale shift scale shift add silu"
+    ),
     "F.leaky_relu(self.instance(self.conv(x)), 0.2)": "bias instance_norm leaky_relu(0.2)",
     "F.instance_norm(x).tanh()": "instance_norm tanh",
     "self.up(x)": "upsample_nearest",
@@ -46,6 +50,8 @@ FOUND = {
     "(self.gn(x) + t) * t + x": "group_norm shift, scale_shift scale add",
     "(self.conv(x) + x) * t + x": "bias scale_shift add, scale_shift scale add",
     "(self.conv(x) + x) / 2 + t": "bias scale_shift add div",
+    "self.gamma * x + self.gamma * x": "scale_shift scale add",
+    "self.conv(x) + self.frozen(x).relu()": "bias scale_shift add, scale_shift scale shift relu",
     "2 / self.conv(x)": "bias scale_shift",
     "self.conv(x) * 0": "bias scale_shift",
     "self.conv(x) * x": "bias scale_shift",
@@ -72,10 +78,40 @@ def data(layout="contiguous"):
     return lay_out(torch.randn(3, 4, 6, 6, dtype=torch.float64), layout)
 
 
-@pytest.mark.parametrize("expression", FOUND)
-def test_what_is_found(fusing_anywhere, tmp_path, expression):
-    patched = assert_patch_keeps(model_of(tmp_path, f"return {expression}").double(), data())
-    assert ", ".join(runs_as(patched, data())) == FOUND[expression]
+@pytest.mark.parametrize("text", FOUND)
+def test_what_is_found(fusing_anywhere, tmp_path, text):
+    patched = assert_patch_keeps(model_of(tmp_path, f"return {text}").double(), data())
+    assert ", ".join(runs_as(patched, data())) == FOUND[text]
+
+
+POOLED = {
+    "F.max_pool2d(self.relu_(self.conv(x)), 2)": "bias scale_shift relu max_pool2d",
+    "F.max_pool2d(self.frozen(x.sin()), 3, 2, 1).relu()": "scale_shift scale shift max_pool2d relu",
+    "self.bn(F.max_pool2d(self.conv(x), 2))": "bias batch_norm",
+    # Near misses
+    "F.max_pool2d(F.silu(self.conv(x)), 2)": "bias scale_shift silu",
+    "F.max_pool2d(self.conv(x) * -2, 2)": "bias scale_shift mul",
+    "F.max_pool2d(self.conv(x) + x, 2)": "bias scale_shift add",
+    "F.max_pool2d(self.conv(x) + x[0, 0, 0], 2)": "bias scale_shift shift",
+    "F.max_pool2d(self.conv(x), 2, ceil_mode=True)": "bias scale_shift",
+}
+
+
+@pytest.mark.parametrize("text", POOLED)
+def test_a_large_tensor_is_pooled_first(fusing_anywhere, tmp_path, monkeypatch, text):
+    monkeypatch.setattr(expression, "_WORTH_A_KERNEL", 400)
+    patched = assert_patch_keeps(model_of(tmp_path, f"return {text}").double(), data())
+    assert ", ".join(runs_as(patched, data())) == POOLED[text]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_pooling_first_on_the_kernels(backend, launches, tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(expression, "_WORTH_A_KERNEL", 1)
+    model = model_of(tmp_path, f"return {', '.join(list(POOLED)[:2])}").to(DEVICE)
+    model.frozen.scale[2] = 0
+    assert_patch_keeps(model, sample((2, 4, 4, 4), layout=layout), **CLOSE)
+    assert_ran(launches, backend)
+    assert "pool" in {family_of(each.problem) for each in launches}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -118,6 +154,14 @@ def test_every_kind_of_convolution(fusing_anywhere, rank, kind, options):
     assert runs_as(assert_patch_keeps(model, x), x) == ["bias scale_shift gelu"]
 
 
+@pytest.mark.parametrize("text", ["self.frozen(self.conv(x))", "self.frozen(x) + self.gamma * x"])
+def test_an_absorbed_layer_is_not_reported_as_pytorchs(fusing_anywhere, tmp_path, text):
+    model = hybridops.patch(model_of(tmp_path, f"return {text}").double())
+    others = dict(hybridops.patch_report(model, data()).others)
+    assert "Conv2d" in others
+    assert "Frozen" not in others
+
+
 def test_a_size_that_is_no_multiple(fusing_anywhere):
     for mode, expected in (("nearest", [0, 0, 1, 1, 2]), ("nearest-exact", [0, 0, 1, 2, 2])):
         model = hybridops.patch(nn.Upsample(5, mode=mode))
@@ -132,10 +176,13 @@ def test_a_size_that_is_no_multiple(fusing_anywhere):
         ("y = self.gn(x + t)", "x += 1", "t += 1"),
         ("y = F.silu(self.gn(x * 1) + t)", "t += 1"),
         ("y = self.conv(x.contiguous())", "x += 1"),
+        ("y = F.silu(self.frozen(x * 1) + self.frozen(x))", "x += 1"),
+        ("y = F.max_pool2d(self.frozen(x), 2)", "x += 1"),
         ("y = (x * self.frozen.scale) * self.gamma", "x += 1"),
     ],
 )
-def test_what_torch_does_not_save_may_be_changed(fusing_anywhere, tmp_path, lines):
+def test_what_torch_does_not_save_may_be_changed(fusing_anywhere, tmp_path, monkeypatch, lines):
+    monkeypatch.setattr(expression, "_WORTH_A_KERNEL", 400)
     start = "x, t = x * 2, t * 2"
     model = model_of(tmp_path, start, *lines, "return x, t, y").double()
     assert_patch_keeps(model.to(memory_format=torch.channels_last), data("channels_last"))
@@ -171,7 +218,8 @@ def test_one_cast_serves_a_residual_stream(backend, launches, monkeypatch):
     """Whoever looks at the stream still sees float32, and its whole gradient."""
 
     def results(model, narrows=True):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=narrows):
+        # Triton's interpreter rounds bfloat16 towards zero, which doubles its error.
+        with torch.autocast(DEVICE, torch.float16, enabled=narrows):
             outputs, _, gradient, *_ = step(model, x)
             middle = model[0](x)
             last = model[1](middle)

@@ -1,11 +1,13 @@
 """Random programs give the same results when patched. These are in float64, on PyTorch's ops."""
 
 import collections
+import itertools
 import random
 
 import pytest
 import torch
 
+from hybridops._ops.scale_shift import expression
 from parity import LAYOUTS, lay_out
 from patching import assert_patch_keeps, runs_as, step
 from test_patch_purity import data, model_of
@@ -21,6 +23,7 @@ USUAL = (
     *("self.frozen({})", "self.drop({})", "self.wrapped(self.conv({}))", "self.quick(self.gn({}))"),
     *("self.gn(self.conv({}) + t)", "self.conv(({}).contiguous())"),
     *("F.avg_pool2d(self.up({}), 2)", "F.max_pool2d(self.grow({}), 2)"),
+    *("(self.frozen({}) + self.frozen({}))", "self.up(F.max_pool2d({}, 2))"),
 )
 NEAR_MISSES = (
     *(
@@ -54,11 +57,11 @@ MEDDLING_STATEMENTS = (
 
 
 def random_body(draw, meddles):
-    def expression(depth):
+    def term(depth):
         if depth == 0 or draw.random() < 0.3:
             return draw.choice("abc")
         (forms,) = draw.choices([USUAL, NEAR_MISSES, MEDDLING], [7, 1.5, 1.5 * meddles])
-        return draw.choice(forms).format(expression(depth - 1), expression(depth - 1))
+        return draw.choice(forms).format(term(depth - 1), term(depth - 1))
 
     def block(indent, in_loop):
         loops = ["for _ in range(2):"]
@@ -71,31 +74,33 @@ def random_body(draw, meddles):
                 continue
             forms = STATEMENTS + MEDDLING_STATEMENTS * meddles
             forms += ("if flag: break", "if flag: continue") * in_loop
-            yield "    " * indent + draw.choice(forms).format(v=draw.choice("abc"), e=expression(2))
+            yield "    " * indent + draw.choice(forms).format(v=draw.choice("abc"), e=term(2))
 
     yield "b, c, kept, flag, t = a * 2, a * 3, [], self.training, a[:, :, :1, :1].cos() / 2"
     if meddles:
         yield "self.held, h, mean = b, Halving(a), self.bn.running_mean[:, None, None]"
     yield from block(0, False)
-    yield f"return {expression(2)}, kept"
+    yield f"return {term(2)}, kept"
 
 
 def runs(model, x):
+    """In one layout, a norm of PyTorch's keeps a copy, and so lets its input be changed."""
     try:
-        for training in (False, True):
-            step(model.train(training), x)
+        for training, layout in itertools.product((False, True), LAYOUTS):
+            step(model.train(training), lay_out(x, layout))
     except RuntimeError:
         return False
     return True
 
 
 @pytest.mark.parametrize("differentiates", [False, True])
-def test_random_programs(tmp_path, request, differentiates):
+def test_random_programs(tmp_path, request, monkeypatch, differentiates):
     """Without gradients, any change in place is allowed, and so all of them can be tried."""
     draw, count = random.Random(0), 3000 if request.config.getoption("full") else 150
     met = collections.Counter()
     for number in range(count):
         model, text = model_of(tmp_path, random_body(draw, not differentiates), f"f{number}")
+        monkeypatch.setattr(expression, "_WORTH_A_KERNEL", draw.choice([400, 1 << 18]))
         x = lay_out(data(), layout := draw.choice(LAYOUTS))
         model.conv.weight.data = lay_out(model.conv.weight.data, layout)
         with torch.set_grad_enabled(differentiates):
@@ -107,6 +112,6 @@ def test_random_programs(tmp_path, request, differentiates):
     ops = "batch_norm group_norm instance_norm scale_shift upsample_nearest"
     assert met.keys() >= {
         *ops.split(),
-        *["bias", "scale", "shift", "add", "div", "mul", "quick_gelu", "gelu_tanh"],
+        *["bias", "scale", "shift", "add", "div", "mul", "quick_gelu", "gelu_tanh", "max_pool2d"],
     }
     assert met["bias"] > count / 5

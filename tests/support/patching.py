@@ -74,7 +74,9 @@ class Parts(nn.Module):
 class Frozen(nn.Module):
     def __init__(self):
         super().__init__()
-        self.register_buffer("scale", torch.rand(4, 1, 1) + 0.5)
+        self.register_buffer(
+            "scale", (torch.rand(4) + 0.5).mul(torch.tensor([1, -1, 1, 1]))[:, None, None]
+        )
         self.register_buffer("mean", torch.randn(4))
 
     def forward(self, x):

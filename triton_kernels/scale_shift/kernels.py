@@ -1,4 +1,4 @@
-"""activation((x * scale * factor + shift + offset + residual) * gain).
+"""activation((x * scale * factor + shift + offset + residual * residual_scale) * gain).
 
 sweep.py tells who owns what. Every tensor crosses memory once. Backward sums for the scale and the
 shift as it writes the other gradients, and a second launch adds up what the programs have left.
@@ -55,7 +55,7 @@ def before_activation(
 ) -> tl.tensor:
     value = x * affine[0] + affine[1]
     if residual is not None:
-        value += read(residual, place, valid, False)
+        value += read(residual, place, valid, False) * affine[3]
     return value * affine[2]
 
 
@@ -65,6 +65,7 @@ def scale_shift_forward(
     scale: tl.tensor,
     shift: tl.tensor,
     residual: tl.tensor,
+    residual_scale: tl.tensor,
     mask: tl.tensor,
     y: tl.tensor,
     copy: tl.tensor,
@@ -90,7 +91,8 @@ def scale_shift_forward(
     where, outer = (channel, channel < first + width, parameters, group_size), or_else(gain, 1.0)
     times = load_factor(scale, 1.0, scale_sample, scale_channel, where, config)
     plus = load_factor(shift, 0.0, shift_sample, shift_channel, where, config)
-    affine = times * or_else(factor, 1.0), plus + or_else(offset, 0.0), outer
+    weight = load_factor(residual_scale, 1.0, scale_sample, scale_channel, where, config)
+    affine = times * or_else(factor, 1.0), plus + or_else(offset, 0.0), outer, weight
     for start in span(area[2], area[3], config.long_tile):
         place, valid = locate(area, start, config.long_tile, 1, config)
         value = before_activation(read(x, place, valid, False), residual, affine, place, valid)
@@ -120,6 +122,7 @@ def scale_shift_backward(
     scale: tl.tensor,
     shift: tl.tensor,
     residual: tl.tensor,
+    residual_scale: tl.tensor,
     mask: tl.tensor,
     grad_x: tl.tensor,
     grad_scale: tl.tensor,
@@ -150,7 +153,8 @@ def scale_shift_backward(
     inner = or_else(factor, 1.0) * outer
     times = load_factor(scale, 1.0, scale_sample, scale_channel, where, config)
     plus = load_factor(shift, 0.0, shift_sample, shift_channel, where, config)
-    affine = times * or_else(factor, 1.0), plus + or_else(offset, 0.0), outer
+    weight = load_factor(residual_scale, 1.0, scale_sample, scale_channel, where, config)
+    affine = times * or_else(factor, 1.0), plus + or_else(offset, 0.0), outer, weight
     plains, projections = zero_tile(config), zero_tile(config)
     for start in span(area[2], area[3], config.long_tile):
         place, valid = locate(area, start, config.long_tile, 1, config)
@@ -169,7 +173,7 @@ def scale_shift_backward(
         if grad_x is not None:
             write(grad_x, place, gradient * (affine[0] * outer), valid, config)
         if grad_residual is not None:
-            write(grad_residual, place, gradient * outer, valid, config)
+            write(grad_residual, place, gradient * (weight * outer), valid, config)
         if grad_shift is not None:
             plains += fold(gradient, config)
         if grad_scale is not None:

@@ -20,6 +20,7 @@ from hybridops._runtime.torch_private import PLAIN_TENSORS, suggest_memory_forma
 
 UNUSUAL = "its arguments are not those of a kernel"
 NO_PLACE = "its kernel has no place for {}"
+EXPOSED = "the gradient of {} would need a tensor that may yet be changed"
 NUMBERS = float, int, torch.SymFloat
 # The tensors of torch's layers.
 STATE = "weight", "bias", "running_mean", "running_var"
@@ -49,6 +50,12 @@ def are_per_channel(tensors: Sequence[Any], x: Tensor, dtypes: Sequence[torch.dt
         if each.dtype != tensors[0].dtype or each.dtype not in dtypes:
             return False
     return True
+
+
+def is_per_channel(factor: Tensor, x: Tensor) -> bool:
+    """For one that broadcasts over x."""
+    spans = factor.dim() >= x.dim() - 1 and factor.shape[1 - x.dim()] == x.shape[1]
+    return spans and factor.numel() == x.shape[1]
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -103,7 +110,7 @@ def _activate(call: Call, kind: str, options: dict[str, Any]) -> str | None:
     if "activation" in call.options or ("pooling" in call.options and not is_monotonic(activation)):
         return NO_PLACE
     if call.is_exposed and not is_gate(activation) and torch.is_grad_enabled():
-        return "the gradient of {} would need a tensor that may yet be changed"
+        return EXPOSED
     call.take(activation, "activation", activation)
     return None
 

@@ -188,7 +188,7 @@ def linear(
     else:
         differentiable = operators.wants_gradient(x, weight)
         y = _project(differentiable, rows, weight, None, None, None, False, setting)
-        tensors, numbers = (y, None, bias, None), scale_shift.NO_NUMBERS
+        tensors, numbers = (y, None, bias, None, None), scale_shift.NO_NUMBERS
         y = scale_shift.on_kernels(tensors, numbers, activation, y.dtype, setting)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
 

@@ -188,17 +188,12 @@ def _of_instance_call(x: Tensor, options: dict[str, Any], site: Site) -> Call | 
     return Declined(obstacle) if obstacle else _of_instance(x, given, site)
 
 
-def _is_per_channel(bias: Tensor, x: Tensor) -> bool:
-    spans = bias.dim() >= x.dim() - 1 and bias.shape[1 - x.dim()] == x.shape[1]
-    return spans and bias.numel() == x.shape[1]
-
-
 def _rule(op: str, modules: Sequence[Any], defaults: dict[str, Any], *starts: Any) -> Rule:
     return Rule(op, tuple(modules), tuple(defaults), *starts)._replace(
         op=op,
         is_ordered=True,
         is_traced=True,
-        takes_bias=_is_per_channel if op == "batch_norm" else factors.fits,
+        takes_bias=rules.is_per_channel if op == "batch_norm" else factors.fits,
         keeps_layout=op != "batch_norm",
     )
 

@@ -8,8 +8,10 @@ from hybridops._base.rules import Absorber, Call, Rule
 from hybridops._ops.common.rules import NO_PLACE
 from hybridops._ops.pool.functions import MAX_WINDOW_SIDE
 
+UNUSUAL_POOL = "{} has a dilation, ceil_mode or return_indices, or sizes of no kernel"
 
-def _pooling_of(options: dict[str, Any]) -> tuple[Any, Any, Any] | None:
+
+def pooling_of(options: dict[str, Any]) -> tuple[Any, Any, Any] | None:
     if options.get("ceil_mode") or options.get("return_indices") or "kernel_size" not in options:
         return None
     if options.get("dilation", 1) not in (1, (1, 1), [1, 1]):
@@ -23,8 +25,8 @@ def _pooling_of(options: dict[str, Any]) -> tuple[Any, Any, Any] | None:
 def _pool(call: Call, kind: str, options: dict[str, Any]) -> str | None:
     if call.x.dim() != 4 or "residual" in call.options or "pooling" in call.options:
         return NO_PLACE
-    if (pooling := _pooling_of(options)) is None:
-        return "{} has a dilation, ceil_mode or return_indices, or sizes of no kernel"
+    if (pooling := pooling_of(options)) is None:
+        return UNUSUAL_POOL
     call.take(kind, "pooling", pooling)
     return None
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridops._base.activations import is_gate
+from hybridops._base.activations import is_gate, is_monotonic
 from hybridops._base.rules import Absorber, Call, Fork, Wish
 from hybridops._base.tensors import widened
 from hybridops._dispatch import operators
@@ -15,6 +15,8 @@ from hybridops._dispatch.dispatcher import DTYPES
 from hybridops._dispatch.operators import wants_gradient
 from hybridops._ops.common import rules
 from hybridops._ops.common.rules import NO_PLACE
+from hybridops._ops.pool.functions import signed_max_pool2d
+from hybridops._ops.pool.rules import UNUSUAL_POOL, pooling_of
 from hybridops._ops.scale_shift.fork import fork, is_worth_a_fork
 from hybridops._ops.scale_shift.function import fused
 from hybridops._ops.scale_shift.op import NO_NUMBERS
@@ -55,14 +57,17 @@ class Expression(Call):
             return self.started[0](self.x, self.started[1])
         x, get = self.x, self.options.get
         scale, shift, activation = get("scale"), get("shift"), get("activation")
+        residual, weight = get("residual"), get("residual_scale")
         # Backward keeps these, where PyTorch would leave the model free to change them.
-        if wants_gradient(x, scale, shift, get("residual")):
+        if wants_gradient(x, scale, shift, residual):
             if scale is not None and not x.requires_grad:
                 scale = scale.clone()
             if shift is not None and (shift.requires_grad or not is_gate(activation or "relu")):
                 shift = self._own_shift()
-        rest = get("residual"), self.numbers, activation, self.dtype, self.owns_x
-        return fused(x, scale, shift, *rest, copy)
+            if weight is not None and not wants_gradient(residual):
+                weight = weight.clone()
+        options = self.numbers, activation, self.dtype, self.owns_x
+        return fused(x, scale, shift, residual, *options, copy, weight)
 
     def run_and_fork(self) -> tuple[Tensor, Fork | None]:
         """What ends a residual block will likely go to the next one's convolution, and its add."""
@@ -82,6 +87,14 @@ class Expression(Call):
         if not plain or len(self.options) != 1 or "shift" not in self.options:
             return None
         return None if self.is_exposed and torch.is_grad_enabled() else self._own_shift()
+
+    def as_operand(self) -> dict[str, Any] | None:
+        scale, shift = self.options.get("scale"), self.options.get("shift")
+        is_affine = self.numbers == NO_NUMBERS and self.options.keys() <= {"scale", "shift"}
+        if not is_affine or wants_gradient(scale):
+            return None
+        found = {"other": self.x, "is_spent": not self.is_exposed, "dtype": self.dtype}
+        return found | {"scale": scale, "shift": shift, "owns_shift": self.owns_shift}
 
     def grant(self, wish: Callable[[Tensor, Any], Wish], weight: Any) -> None:
         if self.dtype == torch.float32 and (dtype := wish(self.x, weight).dtype):
@@ -134,7 +147,7 @@ def _multiply(call: Expression, kind: str, options: dict[str, Any]) -> str | Non
     if "residual" in held or ("shift" in held and not call.owns_x):
         return NO_PLACE
     if call.is_exposed and (call.started or held) and wants_gradient(other):
-        return "the gradient of {} would need a tensor that may yet be changed"
+        return rules.EXPOSED
     if "shift" in held:
         held["shift"], call.owns_shift = widened(held["shift"]) * other, True
     call.take("scale", "scale", widened(held["scale"]) * other if "scale" in held else other)
@@ -150,13 +163,12 @@ def _shift(call: Expression, shift: Tensor, is_own: bool, step: str = "shift") -
 
 
 def _add(call: Expression, _: str, options: dict[str, Any]) -> str | None:
-    """With the option `bias`, what is added is `other` and that."""
-    other, held, bias = options["other"], call.options, options.get("bias")
+    other, held = options["other"], call.options
     if "activation" in held or call.numbers[2] != 1 or not rules.is_plain(other):
         return NO_PLACE
     if (dtype := _promoted(call, other)) is None:
         return "the add promotes"
-    if bias is None and is_factor(call.x, other):
+    if is_factor(call.x, other):
         # A second shift might cancel the first, after that has rounded x on purpose.
         if "shift" in held and not call.owns_x:
             return NO_PLACE
@@ -164,13 +176,52 @@ def _add(call: Expression, _: str, options: dict[str, Any]) -> str | None:
     elif refusal := NO_PLACE if "residual" in held else rules.why_no_residual(call.x, other):
         return refusal
     else:
-        if bias is not None:
-            _shift(call, bias, is_own=True, step="bias")
         call.take("add", "residual", other)
         call.is_exposed |= not options["is_spent"]
     call.dtype = dtype
     return None
 
 
+def _add_op(call: Expression, kind: str, options: dict[str, Any]) -> str | None:
+    """What is added is `other * scale + shift`, as on a shortcut with a layer of its own."""
+    scale, shift, own = options["scale"], options["shift"], call.options.get("scale")
+    if options["other"].shape != call.x.shape:
+        return NO_PLACE
+    if scale is not None and (own is None or (own.shape, own.dtype) != (scale.shape, scale.dtype)):
+        return NO_PLACE
+    before = call.fused
+    if refusal := _add(call, kind, options):
+        return refusal
+    call.fused = before
+    if scale is not None:
+        call.take("scale", "residual_scale", scale)
+    if shift is not None:
+        _shift(call, shift, options["owns_shift"], step="bias" if scale is None else "shift")
+    call.fused += ("add",)
+    call.dtype = torch.promote_types(call.dtype, options["dtype"])
+    return None
+
+
+def _pool(call: Expression, kind: str, options: dict[str, Any]) -> str | None:
+    """The largest x gives the largest result, so x is pooled at once, and the rest still waits."""
+    x, held, scale = call.x, call.options, call.options.get("scale")
+    if x.dim() != 4 or x.numel() < _WORTH_A_KERNEL or call.numbers != NO_NUMBERS:
+        return NO_PLACE
+    factors = [held[name] for name in ("scale", "shift") if name in held]
+    if "residual" in held or not all(rules.is_per_channel(each, x) for each in factors):
+        return NO_PLACE
+    if not is_monotonic(held.get("activation")) or wants_gradient(scale):
+        return NO_PLACE
+    if call.is_exposed and wants_gradient(x):
+        return rules.EXPOSED
+    if (pooling := pooling_of(options)) is None:
+        return UNUSUAL_POOL
+    call.x = signed_max_pool2d(x, scale, pooling)
+    if scale is not None:
+        held["scale"] = scale.abs()
+    call.fused, call.is_exposed = (*call.fused, kind), False
+    return None
+
+
 _ABSORBERS: dict[str, Absorber] = rules.ACTIVATING | {"mul": _multiply, "div": _multiply}
-_ABSORBERS |= {"add": _add, "add with a bias": _add}
+_ABSORBERS |= {"add": _add, "add of an op": _add_op, "max_pool2d": _pool}

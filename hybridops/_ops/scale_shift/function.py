@@ -17,7 +17,7 @@ from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
 from hybridops._ops.scale_shift import op
 from hybridops._ops.scale_shift.folding import fold
-from hybridops._ops.scale_shift.op import Numbers
+from hybridops._ops.scale_shift.op import Numbers, Tensors
 from hybridops._runtime.replay import replayed
 
 
@@ -47,16 +47,11 @@ def _grown(shape: list[int], name: str, other: Tensor) -> list[int]:
 
 
 def compose(
-    x: Tensor,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    residual: Tensor | None,
-    numbers: Numbers,
-    activation: str | None,
-    dtype: torch.dtype,
+    tensors: Tensors, numbers: Numbers, activation: str | None, dtype: torch.dtype
 ) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, dtype))
-    y = activate(op.before_activation(wide, scale, shift, residual, numbers), activation).to(dtype)
+    x = tensors[0]
+    wide = x.to(torch.promote_types(x.dtype, dtype)), *tensors[1:]
+    y = activate(op.before_activation(wide, numbers), activation).to(dtype)
     return x.clone() if y is x else y
 
 
@@ -71,22 +66,26 @@ def fused(
     dtype: torch.dtype,
     owns_x: bool = False,
     copy: Tensor | None = None,
+    residual_scale: Tensor | None = None,
 ) -> Tensor:
     """For checked arguments that broadcast to x. If the caller `owns_x`, the result may be x.
 
-    `copy`, which is like x and dense, gets the values of the result too.
+    `copy`, which is like x and dense, gets the values of the result too. `residual_scale` is like
+    the scale, and gets no gradient.
     """
     setting, given = dispatcher.kernel_setting(x), dense(x)
     fits = x.numel() > 0 and dtype in dispatcher.DTYPES
     if setting is None or not fits or fold(given, not given.is_contiguous(), scale, shift) is None:
-        y = compose(x, scale, shift, residual, numbers, activation, dtype)
+        y = compose((x, scale, shift, residual, residual_scale), numbers, activation, dtype)
         if copy is not None:
             copy.copy_(y.detach())
         return y
-    scale, shift, residual = (None if t is None else readable(t) for t in (scale, shift, residual))
+    scale, shift, residual, residual_scale = (
+        None if t is None else readable(t) for t in (scale, shift, residual, residual_scale)
+    )
     if residual is not None and residual.shape != x.shape:
         residual = residual.expand(x.shape)
-    tensors = given, scale, shift, residual
+    tensors = given, scale, shift, residual, residual_scale
     is_free = not (operators.wants_gradient(*tensors) or operators.is_traced(*tensors))
     if owns_x and is_free and dtype == x.dtype and is_dense(x):
         op.forward(*tensors, *numbers, activation, dtype, False, setting, copy, overwrites=True)
@@ -120,11 +119,12 @@ def scale_shift(
     if residual is not None:
         check_input(residual, "residual")
     residual = _tensor_and_number("residual", residual, 0.0, x)[0]
-    given = scale, shift, residual, (factor, offset, 1.0), activation, out_dtype or x.dtype
+    options = (factor, offset, 1.0), activation, out_dtype or x.dtype
     if not is_strided(x):
         dispatcher.kernel_setting(x)  # a forced backend raises
-        return compose(x, *given)
+        return compose((x, scale, shift, residual, None), *options)
     shape = list(x.shape)
     for name, each in (("scale", scale), ("shift", shift), ("residual", residual)):
         shape = shape if each is None else _grown(shape, name, each)
-    return fused(x if shape == list(x.shape) else x.expand(shape).contiguous(), *given)
+    whole = x if shape == list(x.shape) else x.expand(shape).contiguous()
+    return fused(whole, scale, shift, residual, *options)

@@ -27,6 +27,8 @@ from hybridops._ops.norm.arithmetic import scaled_and_shifted, spread
 from hybridops._ops.scale_shift.folding import fold, in_order
 from hybridops._ops.scale_shift.problem import INPUTS, ScaleShiftProblem, Slope, own_gradients
 
+# x, the scale, the shift, the residual and its scale.
+Tensors = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 Numbers = tuple[float, float, float]
 NO_NUMBERS = 1.0, 0.0, 1.0
 
@@ -34,6 +36,7 @@ NO_NUMBERS = 1.0, 0.0, 1.0
 def _run(
     problem: ScaleShiftProblem, setting: str, tensors: dict[str, Any], numbers: Numbers
 ) -> None:
+    problem = problem._replace(scales_residual=tensors["residual_scale"] is not None)
     operands = [each and tensors[name] for name, each in problem.operands().items()]
     dispatcher.run(problem, setting, operands, numbers if problem.numbers else ())
 
@@ -43,6 +46,7 @@ def forward(
     scale: Tensor | None,
     shift: Tensor | None,
     residual: Tensor | None,
+    residual_scale: Tensor | None,
     factor: float,
     offset: float,
     gain: float,
@@ -60,9 +64,8 @@ def forward(
     assert folding is not None
     y = x if overwrites else torch.empty_like(x, dtype=dtype)
     tensors = {"x": x, "y": y, "copy": copy, "mask": masks.new_mask(x) if masked else None}
-    tensors["scale"], tensors["shift"] = (
-        in_order(f, x.dim(), channels_last) for f in (scale, shift)
-    )
+    for name, each in (("scale", scale), ("shift", shift), ("residual_scale", residual_scale)):
+        tensors[name] = in_order(each, x.dim(), channels_last)
     tensors["residual"] = None if residual is None else arranged(residual, channels_last, setting)
     options = dtype_of(residual), numbers != NO_NUMBERS, activation
     slope: Slope = "mask" if masked else "input"
@@ -77,6 +80,7 @@ def _backward(
     scale: Tensor | None,
     shift: Tensor | None,
     residual: Tensor | None,
+    residual_scale: Tensor | None,
     mask: Tensor | None,
     factor: float,
     offset: float,
@@ -107,6 +111,7 @@ def _backward(
 
     names = tuple(name for name, is_wanted in zip(INPUTS, wanted, strict=True) if is_wanted)
     tensors = {"grad_y": grad_y, "mask": mask}
+    tensors["residual_scale"] = in_order(residual_scale, grad_y.dim(), channels_last)
     tensors |= {"grad_x": new("x", dtype), "grad_residual": new("residual", residual_dtype)}
     for name, each in (("x", x), ("residual", residual)):
         tensors[name] = None if each is None else arranged(each, channels_last, setting)
@@ -122,24 +127,25 @@ def _backward(
     return [tensors[f"grad_{name}"] for name in INPUTS]
 
 
-def before_activation(
-    x: Tensor, scale: Tensor | None, shift: Tensor | None, residual: Tensor | None, numbers: Numbers
-) -> Tensor:
+def before_activation(tensors: Tensors, numbers: Numbers) -> Tensor:
     """By PyTorch's ops."""
-    factor, offset, gain = numbers
+    (x, scale, shift, residual, residual_scale), (factor, offset, gain) = tensors, numbers
+    residual = None if residual is None else scaled_and_shifted(residual, residual_scale)
     y = scaled_and_shifted(x if factor == 1 else x * factor, scale, shift, offset or None, residual)
     return y if gain == 1 else y * gain
 
 
 def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
     """As little as will do: the caller may yet change what PyTorch would not have saved."""
-    x, scale, shift, residual, factor, offset, gain, activation, _, masked, setting = inputs[:11]
+    x, scale, shift, residual, residual_scale = inputs[:5]
+    factor, offset, gain, activation, _, masked, setting = inputs[5:12]
     recomputes = activation is not None and not masked
     ctx.save_for_backward(
         x if recomputes or (scale is not None and scale.requires_grad) else None,
         scale,
         shift if recomputes or (shift is not None and shift.requires_grad) else None,
         residual if recomputes else None,
+        residual_scale,
         results[1],
     )
     types = x.dtype, dtype_of(residual)
@@ -147,7 +153,7 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
 
 
 def _composed_gradients(ctx: Any, grad_y: Tensor) -> Results:
-    x, scale, shift, residual, mask = ctx.saved_tensors
+    x, scale, shift, residual, residual_scale, mask = ctx.saved_tensors
     numbers, activation, (dtype, residual_dtype), channels_last, _ = ctx.options
     gradient = grad_y.float()
     if mask is not None:
@@ -155,7 +161,7 @@ def _composed_gradients(ctx: Any, grad_y: Tensor) -> Results:
         gradient = gate(opened, gradient, activation)
     elif activation is not None:
         with torch.enable_grad():
-            before = before_activation(x.float(), scale, shift, residual, numbers)
+            before = before_activation((x.float(), scale, shift, residual, residual_scale), numbers)
         last = functools.partial(activate, activation=activation)
         gradient = cast(Tensor, operators.differentiate(last, [before], gradient)[0])
     gradient, needed = gradient * numbers[2], ctx.needs_input_grad
@@ -164,7 +170,7 @@ def _composed_gradients(ctx: Any, grad_y: Tensor) -> Results:
         scaled_and_shifted(inner, scale).to(dtype),
         (inner * x).sum_to_size(scale.shape).to(scale.dtype) if needed[1] else None,
         gradient.sum_to_size(shift.shape).to(shift.dtype) if needed[2] else None,
-        gradient.to(residual_dtype) if needed[3] else None,
+        scaled_and_shifted(gradient, residual_scale).to(residual_dtype) if needed[3] else None,
     )
 
 
@@ -180,7 +186,7 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
         and is_dense(grad_y)
         and not is_in_layout(grad_y, channels_last)
     )
-    changes = is_other or activation is not None or numbers != NO_NUMBERS
+    changes = is_other or activation is not None or numbers != NO_NUMBERS or saved[4] is not None
     own = own_gradients(dtype, grad_y.dtype, residual_dtype, changes, scales)
     shares = needed[3] and "residual" not in own and (changes or residual_dtype != grad_y.dtype)
     wanted = ["x" in own and (needed[0] or shares), *needed[1:3], "residual" in own and needed[3]]
@@ -198,7 +204,7 @@ _scale_shift = operators.Operator("scale_shift", (forward, 2), (_backward, 4), _
 
 
 def on_kernels(
-    tensors: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None],
+    tensors: Tensors,
     numbers: Numbers,
     activation: str | None,
     dtype: torch.dtype,
@@ -215,7 +221,8 @@ def on_kernels(
 def finish_product(y: Tensor, bias: Tensor | None, activation: str | None, setting: str) -> None:
     """Adds a bias to the channels of a fresh, dense tensor and activates it, in place."""
     shift = None if bias is None else spread(bias, y)
-    forward(y, None, shift, None, *NO_NUMBERS, activation, y.dtype, False, setting, overwrites=True)
+    tensors = y, None, shift, None, None
+    forward(*tensors, *NO_NUMBERS, activation, y.dtype, False, setting, overwrites=True)
 
 
 def before_product(
@@ -223,7 +230,8 @@ def before_product(
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of a product and of its bias. `rectified` is the output of a ReLU."""
     shift, gates = None if bias is None else spread(bias, grad_y), rectified is not None
-    tensors, wanted = (rectified, None, shift, None, None), (gates, False, bias is not None, False)
+    tensors = rectified, None, shift, None, None, None
+    wanted = gates, False, bias is not None, False
     options = "relu" if gates else None, grad_y.dtype, None, False, wanted, setting, gates
     inputs = *tensors, *NO_NUMBERS, *options
     gated, _, summed, _ = _backward(grad_y, *inputs)

@@ -18,12 +18,13 @@ _LONG_PLANE = 4096
 
 
 class ScaleShiftProblem(NamedTuple):
-    """`activation((x * scale * factor + shift + offset + residual) * gain)`.
+    """`activation((x * scale * factor + shift + offset + residual * residual_scale) * gain)`.
 
     x is seen as `batch` by `channels` by `spatial`, whatever its own axes are. Without `numbers`,
     the factor and the gain are 1, and the offset is 0. Backward writes those `gradients` that are
     named; the incoming one is `crossed` as in a NormProblem. A forward that `copies` writes its
-    result also in the dtype of x.
+    result also in the dtype of x. If it `scales_residual`, that scale is like the other, and gets
+    no gradient.
     """
 
     direction: Literal["forward", "backward"]
@@ -42,6 +43,7 @@ class ScaleShiftProblem(NamedTuple):
     gradients: tuple[str, ...] = ()
     crossed: bool = False
     copies: bool = False
+    scales_residual: bool = False
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -85,7 +87,7 @@ class ScaleShiftProblem(NamedTuple):
 
     @property
     def changes(self) -> bool:
-        return bool(self.activation or self.numbers)
+        return bool(self.activation or self.numbers or self.scales_residual)
 
     @property
     def scales(self) -> bool:
@@ -112,6 +114,7 @@ class ScaleShiftProblem(NamedTuple):
             "scale": small(self.scale, True),
             "shift": small(self.shift, self.recomputes),
             "residual": full(self.residual, self.recomputes),
+            "residual_scale": small(self.scale, self.scales_residual),
             "mask": mask if self.slope == "mask" else None,
         }
         if forward:

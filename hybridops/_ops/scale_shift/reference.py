@@ -24,21 +24,22 @@ def expected(
     def small(name: str, default: float) -> Tensor | float:
         if name not in given:
             return default
-        return given[name].float().view(shape(*problem.factors[name][1:]))
+        like = problem.factors[name.removeprefix("residual_")]
+        return given[name].float().view(shape(*like[1:]))
 
     def before_activation() -> Tensor:
         value = given["x"].view(whole).float() * scale
         value += small("shift", 0.0) + offset
-        return (value.add_(given["residual"].view(whole)) if "residual" in given else value).mul_(
-            gain
-        )
+        if "residual" in given:
+            value += given["residual"].view(whole).float() * weight
+        return value.mul_(gain)
 
     # Small numbers would leave results that are all within the tolerance.
     for name, weakening in (("x", factor * gain), ("residual", gain), ("grad_y", factor * gain)):
         if name in given:
             given[name].div_(weakening)
     whole, activation = shape(True, True, True), problem.activation
-    scale = small("scale", 1.0) * factor
+    scale, weight = small("scale", 1.0) * factor, small("residual_scale", 1.0)
     if problem.recomputes:
         moved = given["x"].view(whole)
         step = moved.new_zeros(whole)
@@ -59,7 +60,7 @@ def expected(
         value = before_activation() if problem.recomputes else given["x"].view(whole)
         gradient = backpropagate(value, gradient, activation)
     gradient *= gain
-    found = {"grad_x": gradient * scale, "grad_residual": gradient}
+    found = {"grad_x": gradient * scale, "grad_residual": gradient * weight}
     for name, each in problem.summed.items():
         terms = gradient * given["x"].view(whole) * factor if name == "scale" else gradient
         found[f"grad_{name}"] = terms.sum_to_size(shape(*each[1:]))

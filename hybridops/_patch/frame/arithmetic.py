@@ -48,6 +48,8 @@ class Arithmetic(Guards):
     def _absorbs(self, x: Pending, kind: str, options: dict[str, Any], subject: object) -> bool:
         if refusal := x.absorb(kind, options):
             self._run(x, refusal, subject)
+        elif self._notes is not None and kind in OPERATORS:
+            self._notes.absorbed.append(self._owner)
         return not refusal
 
     def _is_spent(self, x: Any, is_spent: bool) -> bool:
@@ -93,7 +95,7 @@ class Arithmetic(Guards):
         elif not left_can:
             return None
         x, (other, is_spent) = left.value, right
-        if waits(other) and self._absorbs_with_bias(x, kind, other):
+        if waits(other) and self._absorbs_op(x, kind, other):
             return x
         other = self.operand(self.value(other, NEXT_OP, x.module), self._line)
         options = {"other": other, "is_spent": self._is_spent(other, is_spent)}
@@ -103,13 +105,14 @@ class Arithmetic(Guards):
         subject = f"the {kind} at {self._line}"
         return x if x.waits and self._absorbs(x, kind, options, subject) else None
 
-    def _absorbs_with_bias(self, x: Pending, kind: str, other: Pending) -> bool:
-        joint, call = f"{kind} with a bias", other.call
-        if joint not in x.call.absorbers or (bias := call.bias()) is None:
-            return False
-        if x.absorb(joint, {"other": call.x, "is_spent": not call.is_exposed, "bias": bias}):
+    def _absorbs_op(self, x: Pending, kind: str, other: Pending) -> bool:
+        joint = f"{kind} of an op"
+        options = other.call.as_operand() if joint in x.call.absorbers else None
+        if options is None or x.absorb(joint, options):
             return False
         self._release(other)
+        if self._notes is not None:
+            self._notes.absorbed.append(other.module)
         return True
 
     def _start_from(self, kind: str, left: _Side, right: _Side) -> Pending | None:

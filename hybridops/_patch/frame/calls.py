@@ -195,7 +195,7 @@ class Frame(Arithmetic):
 
     def _decline(self, module: Module, rule: Rule, reason: str, x: object = None) -> None:
         if self._notes is not None and rule.op:
-            self._notes.append(Note(module, rule.op, None, reason, x))
+            self._notes.calls.append(Note(module, rule.op, None, reason, x))
 
     def _enter(self, owner: Any, body: Any, x: Any, is_spent: bool, args: Any, kwargs: Any) -> Any:
         """x may still wait in there, and so may the result after it has been returned."""

@@ -29,8 +29,14 @@ class Note(NamedTuple):
     before: tuple[str, ...] = ()
 
 
+class Notes(NamedTuple):
+    calls: list[Note]
+    # The modules of whose own code an op has absorbed a step.
+    absorbed: list[Module]
+
+
 class _Listener(threading.local):
-    notes: list[Note] | None = None
+    notes: Notes | None = None
 
 
 listener = _Listener()
@@ -188,7 +194,7 @@ class Guards:
     def _noted(self, pending: Pending, reason: str, subject: object) -> Call:
         call = self._release(pending)
         if self._notes is not None and call.is_ours():
-            self._notes.append(
+            self._notes.calls.append(
                 Note(pending.module, call.op, call.fused, reason, subject, call.before)
             )
         return call
