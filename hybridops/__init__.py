@@ -8,7 +8,9 @@ from hybridops._dispatch.finishing import finish_tuning
 from hybridops._ops import registry as _registry  # noqa: F401
 from hybridops._ops.bernoulli.op import bernoulli_nll
 from hybridops._ops.depthwise.op import depthwise_conv1d
+from hybridops._ops.gated.op import gated, glu
 from hybridops._ops.gemm.op import linear, pointwise_conv1d
+from hybridops._ops.layer_norm.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from hybridops._ops.norm.batch_norm import batch_norm
 from hybridops._ops.norm.group_norm import group_norm
 from hybridops._ops.norm.instance_norm import instance_norm
@@ -22,20 +24,26 @@ from hybridops._runtime.override import use_backend
 
 __version__ = "0.1.0"
 __all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
     "batch_norm",
     "batch_norm_max_pool2d",
     "batch_norm_pool_group_norm",
     "bernoulli_nll",
     "depthwise_conv1d",
     "finish_tuning",
+    "gated",
+    "glu",
     "group_norm",
     "instance_norm",
+    "layer_norm",
     "linear",
     "nn",
     "patch",
     "patch_report",
     "pointwise_conv1d",
     "reparameterize",
+    "rms_norm",
     "scale_shift",
     "unpatch",
     "upsample_nearest",

@@ -69,6 +69,10 @@ def _padding(text: str) -> str | int:
     return text if text.isalpha() else _count(text, least=0)
 
 
+def _axis(text: str) -> int:
+    return -_count(text[1:]) if text.startswith("-") else _count(text, least=0)
+
+
 def _activation(text: str) -> object:
     if text.endswith(")"):
         return name_of(text.replace(" ", ""))
@@ -94,7 +98,8 @@ OPTIONS = {
     "padding": Option(_padding, "a number; for a convolution also same, valid or causal"),
     "dilation": Option(int, "of the convolution"),
     "outputs": Option(int, "the output channels or features"),
-    "bias": Option(bool, "yes or no"),
+    "dim": Option(_axis, "the axis that is normalised or halved"),
+    **dict.fromkeys(["weight", "bias"], Option(bool, "yes or no")),
     **dict.fromkeys(["scale", "shift"], _FACTOR),
     "input_bias": Option(_one_of(_ANSWERS | {"plane": "plane"}), "yes, no, or plane for a norm"),
 } | {name: each for family in FAMILIES.values() for name, each in family.options.items()}

@@ -36,6 +36,11 @@ def check_parameter(name: str, tensor: Tensor, x: Tensor) -> None:
         raise RuntimeError(f"{name} is {tensor.dtype}, but must be x's {x.dtype}{also}")
 
 
+def check_out_dtype(dtype: object) -> None:
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise TypeError(f"out_dtype must be a floating-point dtype, not {dtype!r}")
+
+
 def check_per_channel(x: Tensor, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is None:
@@ -157,6 +162,28 @@ def leans_channels_last(x: Tensor) -> bool:
         return True
     inner = [x.stride(axis) for axis in range(2, x.dim()) if x.shape[axis] > 1]
     return len(inner) > 0 and x.shape[1] > 1 and 0 < x.stride(1) < min(inner)
+
+
+def runs_of(tensor: Tensor, channels_last: bool) -> tuple[int, int] | None:
+    """The length of the tensor's unbroken runs and their distance, if those are all alike.
+
+    A dense tensor has (0, 0).
+    """
+    axes = list(zip(tensor.shape, tensor.stride(), strict=True))
+    if channels_last:
+        axes.append(axes.pop(1))
+    axes = [(size, stride) for size, stride in axes if size > 1]
+    run = 1
+    while axes and axes[-1][1] == run:
+        run *= axes.pop()[0]
+    if not axes:
+        return 0, 0
+    pitch = reach = axes[-1][1]
+    for size, stride in reversed(axes):
+        if stride != reach:
+            return None
+        reach *= size
+    return run, pitch
 
 
 def dense(x: Tensor) -> Tensor:

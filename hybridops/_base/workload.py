@@ -15,8 +15,9 @@ Model = Callable[..., Any]
 Builder = Callable[..., tuple[Model, Model]]
 # Every builder takes these through its `Tensors`.
 COMMON_OPTIONS = "shape", "dtype", "layout", "parameters", "backward", "gradient"
-# What a factor has one value for. A plane is one channel of one sample.
-FACTORS = "channel", "plane", "sample", "last", "number"
+# What a factor has one value for. A plane is one channel of one sample, and a row is one place
+# along the last axis of one sample.
+FACTORS = "channel", "plane", "sample", "last", "row", "number"
 
 
 class Option(NamedTuple):
@@ -45,6 +46,11 @@ class Tensors:
             raise ValueError("shape needs a batch size and a number of channels")
         return int(self.shape[1])
 
+    def length_along(self, dim: int) -> int:
+        if not -len(self.shape) <= dim < len(self.shape):
+            raise ValueError(f"dim is {dim}, but shape has {len(self.shape)} dimensions")
+        return int(self.shape[dim])
+
     def _data(self, shape: tuple[int, ...]) -> Tensor:
         values = torch.randn(shape, dtype=self.dtype, device=self.device)
         return in_layout(values, self._channels_last and values.dim() > 2)
@@ -70,7 +76,13 @@ class Tensors:
         if kind is None or kind == "number":
             return kind and mean + 0.5
         last = len(self.shape) - 1
-        axes = {"channel": (1,), "plane": (0, 1), "sample": (0,), "last": (last,)}[kind]
+        axes = {
+            "channel": (1,),
+            "plane": (0, 1),
+            "sample": (0,),
+            "last": (last,),
+            "row": (0, last),
+        }[kind]
         shape = [size if axis in axes else 1 for axis, size in enumerate(self.shape)][min(axes) :]
         values = torch.randn(shape, dtype=self._parameter_dtype or self.dtype, device=self.device)
         self.leaves.append(values / 4 + mean)

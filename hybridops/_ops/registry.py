@@ -6,7 +6,8 @@ from hybridops._base.family import FAMILIES as FAMILIES
 
 _NAMES = (
     *("norm", "sync_norm", "merge", "pool", "layout", "convolution"),
-    *("depthwise", "scale_shift", "upsample", "gemm", "reparameterize", "bernoulli"),
+    *("depthwise", "scale_shift", "upsample", "layer_norm", "gated"),
+    *("gemm", "reparameterize", "bernoulli"),
 )
 
 for _name in _NAMES:

@@ -142,7 +142,8 @@ class Recorder(torch_private.QuietMode):
     ) -> Any:
         with self._deaf():
             result = op(*args, **(kwargs or {}))
-        if self.listening:
+        # What dtypes promote to follows from the signature.
+        if self.listening and op is not torch.ops.aten.promote_types.default:
             self._note_op(op, args, kwargs or {}, result)
         return result
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hybridops._base.activations import Activation, name_of
+from hybridops._ops.layer_norm.functions import layer_norm, rms_norm
 from hybridops._ops.norm.batch_norm import State, batch_norm
 from hybridops._ops.norm.group_norm import check_groups, group_norm
 from hybridops._ops.norm.instance_norm import arguments_of, instance_norm
@@ -33,6 +34,8 @@ __all__ = [
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
     "SyncBatchNorm",
 ]
 
@@ -127,6 +130,31 @@ class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
 
 class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d` with `activation=`, and `forward(x, residual=None)`."""
+
+
+class _AlongAxes(_Activated):
+    def __init__(self, *args: Any, dim: int = -1, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.dim = dim
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, dim={self.dim}"
+
+
+class LayerNorm(_AlongAxes, torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm` with `activation=`, and `dim=` for the last of its axes."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        arguments = self.normalized_shape, self.weight, self.bias, self.eps
+        return layer_norm(x, *arguments, dim=self.dim, activation=self.activation)
+
+
+class RMSNorm(_AlongAxes, torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm` with `activation=`, and `dim=` for the last of its axes."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        arguments = self.normalized_shape, self.weight, self.eps
+        return rms_norm(x, *arguments, dim=self.dim, activation=self.activation)
 
 
 class ConvTransposeNormPool2d(torch.nn.Module):

@@ -126,7 +126,15 @@ def representative_kernels(backend, device):
                 constants = dict(launch.kernel.constants)
                 form = tuple(
                     constants.get(name)
-                    for name in ("stage", "planar", "meeting", "has_prologue", "ragged", "crossed")
+                    for name in (
+                        "stage",
+                        "planar",
+                        "meeting",
+                        "has_prologue",
+                        "ragged",
+                        "crossed",
+                        "strided",
+                    )
                 )
                 traits = [
                     form,
@@ -172,6 +180,8 @@ def test_kernels_compile(name, architecture):
         "norm_factor_gradients",
         "scale_shift_sums",
         "upsample_backward",
+        "layer_norm_gradients",
+        "gated_backward",
     }
 
 

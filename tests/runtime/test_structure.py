@@ -66,7 +66,8 @@ def test_the_hash_of_a_family_covers_what_it_launches(backend):
         ("_ops/depthwise/problem.py", {"depthwise"}),
         (
             "cuda/common/activation.cuh",
-            {"norm", "sync_norm", "pool", "depthwise", "bernoulli", "scale_shift"},
+            {"norm", "sync_norm", "pool", "depthwise", "bernoulli", "scale_shift"}
+            | {"layer_norm", "gated"},
         ),
         ("_ops/norm/op.py", set()),
     ],

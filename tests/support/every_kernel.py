@@ -19,7 +19,7 @@ MASKED = {"residual": True, "activation": "relu"}
 TRAITS = (
     *("stage", "meeting", "relays", "rereads", "takes_turns", "ragged", "records"),
     *("has_prologue", "slope", "writes_mask", "window_x", "measures", "selects", "job", "taps"),
-    *("crossed", "biased", "spreads"),
+    *("crossed", "biased", "spreads", "kind", "prefetches", "halves"),
 )
 
 
@@ -63,7 +63,11 @@ def variants(candidate):
 def traits_of(plan):
     for launch in plan.launches:
         constants = dict(launch.kernel.constants)
-        kind = launch.kernel.name, constants.get("planar"), constants.get("stage")
+        kind = (
+            launch.kernel.name,
+            constants.get("planar", constants.get("strided")),
+            constants.get("stage"),
+        )
         taken = {each.name for each in launch.kernel.parameters}
         yield kind, "totals" in taken, "population" in taken
         yield kind, "any group", constants.get("group") == 0 and constants["per_sample"]

@@ -10,6 +10,7 @@ from contract import OPS
 from hybridops._dispatch import dispatcher
 from hybridops._ops.bernoulli.problem import BernoulliProblem
 from hybridops._ops.depthwise.problem import DepthwiseProblem
+from hybridops._ops.layer_norm.problem import LayerNormProblem
 from hybridops._ops.layout.problem import LayoutProblem
 from hybridops._ops.merge.problem import MergeProblem
 from hybridops._ops.norm.problem import Factor, NormProblem
@@ -54,6 +55,16 @@ def elementwise_problems():
         yield from [forward.backward()._replace(crossed=True)] * channels_last
     for direction, inner in itertools.product(("forward", "backward"), (1, 24)):
         yield UpsampleProblem(direction, 6, 5, 16, inner, (2, 3, 2), half)
+
+
+def layer_norm_problems():
+    """Whole and long rows, dense and strided, with every operand."""
+    half, wide = torch.bfloat16, torch.float32
+    cases = ("layer", 96, 1), ("rms", 20_000, 1), ("unit", 40, 8), ("layer", 1100, 8)
+    for kind, length, inner in cases:
+        sizes, dtypes = (2, 3 * inner, length, inner), (half, half, wide, *[half] * 5)
+        forward = LayerNormProblem("forward", kind, *sizes, *dtypes, "silu")
+        yield from (forward, forward.backward())
 
 
 def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):
@@ -102,7 +113,7 @@ def kernel_problems():
         problems.append(
             ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)
         )
-    problems += elementwise_problems()
+    problems += [*elementwise_problems(), *layer_norm_problems()]
     crossing = modulated_problems((3, 48, 24, 24), torch.bfloat16, "channels_last", 4)[1]
     problems.append(crossing._replace(crossed=True))
     problems += [LayoutProblem(4, 64, 289, torch.bfloat16), MergeProblem(5, 70, torch.float32)]

@@ -16,6 +16,7 @@ from hybridops._base.tensors import (
     in_layout,
     leans_channels_last,
     readable,
+    runs_of,
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
@@ -24,28 +25,6 @@ from hybridops._ops.reparameterize import reference
 from hybridops._ops.reparameterize.problem import ReparameterizeProblem
 from hybridops._runtime.replay import replayed
 from hybridops._runtime.torch_private import is_fake
-
-
-def _runs(tensor: Tensor, channels_last: bool) -> tuple[int, int] | None:
-    """The length of the tensor's unbroken runs and their distance, if those are all alike.
-
-    A dense tensor has (0, 0).
-    """
-    axes = list(zip(tensor.shape, tensor.stride(), strict=True))
-    if channels_last:
-        axes.append(axes.pop(1))
-    axes = [(size, stride) for size, stride in axes if size > 1]
-    run = 1
-    while axes and axes[-1][1] == run:
-        run *= axes.pop()[0]
-    if not axes:
-        return 0, 0
-    pitch = reach = axes[-1][1]
-    for size, stride in reversed(axes):
-        if stride != reach:
-            return None
-        reach *= size
-    return run, pitch
 
 
 def _halves(mu: Tensor, logvar: Tensor | None) -> Sequence[Tensor]:
@@ -64,10 +43,10 @@ def _launch(
         return
     (mu, logvar), noise = _halves(*inputs[:2]), inputs[2]
     channels_last, joined = leans_channels_last(mu), inputs[1] is None and direction == "backward"
-    runs = _runs(mu, channels_last)
+    runs = runs_of(mu, channels_last)
     if joined:
         runs = mu.shape[1], 2 * mu.shape[1]
-    elif runs is None or runs != _runs(logvar, channels_last):
+    elif runs is None or runs != runs_of(logvar, channels_last):
         mu, logvar, runs = in_layout(mu, channels_last), in_layout(logvar, channels_last), (0, 0)
     alignment = math.gcd(16, mu.data_ptr(), logvar.data_ptr())
     sizes = mu.shape[0], mu.numel() // mu.shape[0], *runs, alignment

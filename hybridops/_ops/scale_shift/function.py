@@ -8,6 +8,7 @@ from hybridops._base.tensors import (
     as_number,
     check_companion,
     check_input,
+    check_out_dtype,
     dense,
     is_dense,
     is_strided,
@@ -110,10 +111,7 @@ def scale_shift(
     """
     check_input(x)
     activation = name_of(activation)
-    if not (
-        out_dtype is None or (isinstance(out_dtype, torch.dtype) and out_dtype.is_floating_point)
-    ):
-        raise TypeError(f"out_dtype must be a floating-point dtype, not {out_dtype!r}")
+    check_out_dtype(out_dtype)
     scale, factor = _tensor_and_number("scale", scale, 1.0, x)
     shift, offset = _tensor_and_number("shift", shift, 0.0, x)
     if residual is not None:

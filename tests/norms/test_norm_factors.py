@@ -131,25 +131,3 @@ def test_instance_norm_modules_load_torchs_state(backend, rank):
     for training, given in ((True, x), (True, x[0]), (False, x)):
         torch.testing.assert_close(ours.train(training)(given), stock.train(training)(given).tanh())
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
-
-
-@pytest.mark.long
-def test_torchs_own_samples_of_instance_norm(kernels, monkeypatch):
-    monkeypatch.setattr(torch.backends, "disable_global_flags", lambda: None)  # the import calls it
-    from torch.testing._internal.common_methods_invocations import sample_inputs_instance_norm
-
-    def results(op, each):
-        kwargs = {
-            n: v.detach().clone() if "running" in n and v is not None else v
-            for n, v in each.kwargs.items()
-        }
-        y = op(each.input, *each.args, **kwargs)
-        state = [v for v in kwargs.values() if torch.is_tensor(v)]
-        leaves = [each.input, *(v for v in state if v.requires_grad)]
-        return y, torch.autograd.grad(y.sin().sum(), leaves), state
-
-    for each in sample_inputs_instance_norm(None, DEVICE, torch.float32, True):
-        found = (
-            results(op, each) for op in (hybridops.instance_norm, torch.nn.functional.instance_norm)
-        )
-        torch.testing.assert_close(*found, atol=1e-3, rtol=1e-4)

@@ -1,0 +1,34 @@
+"""The Triton backend's configurations and plans for LayerNorm and RMSNorm."""
+
+from hybridops._base.plan import Device, Plan, assemble, power_of_two_above
+from hybridops._ops.layer_norm import schedule
+from hybridops._ops.layer_norm.problem import LayerNormProblem
+from hybridops._ops.layer_norm.schedule import LayerNormConfig
+from hybridops.triton_kernels.host import compiler
+
+# In values: the longest row that a program takes whole, and its chunk of a longer one.
+_CHUNKS = {False: (8192, 2048), True: (512, 128)}
+
+
+def _config(problem: LayerNormProblem, elements: int, per_thread: int) -> LayerNormConfig:
+    """With a tile of about so many elements."""
+    depth, (longest, chunk) = problem.vector if problem.strided else 1, _CHUNKS[problem.strided]
+    chunk = power_of_two_above(problem.length) if problem.length <= longest else chunk
+    rows = max(elements // chunk, 32 if problem.strided else 1)
+    threads = min(max(rows * chunk // per_thread, 64), 512)
+    tile = chunk * depth // problem.vector, 1, rows // depth, 1
+    return LayerNormConfig(*tile, threads, max(1024 // threads, 1), 0 if problem.sums else 1)
+
+
+def configs(problem: LayerNormProblem, device: Device) -> list[LayerNormConfig]:
+    elements = 8192 if problem.strided else 2048
+    per_thread = 32 if problem.direction == "forward" else 16
+    shapes = (elements, per_thread), (elements, per_thread // 2), (2 * elements, per_thread)
+    return list(dict.fromkeys(_config(problem, *each) for each in shapes))
+
+
+def plan(problem: LayerNormProblem, config: LayerNormConfig, device: Device) -> Plan:
+    # A limit on the registers would only make these kernels spill.
+    steps = schedule.steps(problem, config, device)
+    free = (compiler.in_order(each._replace(blocks_per_multiprocessor=1)) for each in steps)
+    return assemble("triton", problem, free, schedule.workspaces(problem, config, device))
