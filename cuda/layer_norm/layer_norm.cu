@@ -44,8 +44,10 @@ struct Columns : Share<Config> {
   const LayerNormArguments<Config>& arguments;
   float input_bias[columns], weight[columns], bias[columns];
 
+  // The first turn's data is on its way while the weights are.
   __device__ Columns(const LayerNormArguments<Config>& arguments)
       : Base(arguments), arguments(arguments) {
+    prefetch(this->turn);
     float scale[columns], shift[columns];
     this->read_columns(arguments.input_bias, 0, 0.f, input_bias);
     this->read_columns(arguments.weight, 0, 1.f, weight);
@@ -57,6 +59,14 @@ struct Columns : Share<Config> {
       weight[own] *= scale[own];
       bias[own] = arguments.bias ? bias[own] * scale[own] + shift[own] : shift[own];
     }
+  }
+
+  __device__ void prefetch(typename Config::Index turn) const {
+    Base::prefetch(turn, arguments.x, arguments.residual, arguments.grad_y, arguments.grad_total);
+  }
+
+  __device__ void prefetch_next() const {
+    if constexpr (Config::prefetches) prefetch(this->turn + arguments.parts);
   }
 
   __device__ float biased(float x, int own) const {
@@ -82,7 +92,7 @@ struct Forward : Columns<Config> {
     this->begin_turn();
     const auto x = this->load(arguments.x);
     const auto residual = this->load(arguments.residual);
-    this->prefetch_next(arguments.x, arguments.residual);
+    this->prefetch_next();
     Base::each_vector([&](int u, int i) {
       auto& total = totals[u][i];
 #pragma unroll
@@ -114,17 +124,9 @@ struct Forward : Columns<Config> {
     }
   }
 
-  // Distances are taken from a first mean, which their own sum then corrects.
-  __device__ void measure(float share) {
+  // Sums the distances from the mean so far. Tells whether that was too far off for the squares.
+  __device__ bool refine(float share) {
     float sums[(1 + centres) * rows] = {};
-#pragma unroll
-    for (int own = 0; own < rows; ++own) mean[own] = 0.f;
-    if constexpr (centres) {
-      each_piece([&](int own, float count, float value, float) { mean[own] += count * value; });
-      Base::sum_lanes(mean);
-#pragma unroll
-      for (int own = 0; own < rows; ++own) mean[own] *= share;
-    }
     each_piece([&](int own, float count, float value, float within) {
       const float distance = value - mean[own];
       sums[own] += count * distance * distance;
@@ -132,15 +134,25 @@ struct Forward : Columns<Config> {
       if constexpr (centres) sums[rows + own] += count * distance;
     });
     Base::sum_lanes(sums);
+    bool cancels = false;
 #pragma unroll
     for (int own = 0; own < rows; ++own) {
       squares[own] = sums[own];
       if constexpr (centres) {
-        const float excess = sums[rows + own], spread = sums[own] - excess * (excess * share);
-        mean[own] += excess * share;
+        const float step = sums[rows + own] * share, spread = sums[own] - sums[rows + own] * step;
+        cancels |= !(sums[rows + own] * step <= spread);
+        mean[own] += step;
         squares[own] = spread < 0.f ? 0.f : spread;
       }
     }
+    return centres && Base::any_of(cancels);
+  }
+
+  // Most rows have a mean that is smaller than their spread, and need only one round.
+  __device__ void measure(float share) {
+#pragma unroll
+    for (int own = 0; own < rows; ++own) mean[own] = 0.f;
+    if (refine(share)) refine(share);
   }
 
   __device__ float2 statistics_of(int own, float share) const {
@@ -221,7 +233,7 @@ struct Backward : Columns<Config> {
       if (this->has_row(u))
         read_run<per_vector>(known, this->row_of_all(u), statistics + u * per_vector);
     }
-    this->prefetch_next(arguments.x, arguments.grad_y, arguments.grad_total);
+    this->prefetch_next();
   }
 
   // The gradient goes through the activation once, and is put back rounded as PyTorch's is.

@@ -14,9 +14,9 @@ from hybridops._ops.layer_norm.schedule import LayerNormConfig
 
 _REGISTERS, _MAX_THREAD_REGISTERS = 65536, 168
 _MIN_THREADS, _MAX_THREADS, _MAX_RESIDENT_THREADS = 128, 512, 1536
-_MAX_HELD, _MAX_UNROLL = 8, 4
-# For each multiprocessor. More gains nothing.
-_ENOUGH_BYTES = 64 << 10
+_MAX_HELD, _MAX_UNROLL, _TURNS = 8, 4, 4
+# For each multiprocessor. With as much again being prefetched, more gains nothing.
+_ENOUGH_BYTES = 32 << 10
 
 
 def _bytes_read(problem: LayerNormProblem) -> int:
@@ -49,8 +49,8 @@ def _tile(
     if threads > _MAX_THREADS or registers > _MAX_THREAD_REGISTERS or not resident:
         return None
     # A block that sums leaves its sums at its end, and any other reads its weights at its start.
-    turns = 0 if problem.sums else 1 if problem.strided else divide_up(4, unroll)
-    return LayerNormConfig(lanes, held, seats, unroll, threads, resident, turns, not turns)
+    turns = 0 if problem.sums else _TURNS
+    return LayerNormConfig(lanes, held, seats, unroll, threads, resident, turns, prefetches=True)
 
 
 def _tiles(problem: LayerNormProblem) -> Iterator[LayerNormConfig]:
@@ -86,7 +86,7 @@ def _merit(problem: LayerNormProblem, config: LayerNormConfig) -> tuple[float, .
         config.resident < 3,
         config.resident < 2,
     )
-    merit = min(on_its_way / _ENOUGH_BYTES, 1) - sum(losses) / 16 - (1 - filled) / 4
+    merit = min(on_its_way / _ENOUGH_BYTES, 1) - sum(losses) / 16 - (1 - filled) / 2
     return merit, -config.held * config.unroll, config.resident
 
 
@@ -94,21 +94,22 @@ def _ranked(problem: LayerNormProblem) -> list[LayerNormConfig]:
     return sorted(_tiles(problem), key=lambda each: _merit(problem, each), reverse=True)
 
 
-def _otherwise(problem: LayerNormProblem, config: LayerNormConfig) -> LayerNormConfig:
-    """The same tile, with its turns taken in another way."""
-    if problem.sums:
-        return config._replace(prefetches=False)
-    return config._replace(turns=1 if config.turns > 1 else 4, prefetches=config.turns == 1)
+def _otherwise(config: LayerNormConfig) -> LayerNormConfig:
+    """The same tile without prefetching, and then in short blocks unless it sums."""
+    return config._replace(turns=min(config.turns, 1), prefetches=False)
 
 
 def configs(problem: LayerNormProblem, device: Device) -> list[LayerNormConfig]:
-    best = _ranked(problem)[:5]
-    return [*best, *(_otherwise(problem, each) for each in best[:3])]
+    """The best few, and the best of each way to share out a row."""
+    ranked = _ranked(problem)
+    ways = {(each.lanes, each.held): each for each in reversed(ranked)}.values()
+    best = [*ranked[:3], *sorted(ways, key=ranked.index)[:3]]
+    return list(dict.fromkeys([*best, *map(_otherwise, ranked[:2])]))
 
 
 def extra_configs(problem: LayerNormProblem, device: Device) -> list[LayerNormConfig]:
     best = _ranked(problem)[:12]
-    return [*best, *(_otherwise(problem, each) for each in best)]
+    return [*best, *map(_otherwise, best)]
 
 
 def plan(problem: LayerNormProblem, config: LayerNormConfig, device: Device) -> Plan:

@@ -116,6 +116,14 @@ struct Share {
     sum_among<Config::threads, Config::lanes, Config::strided ? Config::seats : 1>(values);
   }
 
+  // The same for all threads that must call `sum_lanes` together.
+  __device__ static bool any_of(bool condition) {
+    constexpr int reach = Config::lanes * (Config::strided ? Config::seats : 1);
+    // Where every warp has all of the block's rows, it need not ask the others.
+    constexpr bool has_all = Config::seats <= (Config::strided ? 32 : 1);
+    return reach <= 32 || has_all ? __any_sync(whole_warp, condition) : __syncthreads_or(condition);
+  }
+
   __device__ bool has_turn() const { return turn * per_turn < extents.rows; }
   __device__ void next_turn() { turn += extents.parts; }
 
@@ -173,10 +181,9 @@ struct Share {
   }
 
   template <class... T>
-  __device__ void prefetch_next(const T*... tensors) const {
-    if constexpr (!Config::prefetches) return;
+  __device__ void prefetch(Index turn, const T*... tensors) const {
     Share next = *this;
-    next.next_turn();
+    next.turn = turn;
     next.begin_turn();
     each_vector([&](int u, int i) {
       if (next.has_row(u) && has_column(i))

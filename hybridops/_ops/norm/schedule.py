@@ -171,7 +171,7 @@ def split(
 def crossed_configs(problem: NormProblem, device: Device, waves: int = 1) -> list[NormConfig]:
     """A thread's batch is a square, which fills most of its registers."""
     view, found = view_of(problem), []
-    for columns, lanes, resident in ((8, 8, 6), (8, 16, 3), (16, 8, 3), (4, 32, 3)):
+    for columns, lanes, resident in ((8, 8, 6), (8, 8, 4), (16, 4, 6), (8, 16, 3), (4, 32, 3)):
         tile, blocks = Tile(columns, lanes), waves * device.multiprocessors * resident
         most = divide_up(tile.steps(view), view.vector)
         team = team_of(view, min(blocks // tile.slabs(view), most))
