@@ -22,6 +22,8 @@ class Site(NamedTuple):
     keeps_layout: bool
     # Whether the method makes no further use of the input.
     is_spent: bool
+    # For a rule that `takes_source`: what gives the input, of which x is then only a likeness.
+    source: "Source | None" = None
 
 
 class Wish(NamedTuple):
@@ -38,8 +40,12 @@ class Call:
     absorbed, and `dtype` is that of its result.
     """
 
-    # As its rule is.
-    is_ordered = False
+    # Whether it goes on, where it meets another op in one operator.
+    leads = False
+    # An absorber may name another call to take its place.
+    successor: "Call | None" = None
+    # What gives its input, if that has not run yet. x is then only like that input.
+    source: "Source | None" = None
     # Whether backward must not rely on one of its large inputs, as the model may yet change that.
     is_exposed = False
     writes: Sequence[Tensor | None] = ()
@@ -94,8 +100,44 @@ class Call:
         """The options with which the absorber of "add of an op" can do its work too, if any."""
         return None
 
+    def is_a_source(self, is_shared: bool) -> bool:
+        """Whether a later op could do its work along the way."""
+        return False
+
+    def is_due(self) -> bool:
+        """Whether it can wait no longer, as what it would have computed along the way has run."""
+        return self.source is not None and self.source.is_due()
+
     def grant(self, wish: Callable[[Tensor, Any], Wish], weight: Any) -> None:
         """It may give its result as `wish(x, weight)` says."""
+
+
+class Source(Call):
+    """Another `call`, whose work a later op may do. It absorbs no more, so it can be shared.
+
+    An op that computes its `result` along the way makes itself the `taker`.
+    """
+
+    result: Tensor | None = None
+    taker: Call | None = None
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call.op, call.function, call.x, (), {})
+        self.call, self.source, self.dtype, self.reads = call, call.source, call.dtype, call.reads
+        self.before, self.fused = call.before, call.fused
+
+    def run(self) -> Tensor:
+        if self.result is None and self.taker is not None:
+            self.taker.run()
+        if self.result is None:
+            self.result = self.call.run()
+        return self.result
+
+    def is_ours(self) -> bool:
+        return self.taker is None and self.call.is_ours()
+
+    def is_due(self) -> bool:
+        return self.result is not None or super().is_due()
 
 
 class Fork(Call):
@@ -148,6 +190,10 @@ class Rule(NamedTuple):
     is_traced: bool = False
     # `takes_bias(bias, x)`: whether an ordered op can add that to its input.
     takes_bias: Callable[[Tensor, Tensor], bool] | None = None
+    # Whether it starts from an input that has not run yet, if that `is_a_source`.
+    takes_source: bool = False
+    # Whether a method that has this call is worth patching for that alone.
+    is_a_reason: bool = True
     # `wish(x, weight)`
     wish: Callable[[Tensor, Any], Wish] | None = None
     # For an input in float32 that is no op's to narrow.

@@ -10,6 +10,7 @@ source.py       finds a method's source, and compiles a changed copy
 rewrite.py      that change, for statements
 expressions.py  and for expressions: calls and arithmetic go through a Frame
 liveness.py     which variables will be read again
+escapes.py      which values no other code can get hold of
 frame/          at call time, starts ops and lets them absorb what follows
 purity.py       what may run meanwhile
 views.py        keeps `view` working where we have chosen the layout

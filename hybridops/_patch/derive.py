@@ -51,7 +51,7 @@ def _entry(original: FunctionType, body: Callable[..., Any]) -> FunctionType:
         except failure:
             frame.finish(None)  # PyTorch would have updated the statistics by now
             raise
-        return frame.finish(result)
+        return frame.close(result)
 
     return disguised(template, original)
 

@@ -79,6 +79,8 @@ class Expressions(abc.ABC):
         self._lazy: Names = frozenset()
         # Those that no later statement reads, and how often this one does.
         self._last = Counter[str]()
+        # The reads after which a variable's value stays inside patched arithmetic, by identity.
+        self._inner_reads: set[int] = set()
         # The global functions that a frame may enter, by name.
         self.helpers: dict[str, FunctionType] = {}
         # Each `name` of a `self.name(...)` that goes through the frame.
@@ -153,9 +155,13 @@ class Expressions(abc.ABC):
     def _is_method(self, call: ast.Call) -> bool:
         """Whether it may be a tensor's method that has a rule."""
         match call:
-            case ast.Call(ast.Attribute(receiver, name), arguments, []) if name in rules.METHODS:
-                is_plain = not any(isinstance(each, ast.Starred) for each in arguments)
-                return is_plain and self._may_wait(receiver)
+            case ast.Call(ast.Attribute(x, name), arguments, keywords) if name in rules.METHODS:
+                if any(type(e) is ast.Starred for e in arguments) or not all(
+                    e.arg for e in keywords
+                ):
+                    return False
+                is_local = isinstance(x, ast.Name) and x.id in self._locals - {self._module}
+                return self._may_wait(x) or (is_local and name in rules.STARTING_METHODS)
         return False
 
     def _lazily(self, node: ast.expr) -> ast.expr:
@@ -185,7 +191,7 @@ class Expressions(abc.ABC):
         match node:
             case ast.Name() if not self._is_spent(node):
                 reason = f"its result is read at {line}, and may be read again"
-                return on_frame("read_again", node, node, reason)
+                return on_frame("read_again", node, node, reason, id(node) in self._inner_reads)
             case ast.IfExp(test, body, orelse):
                 parts = self._guarded("container", test), self._lazily(body), self._lazily(orelse)
                 return ast.copy_location(ast.IfExp(*parts), node)
@@ -195,9 +201,11 @@ class Expressions(abc.ABC):
                 spent = self._is_spent(left), self._is_spent(right)
                 operands, self._last = (self._lazily(left), self._lazily(right)), last
                 return on_frame("arithmetic", node, line, OPERATORS[type(op)], *operands, spent)
-            case ast.Call(ast.Attribute(x, name), arguments) if self._is_method(node):
+            case ast.Call(ast.Attribute(x, name), arguments, keywords) if self._is_method(node):
                 receiver = self._is_spent(x), self._lazily(x), name
-                return on_frame("method", node, line, *receiver, *map(self._forced, arguments))
+                call = on_frame("method", node, line, *receiver, *map(self._forced, arguments))
+                call.keywords = [self._keyword(each) for each in keywords]
+                return call
             case ast.Call(callee, [first, *others], keywords):
                 if isinstance(callee, ast.Attribute) and ast.unparse(callee.value) == self._module:
                     self.called.add(callee.attr)
@@ -303,7 +311,7 @@ class Expressions(abc.ABC):
         match self._builtin_of(node), node:
             case "isinstance" | "super", _:
                 return self._inside(node)
-            case "len", ast.Call(_, [sized]):
+            case "len" | "tuple", ast.Call(_, [sized]):
                 node.args = [self._guarded("container", sized)]
             case "getattr" | "hasattr", ast.Call(_, [_, _, *_] as arguments):
                 given = on_frame(

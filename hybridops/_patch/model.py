@@ -74,9 +74,42 @@ def _forward_of_leaf(module: nn.Module) -> FunctionType | None:
     return forward if type(forward) is FunctionType and not is_from("torch", forward) else None
 
 
+def _called_by(forward: FunctionType, module: nn.Module) -> dict[str, FunctionType]:
+    """The module's own methods that its forward names."""
+    names = _names_in(forward)
+    return {n: each for n, each in _own_methods(module).items() if n in names and n != "forward"}
+
+
+def _has_gate(module: nn.Module) -> bool:
+    """Whether its forward has a product, and it has an activation that could be a factor."""
+    forward = inspect.getattr_static(original_class(module), "forward", None)
+    if type(forward) is not FunctionType or is_from("torch", forward):
+        return False
+    children = [child for _, child in _children(module)]
+    names = {
+        n for each in (forward, *_called_by(forward, module).values()) for n in _names_in(each)
+    }
+    classes = tuple(each for modules in rules.GATES.values() for each in modules)
+    activates = names & rules.GATES.keys() or any(
+        isinstance(each, classes) or _wraps_a_call(each) for each in children
+    )
+    return bool(activates) and patterns.multiplies(forward)
+
+
+def _wraps_a_call(module: nn.Module) -> bool:
+    forward = _forward_of_leaf(module)
+    return forward is not None and patterns.passes_input_on(forward)
+
+
 def _starts_an_op(module: nn.Module) -> bool:
     forward = _forward_of_leaf(module)
-    return bool(rules.suited_rule(module) or (forward and patterns.starts_an_op(forward)))
+    if rules.suited_rule(module) or (forward and patterns.starts_an_op(forward)):
+        return True
+    if forward is None:
+        return False
+    # As a norm that is written by hand has them.
+    code = forward, *_called_by(forward, module).values(), *patterns.helpers(forward)
+    return any(_names_in(each) & rules.STARTING_ALONE for each in code)
 
 
 class _Patcher:
@@ -112,7 +145,8 @@ class _Patcher:
         distance += not isinstance(module, _CONTAINERS)
 
         starts = _starts_an_op(module)
-        methods = _worth(module, near, starts, with_views=bool(self._marks))
+        gates = not starts and _has_gate(module)
+        methods = _worth(module, near, starts or gates, with_views=bool(self._marks))
         derived = assign(module, (*methods, *self._marks)) if methods else {}
         named = {name for each in derived.values() for name in _names_in(each.original)}
         self._find_unreached(module, derived, named)
@@ -120,7 +154,7 @@ class _Patcher:
             self._open_wrappers(module)
         if starts:
             distance = 0
-        elif named & rules.STARTING:
+        elif gates or named & rules.STARTING:
             distance = min(distance, 1)
         self._distances[id(module)] = distance
         return distance
@@ -130,10 +164,8 @@ class _Patcher:
         for _, child in _children(module):
             if isinstance(child, _CONTAINERS):
                 self._open_wrappers(child)
-            elif type(child) is original_class(child):
-                forward = _forward_of_leaf(child)
-                if forward and patterns.passes_input_on(forward):
-                    assign(child, ("forward", *self._marks))
+            elif type(child) is original_class(child) and _wraps_a_call(child):
+                assign(child, ("forward", *self._marks))
 
     def _find_unreached(
         self, module: nn.Module, derived: dict[str, Derived], named: set[str]
@@ -172,7 +204,14 @@ def _worth(module: nn.Module, near: set[str], starts: bool, with_views: bool) ->
 
     if is_from("torch", original_class(module)) and not isinstance(module, nn.Sequential):
         return ()
-    return tuple(n for n, each in functions(original_class(module)).items() if is_worth(n, each))
+    every = functions(original_class(module))
+    found = [name for name, each in every.items() if is_worth(name, each)]
+    if "forward" in found:
+        # A small method of its own may have the activation, or all of a norm.
+        for name, each in _called_by(every["forward"], module).items():
+            goes_on = patterns.passes_input_on(each) or _names_in(each) & rules.STARTING_ALONE
+            found += [name] * bool(goes_on and name not in found)
+    return tuple(found)
 
 
 def _patch_hooked(module: nn.Module) -> None:
@@ -197,7 +236,7 @@ def _say_if_idle(model: object, modules: list[nn.Module]) -> None:
 
 
 def patch(model: _Model) -> _Model:
-    """Runs the model's norms, biases, scales, adds and activations on the kernels, fused.
+    """Runs the model's norms, biases, scales, adds, gates and activations on the kernels, fused.
 
     The model is a module, or an object that holds modules. This changes it in place, and returns
     it. Parameters, buffers and hooks stay as they are. If it raises, it has changed nothing.

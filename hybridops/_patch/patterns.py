@@ -84,7 +84,7 @@ def _scales(definition: ast.FunctionDef, name: str | None) -> bool:
 def _is_helper(function: FunctionType) -> bool:
     if (definition := source.definition_of(function)) is None:
         return False
-    named = rules.FUNCTION_NAMES.intersection(function.__code__.co_names)
+    named = rules.TELLING.intersection(function.__code__.co_names)
     return bool(named) or _scales(definition, input_of(definition, is_method=False))
 
 
@@ -95,15 +95,29 @@ def helpers_of(function: FunctionType, definition: ast.FunctionDef) -> dict[str,
 
 
 @functools.lru_cache(maxsize=1024)
+def helpers(method: FunctionType) -> tuple[FunctionType, ...]:
+    definition = source.definition_of(method)
+    return tuple(helpers_of(method, definition).values()) if definition else ()
+
+
+@functools.lru_cache(maxsize=1024)
 def starts_an_op(method: FunctionType) -> bool:
     """As frozen norms, layer scale and stochastic depth do."""
     if (definition := source.definition_of(method)) is None:
         return False
-    for helper in helpers_of(method, definition).values():
+    for helper in helpers(method):
         inner = source.definition_of(helper)
         if inner and _scales(inner, input_of(inner, is_method=False)):
             return True
     return _scales(definition, input_of(definition, is_method=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def multiplies(method: FunctionType) -> bool:
+    """Whether it multiplies two values that it has computed, as around a gate."""
+    nodes = ast.walk(definition) if (definition := source.definition_of(method)) else ()
+    pairs = (pair for node in nodes for pair in _factors(node))
+    return any(all(isinstance(each, ast.Name | ast.Call) for each in pair) for pair in pairs)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,7 +14,7 @@ import ast
 from collections import Counter
 from types import FunctionType
 
-from hybridops._patch import liveness, patterns
+from hybridops._patch import escapes, liveness, patterns
 from hybridops._patch.expressions import FRAME, OPERATORS, Expressions, on_frame
 from hybridops._patch.liveness import Names
 from hybridops._patch.source import NotUnderstood
@@ -45,6 +45,7 @@ class Rewrite(Expressions):
         first = patterns.input_of(definition, self._is_a_method)
         assigned = frozenset(filter(None, [first, *map(liveness.target_of, nodes)]))
         self._lazy = assigned - liveness.captured(definition)
+        self._inner_reads = escapes.inner_reads(definition.body, self._lazy)
         if self._is_a_method:
             found = patterns.helpers_of(self._function, definition)
             self.helpers = {name: each for name, each in found.items() if name not in self._locals}

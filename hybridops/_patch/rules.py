@@ -81,9 +81,18 @@ _FUNCTIONS: dict[object, str] = {
 _FUNCTION_PAIRS = tuple(_FUNCTIONS.items())
 FUNCTION_NAMES = set(_FUNCTIONS.values())
 METHODS = {n for rule in _CALLABLE for n in (rule.kind, f"{rule.kind}_") if hasattr(Tensor, n)}
-# The functions for whose sake a module is patched, and those that are only absorbed.
-STARTING = {rule.kind for rule in _CALLABLE if rule.of_call and rule.modules}
-ABSORBED = {rule.kind for rule in _CALLABLE if not (rule.of_call or rule.wish)}
+# The functions for whose sake a module is patched.
+STARTING = {rule.kind for rule in _CALLABLE if rule.of_call and rule.is_a_reason}
+# Those of them that no module of torch's calls.
+STARTING_ALONE = {
+    rule.kind for rule in _CALLABLE if rule.is_a_reason and not rule.modules
+} & STARTING
+# And those for whose sake a helper function is entered: also the layers that are only absorbed.
+TELLING = STARTING | {rule.kind for rule in _CALLABLE if rule.modules}
+# The activations that may turn out to be a gate.
+GATES = {rule.kind: rule.modules for rule in _DECLARED if rule.of_module and not rule.is_a_reason}
+# The methods that start an op even where nothing waits.
+STARTING_METHODS = {rule.kind for rule in _CALLABLE if rule.of_call} & METHODS
 KEEPING_LAYOUT = [rule for rule in _DECLARED if rule.keeps_layout]
 
 
@@ -107,7 +116,8 @@ def kind_in(cls: Any, forward: object) -> str:
         return rule.kind
     if rule.kind == "sequential" and not purity.is_transparent(cls):
         return ""
-    read = () if rule.of_module or rule.wish else (*(rule.parameters or ()), "inplace")
+    reads_once = rule.is_a_reason and (rule.of_module or rule.wish)
+    read = () if reads_once else (*(rule.parameters or ()), "inplace")
     return "" if any(is_computed(cls, each) for each in read) else rule.kind
 
 
@@ -170,7 +180,7 @@ def suited_rule(module: nn.Module) -> Rule | None:
 
 
 _STARTS = {
-    cls: [each for each in _DECLARED if each.of_module and cls in each.modules]
+    cls: [each for each in _DECLARED if each.of_module and each.is_a_reason and cls in each.modules]
     for rule in _DECLARED
     for cls in rule.modules
 }
@@ -189,7 +199,8 @@ def may_cast(x: Tensor, module: nn.Module) -> bool:
 def bind(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The arguments by name, or None if they do not fit the rule's."""
     names = rule.parameters or ()
-    names = names if rule.of_call or rule.wish else (*names, "inplace")
+    is_activation = rule.kind in GATES if rule.of_call else not rule.wish
+    names = (*names, "inplace") if is_activation else names
     options = {names[i]: args[i] for i in range(min(len(args), len(names)))}
     options.update(kwargs)
     fits = len(options) == len(args) + len(kwargs) and all(name in names for name in kwargs)

@@ -37,6 +37,10 @@ def is_lazy_zero(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def is_gradient_watched(tensor: Tensor) -> bool:
+    return bool(tensor.retains_grad or tensor._backward_hooks)
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """What it is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
@@ -52,7 +56,7 @@ def has_other_owners(tensor: Any) -> bool:
 AnyBatchNorm = _BatchNorm
 AnyInstanceNorm = _InstanceNorm
 # These have no property that could hide a parameter.
-_LAYERS = {nn.GroupNorm, nn.Linear} | {
+_LAYERS = {nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.Linear} | {
     getattr(nn, f"{name}{rank}d")
     for name in ("BatchNorm", "InstanceNorm", "Conv", "ConvTranspose")
     for rank in (1, 2, 3)
@@ -212,8 +216,8 @@ is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 
 def is_autocast_to_float32(op: str, device_type: str) -> bool:
     """For an op that is on no other list of autocast's."""
-    key, names = f"Autocast{device_type.upper()}", (f"aten::{op}", f"aten::{op}.vec")
-    return any(_C._dispatch_has_kernel_for_dispatch_key(each, key) for each in names)
+    key = f"Autocast{device_type.upper()}"
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key))
 
 
 assertion: Callable[[bool, str], None] = torch._assert

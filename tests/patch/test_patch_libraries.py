@@ -151,22 +151,22 @@ def test_a_docstring_stops_no_fusion():
 
 def test_the_report_opens_with_a_summary_and_groups_like_sites():
     model = hybridops.patch(nn.Sequential(nn.Sequential(*(Block() for _ in range(12)))))
-    model.append(nn.LayerNorm(4))
+    model.append(nn.PReLU())
     report = hybridops.patch_report(model, data())
-    assert report.others == (("Conv2d", 12), ("LayerNorm", 1))
+    assert report.others == (("Conv2d", 12), ("PReLU", 1))
     summary, _, like, _, others = str(report).splitlines()
     assert summary == "12 fused, 0 alone on a kernel, 0 not ours"
     assert like.split()[:5] == ["*.*.norm", "11", "bias", "+", "group_norm"]
-    assert others == "On PyTorch: 12 Conv2d, 1 LayerNorm"
+    assert others == "On PyTorch: 12 Conv2d, 1 PReLU"
 
 
 def test_when_nothing_can_be_fused_it_says_so_once(caplog, monkeypatch):
     monkeypatch.setattr(log, "_told", set())
     hybridops.patch([Block()])
     hybridops.patch(nn.Sequential(hybridops.nn.GroupNorm(2, 4)))
-    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.PReLU())
     hybridops.patch(hybridops.patch(model))
     assert [each.levelno for each in caplog.records] == [logging.WARNING]
     text = str(hybridops.patch_report(model, data()))
     assert text.startswith("Nothing is fused")
-    assert text.endswith("On PyTorch: 1 Linear, 1 LayerNorm")
+    assert text.endswith("On PyTorch: 1 Linear, 1 PReLU")

@@ -9,6 +9,7 @@ from torch import nn
 
 import hybridops
 from hybridops._base import sources
+from hybridops._base.activations import ACTIVATIONS
 from hybridops._base.family import family_of
 from hybridops._ops.registry import FAMILIES, OPS
 from hybridops._ops.scale_shift import expression, fork
@@ -296,4 +297,5 @@ def test_the_frame_names_no_op():
     )
     assert "class Frame" in text
     kinds = {rule.kind for each in FAMILIES.values() for rule in each.rules if rule.of_module}
+    kinds -= ACTIVATIONS.keys()
     assert not {*OPS, *kinds} & set(re.findall(r"\w+", text))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import hybridops
-from patching import Between, assert_patch_keeps, fuses, load, step, stirred
+from patching import Between, Rows, assert_patch_keeps, fuses, load, step, stirred
 
 pytestmark = pytest.mark.usefixtures("fusing_anywhere")
 
@@ -56,7 +56,7 @@ class Meddling(Between):
         self.wavering = nn.ModuleList([nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 1)])
         for each in self.wavering:
             parametrize.register_parametrization(each, "weight", Counting())
-        self.linear, self.held = nn.Linear(4, 4), None
+        self.linear, self.held, self.rows = nn.Linear(4, 4), None, Rows()
 
     @property
     def halved(self):

@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 
+from hybridops._ops.gemm import rules as products
 from hybridops._ops.scale_shift import expression
 from parity import LAYOUTS, lay_out
 from patching import assert_patch_keeps, runs_as, step
@@ -24,6 +25,14 @@ USUAL = (
     *("self.gn(self.conv({}) + t)", "self.conv(({}).contiguous())"),
     *("F.avg_pool2d(self.up({}), 2)", "F.max_pool2d(self.grow({}), 2)"),
     *("(self.frozen({}) + self.frozen({}))", "self.up(F.max_pool2d({}, 2))"),
+)
+ROWS = (
+    *("self.rows.ln({})", "self.rows.rms({})", "self.rows.llama({})", "self.rows.gemma({})"),
+    *("self.rows.linear({})", "({} + self.rows.linear({}))", "self.rows.ln({} + {})"),
+    *("(F.silu({}) * {})", "({} * self.rows.act({}))", "(F.normalize({}) * 2 * self.gamma)"),
+    *("({} + {})", "({}).to(a.dtype)", "({} * self.rows.ln.weight + self.rows.ln.bias)"),
+    *("({} * (b.pow(2).mean(-1, keepdim=True) + 0.1).rsqrt())", "self.skip({})"),
+    *("F.glu(({}).repeat(1, 2, 1, 1), 1)", "({}).add_({})", "F.gelu(self.rows.linear({}))"),
 )
 NEAR_MISSES = (
     *(
@@ -57,10 +66,12 @@ MEDDLING_STATEMENTS = (
 
 
 def random_body(draw, meddles):
+    usual = draw.choice([USUAL, USUAL, ROWS, USUAL + ROWS])
+
     def term(depth):
         if depth == 0 or draw.random() < 0.3:
             return draw.choice("abc")
-        (forms,) = draw.choices([USUAL, NEAR_MISSES, MEDDLING], [7, 1.5, 1.5 * meddles])
+        (forms,) = draw.choices([usual, NEAR_MISSES, MEDDLING], [7, 1.5, 1.5 * meddles])
         return draw.choice(forms).format(term(depth - 1), term(depth - 1))
 
     def block(indent, in_loop):
@@ -98,6 +109,7 @@ def test_random_programs(tmp_path, request, monkeypatch, differentiates):
     """Without gradients, any change in place is allowed, and so all of them can be tried."""
     draw, count = random.Random(0), 3000 if request.config.getoption("full") else 150
     met = collections.Counter()
+    monkeypatch.setattr(products, "_LEAST", 1)
     for number in range(count):
         model, text = model_of(tmp_path, random_body(draw, not differentiates), f"f{number}")
         monkeypatch.setattr(expression, "_WORTH_A_KERNEL", draw.choice([400, 1 << 18]))
@@ -109,7 +121,8 @@ def test_random_programs(tmp_path, request, monkeypatch, differentiates):
                     model, x, msg=lambda m, text=text: f"{m}\n{text}", atol=1e-5, rtol=1e-5
                 )
                 met.update({word for each in runs_as(patched, x) for word in each.split()})
-    ops = "batch_norm group_norm instance_norm scale_shift upsample_nearest"
+    ops = "layer_norm rms_norm normalize linear gated glu "
+    ops += "batch_norm group_norm instance_norm scale_shift upsample_nearest"
     assert met.keys() >= {
         *ops.split(),
         *["bias", "scale", "shift", "add", "div", "mul", "quick_gelu", "gelu_tanh", "max_pool2d"],

@@ -117,6 +117,46 @@ class Between(Parts):
         self.frozen, self.drop, self.wrapped, self.quick = Frozen(), Dropping(), Wrapping(), Quick()
 
 
+class CastingNorm(nn.Module):
+    """With a cast to 32 bits at least, and one back."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(6))
+
+    def forward(self, h):
+        dtype = h.dtype
+        h = h.to(dtype if dtype.itemsize > 4 else torch.float32)
+        power = h.pow(2).mean(-1, keepdim=True)
+        h = h * torch.rsqrt(power + 1e-6)
+        return self.weight * h.to(dtype)
+
+
+class OffsetNorm(CastingNorm):
+    """With a method of its own, and a weight that counts from 1."""
+
+    def unit(self, h):
+        return (h.square().mean(-1, True) + 1e-6).rsqrt() * h
+
+    def forward(self, h):
+        wide = self.unit(h.to(h.dtype if h.dtype.itemsize > 4 else torch.float32))
+        return (wide * (1 + self.weight)).type_as(h)
+
+
+class Rows(nn.Module):
+    """The layers of a transformer, for rows of 6."""
+
+    def __init__(self):
+        super().__init__()
+        self.ln, self.rms = nn.LayerNorm(6), nn.RMSNorm(6)
+        self.llama, self.gemma = CastingNorm(), OffsetNorm()
+        self.linear, self.plain = nn.Linear(6, 6), nn.Linear(6, 6, bias=False)
+        self.act, self.glu, self.same = nn.GELU(), nn.GLU(), nn.Identity()
+        self.column = nn.Parameter(torch.randn(4, 1))
+        for each in (self.ln.weight, self.ln.bias, self.rms.weight):
+            nn.init.normal_(each)
+
+
 def with_forward(forward):
     return type("Model", (Parts,), {"forward": forward})()
 

@@ -3,16 +3,15 @@
 from functools import partial
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from hybridops._base.activations import activate
 from hybridops._base.family import Family
-from hybridops._base.rules import Rule
 from hybridops._base.workload import Model, Tensors
-from hybridops._ops.common.rules import wish_of_product
 from hybridops._ops.gemm.op import linear, pointwise_conv1d
 from hybridops._ops.gemm.problem import GemmProblem
 from hybridops._ops.gemm.reference import TOLERANCE, expected
+from hybridops._ops.gemm.rules import RULES
 
 
 def _pointwise(
@@ -46,7 +45,7 @@ FAMILY = Family(
     expected,
     TOLERANCE,
     ops={"pointwise_conv1d": _pointwise, "linear": _linear},
-    rules=[Rule("linear", (nn.Linear,), ("weight", "bias"), wish=wish_of_product)],
+    rules=RULES,
     samples=(
         "pointwise_conv1d shape=2x8x16 outputs=6 residual=yes",
         "linear shape=6x16 outputs=8 activation=relu",

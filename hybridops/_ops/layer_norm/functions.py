@@ -89,6 +89,7 @@ def _alike(scale: Tensor | None, shift: Tensor | None) -> Sequence[Tensor | None
     return both
 
 
+@replayed
 def normalize(
     x: Tensor,
     axes: Sequence[int],
@@ -103,7 +104,7 @@ def normalize(
     shift: Tensor | None = None,
     activation: str | None = None,
     dtype: torch.dtype,
-) -> Sequence[Tensor]:
+) -> tuple[Tensor, ...]:
     """For checked arguments whose factors fit. Gives y, and then any total."""
     setting, affine = dispatcher.kernel_setting(x), (weight, bias, *_alike(scale, shift))
     channels_last = is_dense(x) and not x.is_contiguous()
@@ -118,7 +119,7 @@ def normalize(
         small = (None if each is None else readable(each) for each in (input_bias, *affine))
         tensors = x if is_dense(x) else x.contiguous(), residual, *small
         found = op.on_kernels(tensors, axes, kind, eps, activation, dtype, setting)
-    return [in_layout(each, channels_last) for each in found[: 1 if residual is None else 2]]
+    return tuple([in_layout(each, channels_last) for each in found[: 1 + (residual is not None)]])
 
 
 @replayed
@@ -148,7 +149,7 @@ def _checked(
     factors = {n: _companion(n, each, x) for n, each in factors.items() if each is not None}
     if all([fits(each, x, axes) for each in factors.values()]):  # noqa: C419
         ending: dict[str, Any] = {"activation": activation, "dtype": out_dtype or x.dtype}
-        return (*normalize(x, axes, kind, eps, **given, **factors, **ending),)
+        return normalize(x, axes, kind, eps, **given, **factors, **ending)
     y, *total = normalize(x, axes, kind, eps, **given, dtype=wide)
     return scale_shift(y, **factors, activation=activation, out_dtype=out_dtype or x.dtype), *total
 

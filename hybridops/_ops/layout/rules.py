@@ -34,4 +34,4 @@ def _of_call(x: Tensor, _: dict[str, Any], site: Site) -> Call | None:
     return call
 
 
-RULES = (Rule("contiguous", (), (), of_call=_of_call),)
+RULES = (Rule("contiguous", (), (), of_call=_of_call, is_a_reason=False),)

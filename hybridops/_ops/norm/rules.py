@@ -76,7 +76,7 @@ def waiting_norm(
     """`state` starts as the arguments of `batch_norm` do."""
     call = Call(op, function, x, arguments, absorbers)
     call.reads += present(*state[:4])
-    call.is_ordered, call.writes = True, (state[0], state[1], counter) if state[4] else ()
+    call.leads, call.writes = True, (state[0], state[1], counter) if state[4] else ()
     return call
 
 

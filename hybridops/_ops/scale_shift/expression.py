@@ -40,7 +40,7 @@ class Expression(Call):
     owns_x = owns_shift = False
 
     def __init__(self, x: Tensor) -> None:
-        super().__init__("scale_shift", fused, x, (), _ABSORBERS)
+        super().__init__("scale_shift", fused, x, (), ABSORBERS)
 
     def start(self, kind: str, options: dict[str, Any]) -> bool:
         if self.absorbers[kind](self, kind, options):
@@ -87,6 +87,21 @@ class Expression(Call):
         if not plain or len(self.options) != 1 or "shift" not in self.options:
             return None
         return None if self.is_exposed and torch.is_grad_enabled() else self._own_shift()
+
+    def is_a_source(self, is_shared: bool) -> bool:
+        """A sum, of which a norm writes the result anyway; or a bias, for its only reader."""
+        residual = self.options.get("residual")
+        if self.numbers != NO_NUMBERS or not self.options.keys() <= {"shift", "residual"}:
+            return False
+        if residual is None:
+            is_free = not (is_shared or (self.is_exposed and torch.is_grad_enabled()))
+            return is_free and self.dtype == self.x.dtype
+        return bool(self.dtype == torch.promote_types(self.x.dtype, residual.dtype))
+
+    def terms(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Of a source: x, its shift and its residual."""
+        shift = self._own_shift() if "shift" in self.options else None
+        return self.x, shift, self.options.get("residual")
 
     def as_operand(self) -> dict[str, Any] | None:
         scale, shift = self.options.get("scale"), self.options.get("shift")
@@ -223,5 +238,5 @@ def _pool(call: Expression, kind: str, options: dict[str, Any]) -> str | None:
     return None
 
 
-_ABSORBERS: dict[str, Absorber] = rules.ACTIVATING | {"mul": _multiply, "div": _multiply}
-_ABSORBERS |= {"add": _add, "add of an op": _add_op, "max_pool2d": _pool}
+ABSORBERS: dict[str, Absorber] = rules.ACTIVATING | {"mul": _multiply, "div": _multiply}
+ABSORBERS |= {"add": _add, "add of an op": _add_op, "max_pool2d": _pool}

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hybridops._base.activations import MODULES
 from hybridops._base.rules import Call, Declined, Rule, Site
 from hybridops._base.tensors import is_dense
 from hybridops._ops.common import rules
@@ -101,19 +100,10 @@ def _of_operator(kind: str, x: Tensor, options: dict[str, Any], site: Site) -> C
     return call if x.is_floating_point() and call.start(kind, options) else None
 
 
-def _activations() -> list[Rule]:
-    found = {"relu6": Rule("relu6", (), ())}
-    for module, (kind, options) in MODULES.items():
-        modules = found[kind].modules if kind in found else ()
-        found[kind] = Rule(kind, (*modules, module), options)
-    return [*found.values()]
-
-
 RULES = (
     *(_convolution(rank, is_transposed) for rank in (1, 2, 3) for is_transposed in (False, True)),
     *(
-        Rule(kind, (), ("other",), of_call=functools.partial(_of_operator, kind))
+        Rule(kind, (), ("other",), of_call=functools.partial(_of_operator, kind), is_a_reason=False)
         for kind in ("add", "mul", "div")
     ),
-    *_activations(),
 )

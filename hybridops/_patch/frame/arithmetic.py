@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from hybridops._base.rules import Call, Site
+from hybridops._base.rules import Call, Site, Source
 from hybridops._patch import purity, rules
 from hybridops._patch.frame.guards import Guards
 from hybridops._patch.frame.pending import Pending, waits
@@ -87,10 +87,10 @@ class Arithmetic(Guards):
         return bool(keeps_dtype and other.dim() <= x.dim() and other.numel() <= x.numel())
 
     def _absorb_operand(self, kind: str, left: _Side, right: _Side) -> Any:
-        """If both wait, an ordered op goes on, or else the right one."""
+        """If both wait, one that leads goes on, or else the right one."""
         left_can = waits(left.value) and left.value.call.is_open_to(kind)
         right_can = kind != "div" and waits(right.value) and right.value.call.is_open_to(kind)
-        if right_can and not (left_can and left.value.call.is_ordered):
+        if right_can and not (left_can and left.value.call.leads):
             left, right = right, left
         elif not left_can:
             return None
@@ -106,6 +106,8 @@ class Arithmetic(Guards):
         return x if x.waits and self._absorbs(x, kind, options, subject) else None
 
     def _absorbs_op(self, x: Pending, kind: str, other: Pending) -> bool:
+        if isinstance(other.call, Source):
+            return not x.absorb(f"{kind} of a source", {"source": other.call})
         joint = f"{kind} of an op"
         options = other.call.as_operand() if joint in x.call.absorbers else None
         if options is None or x.absorb(joint, options):

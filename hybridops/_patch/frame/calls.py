@@ -20,7 +20,6 @@ from hybridops._runtime.torch_private import is_observed
 _HOOKED = "{} has hooks, or a forward of its own"
 _CONSUMED = "its result goes to {}"
 _UNKNOWN = "the call of {} might change its input"
-_RETURNS = "{} returns"
 
 # Each is told of a module that has hooks, before that is called.
 ON_HOOKED: list[Callable[[Module], None]] = []
@@ -87,13 +86,15 @@ class Frame(Arithmetic):
         is_direct = not torch.compiler.is_compiling() and stock is module and type(x) is Tensor
         return module.forward(x) if is_direct else stock(x)
 
-    def method(self, line: str, is_spent: bool, x: Any, name: str, /, *args: Any) -> Any:
+    def method(
+        self, line: str, is_spent: bool, x: Any, name: str, /, *args: Any, **kwargs: Any
+    ) -> Any:
         self._line = line
         if not is_tensor(x):
             self.flush(_UNKNOWN, name)
-        elif (found := self._function(name, x, is_spent, args, {})) is not None:
+        elif (found := self._function(name, x, is_spent, args, kwargs)) is not None:
             return found
-        return getattr(self.value(x, ""), name)(*args)
+        return getattr(self.value(x, ""), name)(*args, **kwargs)
 
     def _for_unknown_code(self, x: Any, callee: object) -> Any:
         if self.waiting or self._copies:
@@ -123,10 +124,11 @@ class Frame(Arithmetic):
             self.operand(given, kind)
         if waits(x) and kind in x.call.absorbers and self._absorbs(x, kind, options, kind):
             return x
-        if rule.of_call is not None:
+        in_place = name != kind or options.get("inplace")
+        if rule.of_call is not None and not in_place:
             return self._begin(rule, rule.of_call, options, x, is_spent, given)
         x = self._input(rule, x, kind, given)
-        if name != kind or options.get("inplace"):
+        if in_place:
             self.changing(x, kind)
         return None
 
@@ -157,8 +159,15 @@ class Frame(Arithmetic):
     ) -> Any:
         """The same as `_function`, for a call from whose module or options an op may start."""
         module, subject = (self._owner, rule.kind) if type(given) is dict else (given, given)
-        bias = x.call.bias() if rule.takes_bias is not None and waits(x) else None
-        if bias is not None and rule.takes_bias is not None and rule.takes_bias(bias, x.call.x):
+        bias = source = None
+        if rule.takes_source and (self.waiting or self._copies):
+            self.operand(tensors, subject)
+            source = x.as_source() if waits(x) else None
+        elif rule.takes_bias is not None and waits(x):
+            bias = x.call.bias()
+        if source is not None:
+            tensor, self._has_sources = source.x, True
+        elif bias is not None and rule.takes_bias is not None and rule.takes_bias(bias, x.call.x):
             self.flush(NEXT_OP, subject, spared=x)
             tensor = x.call.x
         else:
@@ -169,12 +178,18 @@ class Frame(Arithmetic):
             self._decline(module, rule, "its input is not a plain tensor")
             return None
         # Compiled code cannot find out that a view fails, and then take a copy.
-        site = Site(not (is_compiling and self._has_views()), self._is_spent(tensor, is_spent))
-        outcome = start(tensor, given, site)
+        keeps_layout = not (is_compiling and self._has_views())
+        outcome = start(tensor, given, Site(keeps_layout, self._is_spent(tensor, is_spent), source))
+        if source is not None and outcome is source:
+            return x
         if isinstance(outcome, Call):
             if bias is not None:
                 self._release(x)
                 outcome.take_bias(bias)
+            elif source is not None and outcome.source is not source:
+                self.value(x, _CONSUMED, subject)
+            elif source is not None and not x.shared:
+                self._release(x)
             return self._hold(module, outcome)
         tensor = self.value(x, _CONSUMED, subject)
         if outcome is None:
@@ -206,9 +221,6 @@ class Frame(Arithmetic):
             result = body(x, *args, _hybridops_frame=self, **kwargs)
         finally:
             self._owner, self._kept = outer, kept
-        if self._copies:
-            self._reconcile()
-        for each in self.waiting:
-            if each is not result and (each is x or not any(each is one for one in earlier)):
-                self._run(each, _RETURNS, owner)
+        if self.waiting or self._copies:
+            self._leave(owner, earlier, x, result)
         return result

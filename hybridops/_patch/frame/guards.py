@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from hybridops._base.rules import Call, Fork
+from hybridops._base.rules import Call, Fork, Source
 from hybridops._patch import purity, views
 from hybridops._patch.frame.pending import Pending
 from hybridops._patch.purity import class_of
 from hybridops._runtime.torch_private import PLAIN_TENSORS
 
+_RETURNS = "{} returns"
 _IMPURE = "{} might change its input, or read its statistics"
 
 
@@ -48,6 +49,7 @@ class Guards:
         self.waiting: tuple[Pending, ...] = ()
         self._owner, self._line = owner, line
         self._copies: list[views.Copy] = []
+        self._has_sources = False
         self._notes = None if torch.compiler.is_compiling() else listener.notes
 
     def flush(self, reason: str, subject: object = None, spared: object = None) -> None:
@@ -55,7 +57,7 @@ class Guards:
         if self._copies:
             self._reconcile()
         for each in self.waiting:
-            if each is not spared:
+            if each is not spared and each.waits:
                 self._run(each, reason, subject)
 
     def value(self, x: Any, reason: str, subject: object = None) -> Any:
@@ -67,12 +69,19 @@ class Guards:
         x.shared = True
         return x.tensor
 
-    def read_again(self, x: Any, reason: str) -> Any:
-        """The value of a variable that has further readers."""
+    def read_again(self, x: Any, reason: str, stays_inside: bool) -> Any:
+        """The value of a variable that has further readers.
+
+        A source goes on waiting, if no code can come to see its gradient, which will lack a part.
+        """
         if class_of(x) is Pending and x.waits:
+            if stays_inside and x.as_source(is_shared=True) is not None:
+                self._has_sources = True
+                return x
             x.tensor, fork = self._noted(x, reason, None).run_and_fork()
             if fork is not None:
                 self._hold_fork(fork)
+            self._run_due()
         return self.value(x, reason)
 
     def needed(self, earlier: tuple[Pending, ...], x: Any, reason: str) -> Any:
@@ -80,7 +89,7 @@ class Guards:
         x = self.value(x, reason)
         if self.waiting and not torch.compiler.is_compiling():
             for each in self.waiting:
-                if each not in earlier:
+                if each.waits and each not in earlier:
                     self._run(each, reason, None)
         return x
 
@@ -88,8 +97,14 @@ class Guards:
         return tuple([self.value(each, reason) for each in arguments])
 
     def finish(self, result: Any) -> Any:
-        self.flush("{} returns", self._owner)
+        self.flush(_RETURNS, self._owner)
         return self.value(result, "")
+
+    def close(self, result: Any) -> Any:
+        """The method that opened the frame returns."""
+        if self._has_sources:
+            self._leave(self._owner, (), None, result)
+        return self.finish(result)
 
     def peeking(self, x: Any, line: str) -> Any:
         """For a look at no more than the shape, the dtype or the device."""
@@ -128,7 +143,7 @@ class Guards:
         ):
             self.flush(_IMPURE, line)
         for each in self.waiting:
-            if each.touches(x):
+            if each.waits and each.touches(x):
                 self._run(each, "{} changes one of its tensors in place", line)
         return x
 
@@ -190,6 +205,27 @@ class Guards:
 
     def _run(self, pending: Pending, reason: str, subject: object) -> None:
         pending.tensor = self._noted(pending, reason, subject).run()
+        if self._has_sources:
+            self._run_due()
+
+    def _run_due(self) -> None:
+        for each in self.waiting:
+            if each.waits and each.call.is_due():
+                self._run(each, "what it reads is needed at {}", self._line)
+
+    def _leave(self, owner: Module, earlier: tuple[Pending, ...], given: Any, result: Any) -> None:
+        """A method that was `given` its input returns. No name is left for a source of its own."""
+        if self._copies:
+            self._reconcile()
+        for each in self.waiting:
+            if each is result or not each.waits:
+                continue
+            is_own = not any(each is one for one in earlier)
+            if not isinstance(each.call, Source):
+                if is_own or each is given:
+                    self._run(each, _RETURNS, owner)
+            elif is_own:
+                self._release(each)
 
     def _noted(self, pending: Pending, reason: str, subject: object) -> Call:
         call = self._release(pending)

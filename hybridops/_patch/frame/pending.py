@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hybridops._base.rules import Call
+from hybridops._base.rules import Call, Source
 from hybridops._ops.common.rules import NO_PLACE
 from hybridops._patch.purity import class_of
 from hybridops._runtime.torch_private import share_memory, version_of
@@ -31,7 +31,7 @@ def _overlaps(tensor: Tensor, others: Sequence[Tensor | None]) -> bool:
 
 
 class Pending:
-    """While it `waits` it has a `call`, and then a `tensor`. Until `shared`, no code has that."""
+    """While it `waits` it has a `call`, and then a `tensor`. Until `shared`, one name has it."""
 
     tensor: Tensor
     waits, shared = True, False
@@ -61,7 +61,20 @@ class Pending:
         refusal = call.absorbers[kind](call, kind, options)
         if len(call.reads) > count:
             self._version += _version(call.reads[count:])
+        if call.successor is not None:
+            self.call, call.successor.reads = call.successor, call.reads
         return refusal
+
+    def as_source(self, is_shared: bool = False) -> Source | None:
+        """From then on it absorbs nothing."""
+        if not isinstance(self.call, Source):
+            if not self.call.is_a_source(is_shared):
+                return None
+            self.call = Source(self.call)
+        elif is_shared and not self.call.call.is_a_source(is_shared):
+            return None
+        self.shared |= is_shared
+        return self.call
 
     def likeness(self) -> Tensor | None:
         """A tensor with the shape, the dtype and the device of the result, if those are known."""

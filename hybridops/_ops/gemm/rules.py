@@ -1,0 +1,147 @@
+"""How `patch` hands a large `Linear`'s bias to what follows it, which sums its gradient for free.
+
+A bias that nothing takes is cheapest inside torch's product. So the product itself waits.
+"""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hybridops._base.rules import Absorber, Call, Declined, Fork, Rule, Site
+from hybridops._dispatch.operators import wants_gradient
+from hybridops._ops.common import rules
+from hybridops._ops.gated.op import gated
+from hybridops._ops.gated.rules import why_no_value
+from hybridops._ops.gemm.op import linear
+from hybridops._ops.scale_shift import expression
+from hybridops._ops.scale_shift.fork import fork_of
+from hybridops._runtime.torch_private import has_bias, parameter
+
+# In elements of the result. For less, the host would lose more time than the GPU gains.
+_LEAST = 1 << 18
+
+
+class _Product(expression.Expression):
+    """Until the product is made, x is an empty tensor like it."""
+
+    owns_x = owns_shift = True
+
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor) -> None:
+        dtype = rules.autocast_dtype(x) if x.dtype.itemsize <= 4 else None
+        super().__init__(x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype))
+        self.op, self.arguments, self.options["shift"] = "linear", (x, weight, bias), bias
+        self.reads, self.absorbers = (
+            [x, weight, bias],
+            _SUMMING if wants_gradient(bias) else _ACTIVATING,
+        )
+
+    def is_ours(self) -> bool:
+        return bool(self.fused)
+
+    def is_open_to(self, kind: str) -> bool:
+        return kind in self.absorbers and (kind == "mul" or super().is_open_to(kind))
+
+    def is_a_source(self, is_shared: bool) -> bool:
+        return self.absorbers is _SUMMING and super().is_a_source(is_shared)
+
+    def bias(self) -> None:
+        return None
+
+    def as_operand(self) -> None:
+        return None
+
+    def _multiply_out(self) -> None:
+        self.x = self.arguments[0]  # so that the product can have the empty one's memory
+        self.x = F.linear(*self.arguments[:2])
+
+    def terms(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        self._multiply_out()
+        return super().terms()
+
+    def run_and_fork(self) -> tuple[Tensor, Fork | None]:
+        return self.run(), None
+
+    def run(self, copy: Tensor | None = None) -> Tensor:
+        activation, value = self.options.get("activation"), self.options.get("value")
+        if len(self.fused) > (activation is not None) + (value is not None):
+            self._multiply_out()
+            return super().run()
+        self.x = self.arguments[0]
+        if value is not None:
+            return gated(value, F.linear(*self.arguments), activation=activation)
+        return (
+            linear(*self.arguments, activation=activation)
+            if activation
+            else F.linear(*self.arguments)
+        )
+
+
+def _activate(call: _Product, kind: str, options: dict[str, Any]) -> str | None:
+    call.leads = True  # as a gate
+    return rules.ACTIVATING[kind](call, kind, options)
+
+
+def _multiply(call: _Product, kind: str, options: dict[str, Any]) -> str | None:
+    """After an activation alone, that is a gate."""
+    if call.fused != (call.options.get("activation"),):
+        sums = call.absorbers is _SUMMING
+        return expression.ABSORBERS[kind](call, kind, options) if sums else rules.NO_PLACE
+    value = options["other"]
+    if refusal := why_no_value(value, call.x):
+        return refusal
+    if wants_gradient(value) and not wants_gradient(*call.arguments):
+        return rules.EXPOSED
+    call.take(kind, "value", value)
+    call.absorbers = {}
+    return None
+
+
+_ACTIVATING: dict[str, Absorber] = dict.fromkeys(rules.ACTIVATING, _activate) | {"mul": _multiply}
+_SUMMING = {n: each for n, each in expression.ABSORBERS.items() if n != "max_pool2d"} | _ACTIVATING
+
+
+def _is_large(x: Tensor, outputs: Any) -> bool:
+    return x.dim() > 1 and type(outputs) is int and x.numel() * outputs >= _LEAST * x.shape[-1] > 0
+
+
+def _fits(x: Tensor, weight: Any, bias: Any) -> bool:
+    if not (rules.is_plain(weight) and rules.is_plain(bias) and rules.is_covered(x)):
+        return False
+    if weight.shape[1:] != x.shape[-1:] or bias.shape != weight.shape[:1]:
+        return False
+    is_cast = rules.autocast_dtype(x) is not None and weight.dtype.itemsize <= 4
+    is_typed = weight.dtype == x.dtype or (is_cast and weight.is_floating_point())
+    return bool(
+        is_typed and bias.dtype == weight.dtype and x.device == weight.device == bias.device
+    )
+
+
+def _of_module(x: Tensor, module: Any, _: Site) -> Call | Declined | None:
+    if not _is_large(x, vars(module).get("out_features")):
+        return None
+    weight, bias = parameter(module, "weight"), parameter(module, "bias")
+    if _fits(x, weight, bias):
+        return _Product(x, weight, bias)
+    return Declined("", lambda x: F.linear(x, weight, bias))
+
+
+def _of_call(x: Tensor, options: dict[str, Any], _: Site) -> Call | None:
+    weight, bias = options.get("weight"), options.get("bias")
+    if x.dim() == 0 or not (_fits(x, weight, bias) and _is_large(x, len(options["weight"]))):
+        return None
+    return _Product(x, options["weight"], options["bias"])
+
+
+RULES = (
+    Rule(
+        "linear",
+        (nn.Linear,),
+        ("weight", "bias"),
+        _of_module,
+        _of_call,
+        suits=has_bias,
+        wish=rules.wish_of_product,
+        fork=fork_of,
+    ),
+)

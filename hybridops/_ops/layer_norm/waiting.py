@@ -1,0 +1,166 @@
+"""A norm of rows that `patch` holds back, and what it absorbs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hybridops._base.rules import Absorber, Call, Source, Wish
+from hybridops._base.tensors import widened
+from hybridops._dispatch.dispatcher import DTYPES
+from hybridops._ops.common import rules
+from hybridops._ops.common.rules import NO_PLACE
+from hybridops._ops.layer_norm.functions import fits, normalize
+from hybridops._ops.scale_shift.expression import Expression
+
+_OPS = {"layer": "layer_norm", "rms": "rms_norm", "unit": "normalize"}
+# The kernels take numbers as float32.
+_LEAST, _MOST = 1e-12, 1e12
+
+
+class Widening(Call):
+    """A cast to float32, which a norm need not make."""
+
+    def __init__(self, x: Tensor, source: Source | None, is_spent: bool) -> None:
+        super().__init__("cast", Tensor.float, x, (), {})
+        self.source, self.dtype, self.is_exposed = source, torch.float32, not is_spent
+        self.reads = [*source.reads] if source else [x]
+
+    def run(self) -> Tensor:
+        return (self.source.run() if self.source else self.x).float()
+
+    def is_ours(self) -> bool:
+        return False
+
+    def is_a_source(self, is_shared: bool) -> bool:
+        return True
+
+
+def before_casts(source: Source | None) -> Source | None:
+    return source.source if source is not None and isinstance(source.call, Widening) else source
+
+
+class RowNorm(Call):
+    """Its input is x, or what its source gives. It also computes a sum that is its source."""
+
+    leads = True
+    # A number that multiplies its scale.
+    factor = 1.0
+    _result: Tensor | None = None
+    _sum: Source | None = None
+
+    def __init__(
+        self, x: Tensor, source: Source | None, axes: tuple[int, int], kind: str, eps: float
+    ) -> None:
+        super().__init__(_OPS[kind], Tensor.clone, x, (axes, kind, eps * 1.0), _ABSORBERS)
+        self.axes, self.source = axes, source
+        if source is not None:
+            self.dtype, self.reads = source.dtype, [*source.reads]
+        if (inner := before_casts(source)) is not None and self._can_take(inner):
+            self._sum, inner.taker = inner, self
+            steps = (("bias", "shift"), ("add", "residual"))
+            self.before = tuple(step for step, name in steps if name in inner.call.options)
+
+    def _can_take(self, source: Source) -> bool:
+        shift = source.call.options.get("shift")
+        length = self.x.shape[self.axes[0] : self.axes[1]].numel()
+        is_free = source.taker is None and source.result is None
+        return is_free and (
+            shift is None or (fits(shift, self.x, self.axes) and shift.numel() == length)
+        )
+
+    def _scale(self) -> Tensor | None:
+        scale: Tensor | None = self.options.get("scale")
+        if self.factor == 1:
+            return scale
+        if scale is not None:
+            return widened(scale) * self.factor
+        shape = [*self.x.shape[self.axes[0] : self.axes[1]], *[1] * (self.x.dim() - self.axes[1])]
+        return self.x.new_full(
+            shape, self.factor, dtype=torch.promote_types(self.dtype, torch.float32)
+        )
+
+    def run(self) -> Tensor:
+        if self._result is not None:
+            return self._result
+        x, taken = self.x, self._sum
+        given: dict[str, Any] = self.options | {"scale": self._scale(), "dtype": self.dtype}
+        if taken is not None:
+            assert isinstance(taken.call, Expression)
+            x, given["input_bias"], given["residual"] = taken.call.terms()
+        elif (inner := before_casts(self.source)) is not None:
+            x = inner.run()
+        self._result, *total = normalize(x, *self.arguments, **given)
+        if taken is not None and total:
+            taken.result = total[0]
+        self._sum = self.source = None  # which refer to this call
+        return self._result
+
+    def is_due(self) -> bool:
+        return self._result is not None or super().is_due()
+
+    def grant(self, wish: Callable[[Tensor, Any], Wish], weight: Any) -> None:
+        if self.dtype == torch.float32:
+            self.dtype = wish(self.x, weight).dtype or self.dtype
+
+
+def _by_number(call: RowNorm, kind: str, number: Any) -> str | None:
+    if type(number) not in (int, float):
+        return NO_PLACE
+    if kind == "add":
+        return NO_PLACE if number else None
+    if not (_LEAST < abs(number) < _MOST and "shift" not in call.options):
+        return NO_PLACE
+    factor = call.factor * number if kind == "mul" else call.factor / number
+    if not _LEAST < abs(factor) < _MOST:
+        return NO_PLACE
+    call.factor, call.fused = factor, (*call.fused, kind)
+    return None
+
+
+def _modulate(call: RowNorm, kind: str, options: dict[str, Any]) -> str | None:
+    other, x, held = options["other"], call.x, call.options
+    if "activation" in held:
+        return NO_PLACE
+    if kind == "div" or not rules.is_plain(other):
+        return _by_number(call, kind, other)
+    if "shift" in held or not (fits(other, x, call.axes) and other.dim()):
+        return NO_PLACE
+    if other.device != x.device or other.dtype not in (x.dtype, *DTYPES):
+        return "{} promotes"
+    # Backward reads it, where PyTorch may leave the model free to change it.
+    if torch.is_grad_enabled() and not (options["is_spent"] or isinstance(other, nn.Parameter)):
+        other = other.clone()
+    call.dtype = torch.promote_types(call.dtype, other.dtype)
+    if kind == "add":
+        call.take("shift", "shift", other)
+    else:
+        call.take("scale", "scale", widened(held["scale"]) * other if "scale" in held else other)
+    return None
+
+
+def dtype_of_cast(kind: str, options: dict[str, Any], x: Tensor) -> torch.dtype | None:
+    """If the call changes no more than the dtype."""
+    given: Any = options.get("other" if kind == "type_as" else "dtype")
+    if len(options) != (kind != "float"):
+        return None
+    if kind != "float" and rules.is_plain(given):
+        return given.dtype if given.device == x.device else None
+    return torch.float32 if kind == "float" else given if type(given) is torch.dtype else None
+
+
+def _cast(call: RowNorm, kind: str, options: dict[str, Any]) -> str | None:
+    dtype = dtype_of_cast(kind, options, call.x)
+    # A value that is rounded and then widened again may have been rounded on purpose.
+    if dtype is None or not (
+        dtype == call.dtype or (dtype in DTYPES and call.dtype == torch.float32)
+    ):
+        return NO_PLACE
+    call.dtype = dtype
+    return None
+
+
+CASTS = "to", "float", "type_as"
+_ABSORBERS: dict[str, Absorber] = rules.ACTIVATING | dict.fromkeys(CASTS, _cast)
+_ABSORBERS |= dict.fromkeys(["add", "mul", "div"], _modulate)
