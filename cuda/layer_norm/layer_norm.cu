@@ -62,7 +62,8 @@ struct Columns : Share<Config> {
   }
 
   __device__ void prefetch(typename Config::Index turn) const {
-    Base::prefetch(turn, arguments.x, arguments.residual, arguments.grad_y, arguments.grad_total);
+    const auto* gradient = Config::crossed ? nullptr : arguments.grad_y;
+    Base::prefetch(turn, arguments.x, arguments.residual, gradient, arguments.grad_total);
   }
 
   __device__ void prefetch_next() const {
@@ -164,21 +165,23 @@ struct Forward : Columns<Config> {
     }
   }
 
-  __device__ void apply(float share) const {
+  // The results take the place of the totals.
+  __device__ void apply(float share) {
     float2 statistics[rows];
 #pragma unroll
     for (int own = 0; own < rows; ++own) statistics[own] = statistics_of(own, share);
     Base::each_vector([&](int u, int i) {
-      float y[vector];
+      auto& y = totals[u][i];
 #pragma unroll
       for (int e = 0; e < vector; ++e) {
         const int own = own_column(i, e);
-        const float normal = Base::normal(totals[u][i][e], statistics[own_row(u, e)]);
+        const float normal = Base::normal(y[e], statistics[own_row(u, e)]);
         y[e] = normal * this->weight[own] + this->bias[own];
       }
       activate_all<Config::activation, typename Config::Result>(y);
-      this->store(arguments.y, u, i, y);
+      if constexpr (!Config::crossed) this->store(arguments.y, u, i, y);
     });
+    if constexpr (Config::crossed) this->store_crossed(arguments.y, totals);
     if (this->chunk == 0)
       this->write_rows(arguments.statistics, 1, 0, [&](int own) { return statistics[own]; });
   }
@@ -223,7 +226,11 @@ struct Backward : Columns<Config> {
     constexpr int per_vector = 2 * Base::depth;
     this->begin_turn();
     x = this->load(arguments.x);
-    gradient = this->load(arguments.grad_y);
+    if constexpr (Config::crossed) {
+      gradient = this->load_crossed(arguments.grad_y);
+    } else {
+      gradient = this->load(arguments.grad_y);
+    }
     flowing = this->load(arguments.grad_total);
 #pragma unroll
     for (int i = 0; i < 2 * rows; ++i) statistics[i] = 0.f;

@@ -5,6 +5,7 @@ an estimate of that.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from hybridops._base.plan import Device, Plan, assemble, divide_up, power_of_two_above, round_up
@@ -58,6 +59,8 @@ def _tiles(problem: LayerNormProblem) -> Iterator[LayerNormConfig]:
     length = schedule.in_vectors(problem)["length"]
     every_lanes = [1 << i for i in range(_MAX_THREADS.bit_length())]
     whole = [(n, divide_up(length, n)) for n in every_lanes if n <= power_of_two_above(length)]
+    if problem.crossed:  # a thread's columns should make wide runs
+        whole = [(lanes, power_of_two_above(held)) for lanes, held in whole]
     chunked = [(32, 8), (32, 4), (16, 8)] if problem.strided else [(256, 1), (256, 2), (256, 4)]
     for shapes in ([each for each in whole if each[1] <= _MAX_HELD], chunked):
         options = itertools.product(shapes, range(1, _MAX_UNROLL + 1), (128, 256))
@@ -77,9 +80,11 @@ def _merit(problem: LayerNormProblem, config: LayerNormConfig) -> tuple[float, .
         * problem.dtype.itemsize
         * (config.seats if problem.strided else config.lanes)
     )
+    is_narrow = problem.crossed and config.held * problem.result.itemsize < 16
     # Idle lanes, short runs, barriers, and a block with no other beside it all lose time.
     losses = (
         1 - filled,
+        2 * is_narrow,
         run < 64,
         run < 128,
         config.lanes > 32,
@@ -117,6 +122,8 @@ def plan(problem: LayerNormProblem, config: LayerNormConfig, device: Device) -> 
     types = {name: dtype or problem.dtype for name, dtype in types.items()}
     types |= {"Element": problem.dtype, "Result": problem.result, "Total": problem.total}
     types["Input"] = problem.dtype if problem.direction == "forward" else problem.total
+    run = math.gcd(config.held, problem.length, 16 // problem.result.itemsize)
+    own = types | {"run": run if problem.crossed else 1}
     steps = schedule.steps(problem, config, device)
-    typed = (each._replace(constants=types | each.constants) for each in steps)
+    typed = (each._replace(constants=own | each.constants) for each in steps)
     return assemble("cuda", problem, typed, schedule.workspaces(problem, config, device))

@@ -6,7 +6,9 @@
 // `parts`. A thread stays with its columns, so their weights and their sums sit in registers.
 //
 // Where rows are `strided`, as over the channels of a contiguous image, a vector holds one column
-// of neighbouring rows, and neighbouring threads have neighbouring seats.
+// of neighbouring rows, and neighbouring threads have neighbouring seats. If y is `crossed`, and so
+// has its rows in one piece, a thread's columns are neighbours too. It then turns its tile in
+// registers, and moves `run` columns of one row at a time.
 #pragma once
 
 #include "common/reduce.cuh"
@@ -129,9 +131,13 @@ struct Share {
 
   // Of the thread's `u`-th set of vectors, and of the `i`-th vector in it.
   __device__ Index row(int u) const { return turn * per_turn + u * Config::seats + seat(); }
-  __device__ Index column(int i) const { return (chunk * held + i) * Config::lanes + lane(); }
+  __device__ Index column(int i) const {
+    if constexpr (Config::crossed) return (chunk * Config::lanes + lane()) * held + i;
+    return (chunk * held + i) * Config::lanes + lane();
+  }
   __device__ bool has_row(int u) const { return row(u) < extents.rows; }
   __device__ bool has_column(int i) const {
+    if constexpr (Config::crossed) return column(i - i % Config::run) < extents.length;
     return (is_whole && i < held - 1) || column(i) < extents.length;
   }
   __device__ Index row_of_all(int u) const { return sample * extents.rows + row(u); }
@@ -178,6 +184,53 @@ struct Share {
   __device__ void store(T* tensor, int u, int i, const float (&values)[vector]) const {
     if (tensor && has_row(u) && has_column(i))
       Vector<T, vector>::pack(values).template store<false>(tensor, place(u, i));
+  }
+
+  // Calls visit(e, i, place) for each run of a crossed tensor in the thread's `u`-th set of
+  // vectors.
+  template <class Visit>
+  __device__ void each_run(int u, Visit visit) const {
+#pragma unroll
+    for (int e = 0; e < depth; ++e) {
+      const Index first = ((row_of_all(u) * depth + e) * extents.length + column(0)) / Config::run;
+#pragma unroll
+      for (int i = 0; i < held; i += Config::run) {
+        if (has_row(u) && has_column(i)) visit(e, i, first + i / Config::run);
+      }
+    }
+  }
+
+  template <class T>
+  __device__ Tile<T> load_crossed(const T* tensor) const {
+    Tile<T> tile;
+#pragma unroll
+    for (int u = 0; u < unroll; ++u) {
+      Vector<T, Config::run> runs[depth][held / Config::run] = {};
+      each_run(u, [&](int e, int i, Index place) {
+        runs[e][i / Config::run] = Vector<T, Config::run>::template load<false>(tensor, place);
+      });
+#pragma unroll
+      for (int i = 0; i < held; ++i) {
+        float values[vector];
+#pragma unroll
+        for (int e = 0; e < vector; ++e) values[e] = runs[e][i / Config::run][i % Config::run];
+        tile.data[u][i] = Vector<T, vector>::pack(values);
+      }
+    }
+    return tile;
+  }
+
+  template <class T>
+  __device__ void store_crossed(T* tensor, const float (&values)[unroll][held][vector]) const {
+#pragma unroll
+    for (int u = 0; u < unroll; ++u) {
+      each_run(u, [&](int e, int i, Index place) {
+        float run[Config::run];
+#pragma unroll
+        for (int k = 0; k < Config::run; ++k) run[k] = values[u][i + k][e];
+        Vector<T, Config::run>::pack(run).template store<false>(tensor, place);
+      });
+    }
   }
 
   template <class... T>

@@ -135,6 +135,42 @@ def test_every_candidate(backend, launches, monkeypatch, kind, dim):
         check(kind, sample(shape, torch.bfloat16), 1, dim, factors, torch.bfloat16)
 
 
+def check_crossed(shape, dtype, result):
+    """Only `patch` asks for contiguous rows of a permuted image."""
+
+    def fused(x, **given):
+        given |= {"activation": "silu", "dtype": result, "crosses": True}
+        return functions.normalize(x, (x.dim() - 1, x.dim()), "layer", 1e-5, **given)[0]
+
+    def plain(x, **given):
+        return stock("layer", x, shape[1:2], activation="silu", out_dtype=result, **given)
+
+    x, length = sample(shape, dtype).movedim(1, -1), shape[1]
+    given = {"x": x, "weight": vector(length, dtype), "bias": vector(length, dtype)}
+    given["scale"] = vector((len(x), *[1] * (x.dim() - 2), length), dtype)
+    assert compare(fused, plain, given, sample(x.shape, result))["y"].is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "result"),
+    [
+        ((2, 24, 3, 8), torch.float16, torch.float32),
+        ((3, 7, 5), torch.float32, torch.float32),
+        ((1, 1100, 6), torch.float32, torch.float16),
+    ],
+)
+def test_the_other_layout_needs_no_copy(backend, launches, shape, dtype, result):
+    check_crossed(shape, dtype, result)
+    assert all(each.problem.crossed for each in launches)
+    assert_ran(launches, backend)
+
+
+def test_every_crossed_candidate(backend, launches, monkeypatch):
+    shape = (3, 88, 200) if DEVICE == "cuda" else (2, 12, 24)
+    for _ in each_candidate(monkeypatch, launches, "triton" if backend == "triton" else "cuda"):
+        check_crossed(shape, torch.bfloat16, torch.bfloat16)
+
+
 @pytest.mark.parametrize("device", GPUS, ids=lambda device: device.name)
 def test_every_plan_fits_its_device(device):
     draw = random.Random(0).choice
@@ -145,6 +181,7 @@ def test_every_plan_fits_its_device(device):
         )
         sizes = draw([1, 7]), inner * draw([1, 5, 70]), length, inner
         forward = LayerNormProblem("forward", "layer", *sizes, *(draw(DTYPES) for _ in range(6)))
+        forward = forward._replace(crossed=inner > 1 and draw([False, True]))
         for problem in (forward, forward.backward()):
             for candidate in offered(problem, device):
                 config, vectors = candidate.config, schedule.in_vectors(problem)["length"]
@@ -152,7 +189,7 @@ def test_every_plan_fits_its_device(device):
                 assert 0 < launch.blocks < 2**31
                 assert launch.kernel.threads in range(32, 1025, 32)
                 # A whole row reaches every vector of a thread but its last.
-                assert divide_up(vectors, config.lanes) >= config.held
+                assert problem.crossed or divide_up(vectors, config.lanes) >= config.held
 
 
 def test_a_large_mean(backend):

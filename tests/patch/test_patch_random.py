@@ -33,6 +33,8 @@ ROWS = (
     *("({} + {})", "({}).to(a.dtype)", "({} * self.rows.ln.weight + self.rows.ln.bias)"),
     *("({} * (b.pow(2).mean(-1, keepdim=True) + 0.1).rsqrt())", "self.skip({})"),
     *("F.glu(({}).repeat(1, 2, 1, 1), 1)", "({}).add_({})", "F.gelu(self.rows.linear({}))"),
+    "F.layer_norm(({}).permute(0, 2, 3, 1), [4]).permute(0, 3, 1, 2)",
+    "self.rows.ln({}).transpose(2, 3)",
 )
 NEAR_MISSES = (
     *(

@@ -9,7 +9,7 @@ import torch
 
 import hybridops
 from hybridops._ops.gemm import rules as products
-from parity import DEVICE, WARM, assert_accurate, assert_ran, sample
+from parity import DEVICE, LAYOUTS, WARM, assert_accurate, assert_ran, sample
 from patching import Rows, assert_patch_keeps, load, runs_as, step
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -25,6 +25,8 @@ FOUND = {
     "h = x + self.linear(x); y = h * self.plain(self.ln(h))": "bias add layer_norm",
     "h = x + x.cos(); r = h; h = self.llama(h); y = r * h": "add rms_norm scale",
     "y = self.ln(self.linear(x))": "bias layer_norm",
+    "y = F.layer_norm(x.permute(0, 2, 1), [4]).permute((0, 2, 1)).relu()": "layer_norm relu",
+    "y = F.gelu(self.ln(x).transpose(-1, 1))": "layer_norm gelu",
     "y = self.gemma(x)": "rms_norm scale",
     "y = F.silu(F.normalize(x, dim=1) * 2.0 * self.column + 0.0)": "normalize mul scale silu",
     "y = F.gelu(self.linear(x))": "linear gelu",
@@ -38,6 +40,9 @@ FOUND = {
 NEAR_MISSES = {
     "y = self.linear(x)": "",
     "y = self.ln(x.mT.contiguous().mT)": "layer_norm",
+    "y = self.ln(x.transpose(0, 1))": "layer_norm",
+    "y = self.ln(x).transpose(1, 2) * self.column[:, 0]": "layer_norm",
+    "y = self.ln(x).permute(2, 0, 1); y = y.new_ones(y.shape[0]), y": "layer_norm",
     "y = self.ln(x) + x": "layer_norm",
     "y = (self.ln(x) + t) * t": "layer_norm shift",
     "y = self.ln(x).relu() * t": "layer_norm relu",
@@ -152,6 +157,24 @@ def test_halves_get_one_gradient(backend, launches, tmp_path):
     text = "a, b = self.plain(x).chunk(2, dim=-1); y = self.act(a) * b"
     assert_patch_keeps(model_of(tmp_path, text).to(DEVICE), sample((3, 4, 6)), **CLOSE)
     assert {each.problem.halves for each in launches} == {-1}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_norm_between_permutations_makes_no_copy(backend, launches, layout):
+    plain = pytest.importorskip("timm.layers").LayerNorm2d(8).to(DEVICE)
+    x = sample((2, 8, 3, 4), layout=layout)
+    patched = assert_patch_keeps(plain, x, **CLOSE)
+    launches.clear()
+    with torch.profiler.profile() as profile:
+        y = patched(x)
+    assert y.stride() == plain(x).stride()
+    assert "aten::clone" not in {each.name for each in profile.events()}
+    assert [each.problem.crossed for each in launches] == [layout == "contiguous"]
+
+
+def test_a_result_without_gradients_can_be_changed_with_them(fusing_anywhere, tmp_path):
+    text = "with torch.no_grad(): y = self.llama(x).to(x.dtype); y += x"
+    assert_patch_keeps(model_of(tmp_path, text).double(), data())
 
 
 def test_autocast_writes_16_bits_only_where_linear_alone_reads(backend, launches, tmp_path):

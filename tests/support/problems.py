@@ -65,6 +65,8 @@ def layer_norm_problems():
         sizes, dtypes = (2, 3 * inner, length, inner), (half, half, wide, *[half] * 5)
         forward = LayerNormProblem("forward", kind, *sizes, *dtypes, "silu")
         yield from (forward, forward.backward())
+    crossed = forward._replace(length=40, residual=None, crossed=True)
+    yield from (crossed, crossed.backward())
 
 
 def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):

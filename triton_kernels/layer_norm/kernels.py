@@ -72,6 +72,13 @@ def locate(seat: "Area", first: tl.tensor, inner: tl.tensor, config: tl.constexp
 
 
 @triton.jit
+def place_in_y(row: tl.tensor, place: tl.tensor, seat: "Area", config: tl.constexpr) -> tl.tensor:
+    if config.crossed:
+        place = row[:, None] * seat[5] + seat[3]
+    return place
+
+
+@triton.jit
 def read_columns(
     tensor: tl.tensor, first: tl.tensor, absent: tl.constexpr, column: tl.tensor, valid: tl.tensor
 ) -> tl.tensor:
@@ -192,7 +199,8 @@ def layer_norm_forward(
             else:
                 known = mean, tl.rsqrt(squares / values.to(tl.float32) + eps)
             before = normal_of(value, known, config) * times + plus
-            tl.store(y + place, activate(before, config.activation), mask=valid)
+            target = y + place_in_y(row, place, seat, config)
+            tl.store(target, activate(before, config.activation), mask=valid)
             if statistics is not None:
                 store_pairs(statistics, row, known[0], known[1], only_if(has_row, chunk == 0))
 
@@ -250,7 +258,8 @@ def layer_norm_backward(
     projected, drift = tl.zeros_like(plain), tl.zeros_like(plain)
     for turn in span(part, tl.cdiv(rows, config.seats), parts):
         row, has_row, place, valid = locate(seat, turn, inner, config)
-        value, gradient = read(x, place, valid, False), read(grad_y, place, valid, False)
+        value = read(x, place, valid, False)
+        gradient = read(grad_y, place_in_y(row, place, seat, config), valid, False)
         if grad_total is not None:
             flowing = read(grad_total, place, valid, False)
         if input_bias is not None:

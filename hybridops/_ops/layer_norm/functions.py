@@ -104,10 +104,11 @@ def normalize(
     shift: Tensor | None = None,
     activation: str | None = None,
     dtype: torch.dtype,
+    crosses: bool = False,
 ) -> tuple[Tensor, ...]:
     """For checked arguments whose factors fit. Gives y, and then any total."""
     setting, affine = dispatcher.kernel_setting(x), (weight, bias, *_alike(scale, shift))
-    channels_last = is_dense(x) and not x.is_contiguous()
+    channels_last = not crosses and is_dense(x) and not x.is_contiguous()
     dtypes = dtype, x.dtype if residual is None else residual.dtype
     if setting is None or x.numel() == 0 or not set(dtypes) <= set(dispatcher.DTYPES):
         total = op.total_of(x, residual, input_bias, axes)
@@ -117,8 +118,8 @@ def normalize(
         )
     else:
         small = (None if each is None else readable(each) for each in (input_bias, *affine))
-        tensors = x if is_dense(x) else x.contiguous(), residual, *small
-        found = op.on_kernels(tensors, axes, kind, eps, activation, dtype, setting)
+        tensors = x if crosses or is_dense(x) else x.contiguous(), residual, *small
+        found = op.on_kernels(tensors, axes, kind, eps, activation, dtype, setting, crosses)
     return tuple([in_layout(each, channels_last) for each in found[: 1 + (residual is not None)]])
 
 

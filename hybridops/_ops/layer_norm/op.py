@@ -2,6 +2,9 @@
 
 `axes` are the first of the normalised axes, and the one after the last. The `small` tensors are
 those of SMALL. Each has the normalised shape, but for axes of size 1 and for that of the samples.
+
+A call that `crosses` has no residual. It normalises the last axis of an x that `is_turned`, and
+gives a contiguous y, as PyTorch does after a copy.
 """
 
 import math
@@ -13,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hybridops._base.activations import activate
-from hybridops._base.tensors import dense, dtype_of, in_layout, new_like, widened
+from hybridops._base.tensors import dense, dtype_of, in_layout, is_in_layout, new_like, widened
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
 from hybridops._ops.layer_norm.problem import SMALL, LayerNormProblem
@@ -28,6 +31,16 @@ def can_be_channels_last(x: Tensor, axes: Sequence[int]) -> bool:
 
 def _readable(x: Tensor, axes: Sequence[int]) -> Tensor:
     return dense(x) if can_be_channels_last(x, axes) else x.contiguous()
+
+
+def is_turned(x: Tensor) -> bool:
+    """Whether it is a contiguous image with its channels moved to the end."""
+    return x.dim() > 2 and not x.is_contiguous() and x.movedim(-1, 1).is_contiguous()
+
+
+def _can_cross(x: Tensor, axes: Sequence[int]) -> bool:
+    """Whether the kernels can pair x with a channels-last y, in which each row is in one piece."""
+    return axes[0] == 1 and axes[1] == 2 and not is_in_layout(x, True)
 
 
 def _turns_small_tensors(x: Tensor, axes: Sequence[int]) -> bool:
@@ -68,18 +81,25 @@ def _forward(
     activation: str | None,
     dtype: torch.dtype,
     setting: str,
+    crosses: bool,
     saves: bool = True,
 ) -> Results:
-    x, total = _readable(x, axes), None
+    if crosses:
+        y, x, axes = x.new_empty(x.shape, dtype=dtype), x.movedim(-1, 1), (1, 2)
+    else:
+        y = torch.empty_like(x := _readable(x, axes), dtype=dtype)
     small = _in_order((input_bias, weight, bias, scale, shift), x, axes)
     problem = _problem(x, small, axes, kind, activation)
-    problem = problem._replace(result=dtype, residual=dtype_of(residual), saves=saves)
+    problem = problem._replace(
+        result=dtype, residual=dtype_of(residual), saves=saves, crossed=crosses
+    )
+    total = None
     if residual is not None:
         residual = arranged(residual, not x.is_contiguous(), setting)
         total = torch.empty_like(x, dtype=problem.total)
     rows = problem.samples * problem.rows
     statistics = x.new_empty((rows, 2), dtype=torch.float32) if saves else None
-    results = torch.empty_like(x, dtype=dtype), total, statistics
+    results = y, total, statistics
     dispatcher.run(problem, setting, (x, residual, *small, *results), (eps,))
     return results
 
@@ -100,10 +120,13 @@ def _backward(
     dtype: torch.dtype,
     residual: torch.dtype | None,
     channels_last: bool,
+    crosses: bool,
     wanted: Sequence[bool],
     setting: str,
 ) -> Results:
     """With a residual, x is the total. The residual gets no gradient of its own if it is like x."""
+    if crosses:
+        x, grad_y, axes = x.movedim(-1, 1), grad_y.movedim(-1, 1), (1, 2)
     x, given = in_layout(x, channels_last), (input_bias, weight, bias, scale, shift)
     small, names = _in_order(given, x, axes), tuple(n for i, n in enumerate(SMALL) if wanted[i])
     problem = _problem(x, small, axes, kind, activation)._replace(
@@ -113,10 +136,12 @@ def _backward(
         residual=residual,
         flows=grad_total is not None,
         gradients=names,
+        crossed=_can_cross(x, axes) and is_in_layout(grad_y, True),
     )
-    incoming = [
-        t if t is None else arranged(t, channels_last, setting) for t in (grad_y, grad_total)
-    ]
+    incoming = (
+        arranged(grad_y, channels_last or problem.crossed, setting),
+        None if grad_total is None else arranged(grad_total, channels_last, setting),
+    )
     grad_residual = None if residual in (None, dtype) else torch.empty_like(x, dtype=residual)
     large = torch.empty_like(x, dtype=dtype), grad_residual
     found = _in_order([new_like(t) if wanted[i] else None for i, t in enumerate(given)], x, axes)
@@ -125,7 +150,7 @@ def _backward(
     if _turns_small_tensors(x, axes):
         pairs = zip(found, given, strict=True)
         found = [None if a is None or b is None else a.reshape(b.shape) for a, b in pairs]
-    return *large, *found
+    return large[0].movedim(1, -1) if crosses else large[0], large[1], *found
 
 
 def _spread(small: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -168,16 +193,16 @@ def compose(
 
 def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
     x, residual, *small = inputs[:7]
-    axes, kind, eps, activation, dtype, setting = inputs[7:13]
+    axes, kind, eps, activation, dtype, setting, crosses = inputs[7:14]
     ctx.save_for_backward(x if residual is None else results[1], *small, results[2])
-    channels_last = not _readable(x, axes).is_contiguous()
-    ctx.options = axes, kind, activation, x.dtype, dtype_of(residual), channels_last
+    channels_last = not (crosses or _readable(x, axes).is_contiguous())
+    ctx.options = axes, kind, activation, x.dtype, dtype_of(residual), channels_last, crosses
     ctx.others = eps, dtype, setting
 
 
 def _composed_gradients(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | None) -> Results:
     x, input_bias, *affine, _ = ctx.saved_tensors
-    (axes, kind, activation, dtype, residual, _), (eps, result, _) = ctx.options, ctx.others
+    (axes, kind, activation, dtype, residual, *_), (eps, result, _) = ctx.options, ctx.others
 
     def whole(total: Tensor, *affine: Tensor) -> Tensor:
         return compose(total, affine, axes, kind, eps, activation, result)
@@ -199,7 +224,7 @@ def _composed_gradients(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | No
 
 
 def _gradients(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | None) -> Results:
-    *_, dtype, residual, _ = ctx.options
+    dtype, residual = ctx.options[3:5]
     grad_total = grad_total if residual else None
     if grad_y is None or operators.composes_backward():
         return _composed_gradients(ctx, grad_y, grad_total)

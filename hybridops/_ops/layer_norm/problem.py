@@ -16,7 +16,8 @@ class LayerNormProblem(NamedTuple):
     `x + input_bias + residual`.
 
     Each of the `samples` has so many `rows`, whose `length` values lie `inner` apart. The `kind` of
-    norm is "layer", "rms", or "unit", which divides by a row's Euclidean length.
+    norm is "layer", "rms", or "unit", which divides by a row's Euclidean length. Where it is
+    `crossed`, y or its gradient has each row in one piece, although x does not.
 
     With a residual, forward writes the total, and backward is given that as its x; if that `flows`
     on, it is given a gradient for it too. Backward writes the `gradients` of SMALL that are named.
@@ -43,6 +44,7 @@ class LayerNormProblem(NamedTuple):
     saves: bool = True
     flows: bool = False
     gradients: tuple[str, ...] = ()
+    crossed: bool = False
 
     @property
     def scalars(self) -> tuple[str, ...]:

@@ -26,6 +26,8 @@ def expected(
     problem: LayerNormProblem, given: Mapping[str, Tensor], eps: float = 0.1
 ) -> dict[str, Tensor]:
     def whole(name: str) -> Tensor:
+        if problem.crossed and name == "grad_y":
+            return given[name].view(problem.samples, -1, problem.inner, problem.length).mT
         return given[name].view(problem.samples, -1, problem.length, problem.inner)
 
     input_bias, weight, bias, scale, shift = (
@@ -42,7 +44,7 @@ def expected(
     del total
     before = (normal * weight + bias) * scale + shift
     if problem.direction == "forward":
-        return found | {"y": activate(before, problem.activation)}
+        return found | {"y": activate(before.mT if problem.crossed else before, problem.activation)}
 
     given["statistics"].copy_(found["statistics"].flatten())
     gradient = whole("grad_y").masked_fill_(near_kinks(before, problem.activation), 0).float()

@@ -11,6 +11,7 @@ from hybridops._base.rules import Call, Declined, Rule, Site
 from hybridops._dispatch.dispatcher import DTYPES, NO_KERNEL
 from hybridops._ops.common import rules
 from hybridops._ops.layer_norm import by_hand
+from hybridops._ops.layer_norm.op import is_turned
 from hybridops._ops.layer_norm.waiting import RowNorm
 from hybridops._runtime.replay import remembered
 from hybridops._runtime.torch_private import is_autocast_to_float32, parameter
@@ -54,10 +55,13 @@ def _of_call(kind: str, x: Tensor, options: dict[str, Any], site: Site) -> Call 
     weights = {name: options.get(name) for name in ("weight", "bias")}
     if isinstance(result := _result(kind, x, dtype, shape, eps, *weights.values()), str):
         return Declined(result)
+    crosses = False
     if not x.is_contiguous():
-        x, source = (source.run() if source else x).contiguous(), None
+        x, source = source.run() if source else x, None
+        crosses = len(shape or ()) == 1 and is_turned(x)
+        x = x if crosses else x.contiguous()
     call = RowNorm(x, source, (x.dim() - len(shape or ()), x.dim()), kind, eps)
-    call.dtype, call.options = result, weights
+    call.dtype, call.options = result, weights | {"crosses": crosses}
     call.reads += rules.present(*weights.values())
     return call
 
@@ -94,5 +98,7 @@ RULES = (
     _rule("layer", nn.LayerNorm),
     _rule("rms", nn.RMSNorm),
     Rule("normalize", (), ("p", "dim", "eps"), of_call=_of_normalize, takes_source=True),
+    Rule("permute", (), ("dims", "second", "third", "fourth", "fifth")),
+    Rule("transpose", (), ("dim0", "dim1")),
     *by_hand.RULES,
 )

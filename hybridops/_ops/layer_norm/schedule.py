@@ -55,6 +55,7 @@ def steps(problem: LayerNormProblem, config: LayerNormConfig, device: Device) ->
     constants: dict[str, Any] = {
         "kind": problem.kind,
         "strided": problem.strided,
+        "crossed": problem.crossed,
         "vector": problem.vector,
         "activation": problem.activation or "none",
     }

@@ -1,6 +1,6 @@
 """A norm of rows that `patch` holds back, and what it absorbs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,8 @@ class RowNorm(Call):
     leads = True
     # A number that multiplies its scale.
     factor = 1.0
+    # That of the axes of its result, if it has absorbed a permutation.
+    order: Sequence[int] | None = None
     _result: Tensor | None = None
     _sum: Source | None = None
 
@@ -92,10 +94,15 @@ class RowNorm(Call):
         elif (inner := before_casts(self.source)) is not None:
             x = inner.run()
         self._result, *total = normalize(x, *self.arguments, **given)
+        if self.order is not None:
+            self._result = self._result.permute(self.order)
         if taken is not None and total:
             taken.result = total[0]
         self._sum = self.source = None  # which refer to this call
         return self._result
+
+    def shape(self) -> Sequence[int]:
+        return self.x.shape if self.order is None else [self.x.shape[i] for i in self.order]
 
     def is_due(self) -> bool:
         return self._result is not None or super().is_due()
@@ -161,6 +168,23 @@ def _cast(call: RowNorm, kind: str, options: dict[str, Any]) -> str | None:
     return None
 
 
+def _permute(call: RowNorm, kind: str, options: dict[str, Any]) -> str | None:
+    """Only an elementwise step can follow."""
+    count, axes = call.x.dim(), [*options.values()]
+    if kind == "permute" and len(axes) == 1 and type(axes[0]) in (tuple, list):
+        axes = axes[0]
+    if any(type(each) is not int or not -count <= each < count for each in axes):
+        return NO_PLACE
+    order = axes = [each % count for each in axes]
+    if kind == "transpose" and len(axes) == 2:
+        order = [sum(axes) - each if each in axes else each for each in range(count)]
+    elif kind == "transpose" or sorted(axes) != list(range(count)):
+        return NO_PLACE
+    call.order, call.absorbers = order, _ELEMENTWISE
+    return None
+
+
 CASTS = "to", "float", "type_as"
-_ABSORBERS: dict[str, Absorber] = rules.ACTIVATING | dict.fromkeys(CASTS, _cast)
-_ABSORBERS |= dict.fromkeys(["add", "mul", "div"], _modulate)
+_ELEMENTWISE: dict[str, Absorber] = rules.ACTIVATING | dict.fromkeys(CASTS, _cast)
+_ABSORBERS = _ELEMENTWISE | dict.fromkeys(["add", "mul", "div"], _modulate)
+_ABSORBERS |= dict.fromkeys(["permute", "transpose"], _permute)

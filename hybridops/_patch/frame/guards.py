@@ -78,7 +78,8 @@ class Guards:
             if stays_inside and x.as_source(is_shared=True) is not None:
                 self._has_sources = True
                 return x
-            x.tensor, fork = self._noted(x, reason, None).run_and_fork()
+            tensor, fork = self._noted(x, reason, None).run_and_fork()
+            x.settle(tensor)
             if fork is not None:
                 self._hold_fork(fork)
             self._run_due()
@@ -204,7 +205,7 @@ class Guards:
         return None
 
     def _run(self, pending: Pending, reason: str, subject: object) -> None:
-        pending.tensor = self._noted(pending, reason, subject).run()
+        pending.settle(self._noted(pending, reason, subject).run())
         if self._has_sources:
             self._run_due()
 

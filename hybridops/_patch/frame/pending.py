@@ -10,7 +10,7 @@ from torch.nn import Module
 from hybridops._base.rules import Call, Source
 from hybridops._ops.common.rules import NO_PLACE
 from hybridops._patch.purity import class_of
-from hybridops._runtime.torch_private import share_memory, version_of
+from hybridops._runtime.torch_private import base_of, share_memory, version_of
 
 
 def _version(tensors: Sequence[Tensor]) -> int:
@@ -51,6 +51,11 @@ class Pending:
                 "hybridops.unpatch on the module with that line."
             )
         return call
+
+    def settle(self, result: Tensor) -> None:
+        """Autograd would refuse to change a view in place that was made without gradients."""
+        is_free = result.requires_grad or torch.compiler.is_compiling() or base_of(result) is result
+        self.tensor = result if is_free else result.detach()
 
     def absorb(self, kind: str, options: dict[str, Any]) -> str | None:
         """Takes in a step, or tells why not."""
