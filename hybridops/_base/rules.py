@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 # `absorber(call, kind, options)` takes a step into the call, or else tells why not. In that reason,
-# {} stands for the step. Arithmetic has the options `other`, and whether that `is_spent`.
+# {} stands for the step. Arithmetic has the options `other`, and whether that `is_spent` and
+# `is_left`.
 Absorber = Callable[[Any, str, dict[str, Any]], str | None]
 
 
@@ -76,6 +77,10 @@ class Call:
         self.options[option], self.fused = value, (*self.fused, step)
         if isinstance(value, Tensor):
             self.reads.append(value)
+
+    def take_source(self, source: "Source | None") -> None:
+        if source is not None:
+            self.source, self.dtype, self.reads = source, source.dtype, [*source.reads]
 
     def take_bias(self, bias: Tensor) -> None:
         self.options["input_bias"], self.before = bias, ("bias",)

@@ -156,21 +156,27 @@ class Expressions(abc.ABC):
         """Whether it may be a tensor's method that has a rule."""
         match call:
             case ast.Call(ast.Attribute(x, name), arguments, keywords) if name in rules.METHODS:
-                if any(type(e) is ast.Starred for e in arguments) or not all(
-                    e.arg for e in keywords
-                ):
-                    return False
+                unpacks = ast.Starred in map(type, arguments) or not all(e.arg for e in keywords)
                 is_local = isinstance(x, ast.Name) and x.id in self._locals - {self._module}
-                return self._may_wait(x) or (is_local and name in rules.STARTING_METHODS)
+                is_derived = isinstance(x, ast.Call) and _name_of(x.func) in _TENSOR_METHODS
+                starts = (is_local or is_derived) and name in rules.STARTING_METHODS
+                return not unpacks and (starts or self._may_wait(x))
         return False
 
     def _lazily(self, node: ast.expr) -> ast.expr:
         """An expression that may give a Pending, to which nothing else refers."""
         if not self._may_wait(node):
-            return self._forced(node)
+            return self._chain(node) or self._forced(node)
         if (gating := self._gating(node)) is not None:
             return gating
         return self._routed(node)
+
+    def _chain(self, node: ast.expr) -> ast.expr | None:
+        """Pure methods on a call's result. Whatever else that call leaves waiting can go on."""
+        match node:
+            case ast.Call(ast.Attribute(ast.Call())):
+                return self._listed(node, leads=True)
+        return None
 
     def _gating(self, node: ast.expr) -> ast.expr | None:
         if (found := patterns.self_gating(node)) is None:
@@ -324,7 +330,7 @@ class Expressions(abc.ABC):
                 return self._listed(node)
         return node
 
-    def _listed(self, node: ast.Call) -> ast.expr | None:
+    def _listed(self, node: ast.Call, leads: bool = False) -> ast.expr | None:
         """The same for a function or a method that purity.py may know."""
         callee, name, line = node.func, _name_of(node.func), self._where(node)
         if any(each.arg in (None, "out") for each in node.keywords):
@@ -334,7 +340,11 @@ class Expressions(abc.ABC):
             node.func = on_frame("calling", node, self._forced(callee), line)
         elif isinstance(callee, ast.Attribute) and name in _TENSOR_METHODS:
             guard = "changing" if name in purity.CHANGING_METHODS else "receiving"
-            callee.value = on_frame(guard, node, self._owner_of(callee), line)
+            may_wait = self._may_wait(callee.value)
+            x = self._lazily(callee.value) if leads else self._owner_of(callee)
+            if leads and may_wait:
+                x = on_frame("value", node, x, f"its result is needed at {line}")
+            callee.value = on_frame(guard, node, x, line)
             if name in views.METHODS:
                 node.func, first = on_frame("view", node).func, [callee.value, ast.Constant(name)]
         else:

@@ -126,6 +126,16 @@ class Rewrite(Expressions):
                 node.msg = message and self._forced(message)
             case ast.Assign([ast.Tuple(names)], value) if all(type(e) is ast.Name for e in names):
                 node.value = self._guarded("container", value)
+            case ast.Assign(
+                [ast.Subscript(ast.Name(), ast.Name() | ast.Constant()) as item], value
+            ) | ast.AugAssign(
+                ast.Subscript(ast.Name(), ast.Name() | ast.Constant()) as item,
+                _,
+                ast.Constant() as value,
+            ):
+                items, counts = self._forced(item.value), isinstance(node, ast.AugAssign)
+                item.value = on_frame("storing", node, items, counts, self._where(node))
+                item.slice, node.value = self._index(item.slice), self._forced(value)
             case _ if not isinstance(node, ast.Pass):
                 return self._opaque(node)
         return [node]

@@ -35,6 +35,10 @@ ROWS = (
     *("F.glu(({}).repeat(1, 2, 1, 1), 1)", "({}).add_({})", "F.gelu(self.rows.linear({}))"),
     "F.layer_norm(({}).permute(0, 2, 3, 1), [4]).permute(0, 3, 1, 2)",
     "self.rows.ln({}).transpose(2, 3)",
+    "self.rows.llama(({}).transpose(1, 2)).transpose(1, 2)",
+    "self.rows.gemma(({}).transpose(2, 3))",
+    "self.rows.ln(self.conv({}))",
+    "({}).clone().contiguous()",
 )
 NEAR_MISSES = (
     *(
@@ -61,6 +65,7 @@ STATEMENTS = (
     *["{v} = {e}"] * 8,
     *("{v} += {e}", "{v} += {e}", "{v} *= 0.5", "{v} /= 2", "{v} *= t", "{e}", "t += 0.1"),
     *("kept.append({v})", "flag = not flag", "if flag: return {e}, kept"),
+    *("slots[0] = {v}", "{v} = slots[0]", "slots[0] *= 0.5"),
 )
 MEDDLING_STATEMENTS = (
     *("self.held = {v}", "{v} = self.halved", "flag = flag and h[0]", "self.conv.bias.mul_(0.9)"),
@@ -90,6 +95,7 @@ def random_body(draw, meddles):
             yield "    " * indent + draw.choice(forms).format(v=draw.choice("abc"), e=term(2))
 
     yield "b, c, kept, flag, t = a * 2, a * 3, [], self.training, a[:, :, :1, :1].cos() / 2"
+    yield "slots = [b]"
     if meddles:
         yield "self.held, h, mean = b, Halving(a), self.bn.running_mean[:, None, None]"
     yield from block(0, False)

@@ -9,6 +9,7 @@ import torch
 
 import hybridops
 from hybridops._ops.gemm import rules as products
+from hybridops._ops.scale_shift import fork
 from parity import DEVICE, LAYOUTS, WARM, assert_accurate, assert_ran, sample
 from patching import Rows, assert_patch_keeps, load, runs_as, step
 
@@ -27,6 +28,9 @@ FOUND = {
     "y = self.ln(self.linear(x))": "bias layer_norm",
     "y = F.layer_norm(x.permute(0, 2, 1), [4]).permute((0, 2, 1)).relu()": "layer_norm relu",
     "y = F.gelu(self.ln(x).transpose(-1, 1))": "layer_norm gelu",
+    "y = self.llama(x.view(3, 2, 2, 6).transpose(1, 2))": "rms_norm scale",
+    "y = F.normalize(x.view(3, 2, 2, 6).permute(0, 3, 2, 1), 2, 2, 0.1).relu()": "normalize relu",
+    "y = [0]; h = x + x.cos(); y[0] = t; y = self.ln(h)": "add layer_norm",
     "y = self.gemma(x)": "rms_norm scale",
     "y = F.silu(F.normalize(x, dim=1) * 2.0 * self.column + 0.0)": "normalize mul scale silu",
     "y = F.gelu(self.linear(x))": "linear gelu",
@@ -56,6 +60,9 @@ NEAR_MISSES = {
     "y = (x * x) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)": "",
     "v = x.pow(2).mean(-1, keepdim=True); y = x * (v + 1e-6).rsqrt(), v": "",
     "v = x.square().mean(-1, True); x = x.clone().add_(1); y = x * v.rsqrt()": "",
+    "y = self.gemma(x.view(3, 2, 2, 6).transpose(1, 2))": "",
+    "y = self.llama(x.transpose(0, 1))": "",
+    "h = x * 1; y = [h]; h = h + x; y[0] += 1; y = self.ln(h)": "layer_norm",
     "y = F.normalize(x, p=1, dim=-1)": "",
     "y = F.silu(x) * t": "",
     "y = F.silu(x * 1, inplace=True) * x": "",
@@ -189,6 +196,33 @@ def test_autocast_writes_16_bits_only_where_linear_alone_reads(backend, launches
         if hasattr(each.problem, "kind")
     ]
     assert norms == [(torch.float16, torch.float32), (torch.float32, torch.float32)]
+
+
+def test_layers_whose_results_are_viewed_share_one_cast(fusing_anywhere, tmp_path, monkeypatch):
+    monkeypatch.setattr(fork, "_LEAST", 1)
+    text = "q = self.plain(x).view(-1, 2).transpose(0, 1); y = q, self.plain(x).flatten()"
+    plain, x = model_of(tmp_path, text), data(torch.float32)
+    patched = hybridops.patch(copy.deepcopy(plain))
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(patched(x), plain(x))
+        with torch.profiler.profile(record_shapes=True) as profile:
+            patched(x)
+    casts = [each for each in profile.events() if each.name == "aten::_to_copy"]
+    assert [each.input_shapes[0] for each in casts] == [[3, 4, 6]]
+
+
+def test_upsampling_between_casts_makes_neither(backend, launches, tmp_path):
+    text = "y = F.interpolate(x.float(), scale_factor=2).type_as(x), F.interpolate(x.float(), 12)"
+    patched = assert_patch_keeps(model_of(tmp_path, text), x := sample((3, 4, 6), torch.float16))
+    launches.clear()
+    patched(x)
+    assert [each.problem.dtype for each in launches] == [torch.float16, torch.float32]
+
+
+def test_without_gradients_a_sum_that_gets_out_is_fused(fusing_anywhere, tmp_path):
+    plain = model_of(tmp_path, "h = x + x.cos(); y = self.ln(h); y = y, h").double()
+    with torch.no_grad():
+        assert runs_as(assert_patch_keeps(plain, data()), data()) == ["add layer_norm"]
 
 
 def test_nothing_waits_for_the_garbage_collector(fusing_anywhere, tmp_path):

@@ -43,7 +43,9 @@ class _Product(expression.Expression):
         return kind in self.absorbers and (kind == "mul" or super().is_open_to(kind))
 
     def is_a_source(self, is_shared: bool) -> bool:
-        return self.absorbers is _SUMMING and super().is_a_source(is_shared)
+        """A second reader of the biased product alone would have it made again."""
+        is_made_once = "residual" in self.options or not is_shared
+        return self.absorbers is _SUMMING and is_made_once and super().is_a_source(is_shared)
 
     def bias(self) -> None:
         return None

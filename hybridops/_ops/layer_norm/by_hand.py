@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from hybridops._base.rules import Absorber, Call, Rule, Site, Source
-from hybridops._base.tensors import is_dense
+from hybridops._base.tensors import memory_order
 from hybridops._ops.common import rules
+from hybridops._ops.common.casts import before_casts
 from hybridops._ops.common.rules import NO_PLACE
-from hybridops._ops.layer_norm.op import can_be_channels_last
-from hybridops._ops.layer_norm.waiting import CASTS, RowNorm, Widening, before_casts, dtype_of_cast
+from hybridops._ops.layer_norm.waiting import RowNorm
 
 
 def has_known_dtype(x: Tensor, source: Source | None) -> bool:
@@ -32,7 +32,7 @@ def axes_along(x: Tensor, dim: Any) -> tuple[int, int] | None:
         return None
     ordered = sorted(each % x.dim() for each in dims)
     axes = ordered[0], ordered[-1] + 1
-    is_kept = x.is_contiguous() or (is_dense(x) and can_be_channels_last(x, axes))
+    is_kept = x.is_contiguous() or (len(dims) == 1 and axes[0] > 0 and memory_order(x))
     return axes if is_kept and ordered == list(range(*axes)) else None
 
 
@@ -42,9 +42,8 @@ class _Steps(Call):
 
     def __init__(self, x: Tensor, source: Source | None) -> None:
         super().__init__("square", torch.square, x, (), {"mean": _mean})
-        self.source, self.steps = source, list[Callable[[Tensor], Tensor]]([torch.square])
-        if source is not None:
-            self.dtype, self.reads = source.dtype, [*source.reads]
+        self.steps: list[Callable[[Tensor], Tensor]] = [torch.square]
+        self.take_source(source)
 
     def then(self, step: Callable[[Tensor], Tensor], absorbers: dict[str, Absorber]) -> None:
         self.steps.append(step)
@@ -92,7 +91,8 @@ def _multiply(call: _Steps, _: str, options: dict[str, Any]) -> str | None:
         is_input = inner is None and options["other"] is call.x
     else:
         is_input = given is call.source or given is inner
-    if not is_input:
+    # PyTorch's product has the layout of its left factor.
+    if not (is_input and (options["is_left"] or call.x.is_contiguous())):
         return NO_PLACE
     call.successor = RowNorm(call.x, call.source, call.axes, "rms", call.eps)
     return None
@@ -102,7 +102,7 @@ def _of_square(x: Tensor, options: dict[str, Any], site: Site) -> Call | None:
     exponent = options.get("exponent", 2)
     if type(exponent) not in (int, float) or exponent != 2 or options.keys() - {"exponent"}:
         return None
-    fits = x.dim() > 1 and is_dense(x) and rules.is_covered(x) and has_known_dtype(x, site.source)
+    fits = x.dim() > 1 and rules.is_covered(x) and has_known_dtype(x, site.source)
     return _Steps(x, site.source) if fits else None
 
 
@@ -110,26 +110,7 @@ def _of_power(x: Tensor, options: dict[str, Any], site: Site) -> Call | None:
     return _of_square(x, options, site) if options else None
 
 
-def _of_cast(kind: str, x: Tensor, options: dict[str, Any], site: Site) -> Call | None:
-    dtype, source = dtype_of_cast(kind, options, x), site.source
-    if dtype == (source or x).dtype:
-        return source
-    widens = dtype == torch.float32 and (source or x).dtype.itemsize == 2
-    fits = widens and x.dim() > 1 and is_dense(x) and rules.is_covered(x)
-    return Widening(x, source, site.is_spent) if fits else None
-
-
-_OPTIONS = {
-    "to": ("dtype", "device", "non_blocking", "copy", "memory_format"),
-    "type_as": ("other",),
-}
 RULES = (
-    *(
-        Rule(kind, (), _OPTIONS.get(kind, ()), None, functools.partial(_of_cast, kind))._replace(
-            takes_source=True, is_a_reason=False
-        )
-        for kind in CASTS
-    ),
     Rule("pow", (), ("exponent",), None, _of_power, takes_source=True, is_a_reason=False),
     Rule("square", (), (), None, _of_square, takes_source=True, is_a_reason=False),
     Rule("mean", (), ("dim", "keepdim", "dtype")),

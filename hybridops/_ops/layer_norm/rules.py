@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hybridops._base.rules import Call, Declined, Rule, Site
 from hybridops._dispatch.dispatcher import DTYPES, NO_KERNEL
-from hybridops._ops.common import rules
+from hybridops._ops.common import casts, rules
 from hybridops._ops.layer_norm import by_hand
 from hybridops._ops.layer_norm.op import is_turned
 from hybridops._ops.layer_norm.waiting import RowNorm
@@ -101,4 +101,5 @@ RULES = (
     Rule("permute", (), ("dims", "second", "third", "fourth", "fifth")),
     Rule("transpose", (), ("dim0", "dim1")),
     *by_hand.RULES,
+    *casts.RULES,
 )

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from hybridops._base.rules import Absorber, Call, Source, Wish
-from hybridops._base.tensors import widened
+from hybridops._base.tensors import is_dense, memory_order, widened
 from hybridops._dispatch.dispatcher import DTYPES
-from hybridops._ops.common import rules
+from hybridops._ops.common import casts, rules
+from hybridops._ops.common.casts import before_casts
 from hybridops._ops.common.rules import NO_PLACE
 from hybridops._ops.layer_norm.functions import fits, normalize
 from hybridops._ops.scale_shift.expression import Expression
@@ -19,28 +20,6 @@ _OPS = {"layer": "layer_norm", "rms": "rms_norm", "unit": "normalize"}
 _LEAST, _MOST = 1e-12, 1e12
 
 
-class Widening(Call):
-    """A cast to float32, which a norm need not make."""
-
-    def __init__(self, x: Tensor, source: Source | None, is_spent: bool) -> None:
-        super().__init__("cast", Tensor.float, x, (), {})
-        self.source, self.dtype, self.is_exposed = source, torch.float32, not is_spent
-        self.reads = [*source.reads] if source else [x]
-
-    def run(self) -> Tensor:
-        return (self.source.run() if self.source else self.x).float()
-
-    def is_ours(self) -> bool:
-        return False
-
-    def is_a_source(self, is_shared: bool) -> bool:
-        return True
-
-
-def before_casts(source: Source | None) -> Source | None:
-    return source.source if source is not None and isinstance(source.call, Widening) else source
-
-
 class RowNorm(Call):
     """Its input is x, or what its source gives. It also computes a sum that is its source."""
 
@@ -48,7 +27,7 @@ class RowNorm(Call):
     # A number that multiplies its scale.
     factor = 1.0
     # That of the axes of its result, if it has absorbed a permutation.
-    order: Sequence[int] | None = None
+    order: list[int] | None = None
     _result: Tensor | None = None
     _sum: Source | None = None
 
@@ -56,9 +35,8 @@ class RowNorm(Call):
         self, x: Tensor, source: Source | None, axes: tuple[int, int], kind: str, eps: float
     ) -> None:
         super().__init__(_OPS[kind], Tensor.clone, x, (axes, kind, eps * 1.0), _ABSORBERS)
-        self.axes, self.source = axes, source
-        if source is not None:
-            self.dtype, self.reads = source.dtype, [*source.reads]
+        self.axes = axes
+        self.take_source(source)
         if (inner := before_casts(source)) is not None and self._can_take(inner):
             self._sum, inner.taker = inner, self
             steps = (("bias", "shift"), ("add", "residual"))
@@ -83,6 +61,14 @@ class RowNorm(Call):
             shape, self.factor, dtype=torch.promote_types(self.dtype, torch.float32)
         )
 
+    def _normalize(self, x: Tensor, given: dict[str, Any]) -> Sequence[Tensor]:
+        """A norm along one axis of a permuted tensor keeps that tensor's order."""
+        if is_dense(x) or given.get("crosses") or (order := memory_order(x)) is None:
+            return normalize(x, *self.arguments, **given)
+        axis = order.index(self.axes[0])
+        (y,) = normalize(x.permute(order), (axis, axis + 1), *self.arguments[1:], **given)
+        return (y.movedim(tuple(range(x.dim())), order),)
+
     def run(self) -> Tensor:
         if self._result is not None:
             return self._result
@@ -93,7 +79,7 @@ class RowNorm(Call):
             x, given["input_bias"], given["residual"] = taken.call.terms()
         elif (inner := before_casts(self.source)) is not None:
             x = inner.run()
-        self._result, *total = normalize(x, *self.arguments, **given)
+        self._result, *total = self._normalize(x, given)
         if self.order is not None:
             self._result = self._result.permute(self.order)
         if taken is not None and total:
@@ -147,27 +133,6 @@ def _modulate(call: RowNorm, kind: str, options: dict[str, Any]) -> str | None:
     return None
 
 
-def dtype_of_cast(kind: str, options: dict[str, Any], x: Tensor) -> torch.dtype | None:
-    """If the call changes no more than the dtype."""
-    given: Any = options.get("other" if kind == "type_as" else "dtype")
-    if len(options) != (kind != "float"):
-        return None
-    if kind != "float" and rules.is_plain(given):
-        return given.dtype if given.device == x.device else None
-    return torch.float32 if kind == "float" else given if type(given) is torch.dtype else None
-
-
-def _cast(call: RowNorm, kind: str, options: dict[str, Any]) -> str | None:
-    dtype = dtype_of_cast(kind, options, call.x)
-    # A value that is rounded and then widened again may have been rounded on purpose.
-    if dtype is None or not (
-        dtype == call.dtype or (dtype in DTYPES and call.dtype == torch.float32)
-    ):
-        return NO_PLACE
-    call.dtype = dtype
-    return None
-
-
 def _permute(call: RowNorm, kind: str, options: dict[str, Any]) -> str | None:
     """Only an elementwise step can follow."""
     count, axes = call.x.dim(), [*options.values()]
@@ -184,7 +149,6 @@ def _permute(call: RowNorm, kind: str, options: dict[str, Any]) -> str | None:
     return None
 
 
-CASTS = "to", "float", "type_as"
-_ELEMENTWISE: dict[str, Absorber] = rules.ACTIVATING | dict.fromkeys(CASTS, _cast)
+_ELEMENTWISE: dict[str, Absorber] = rules.ACTIVATING | casts.ABSORBERS
 _ABSORBERS = _ELEMENTWISE | dict.fromkeys(["add", "mul", "div"], _modulate)
 _ABSORBERS |= dict.fromkeys(["permute", "transpose"], _permute)

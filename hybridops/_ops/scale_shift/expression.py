@@ -89,13 +89,12 @@ class Expression(Call):
         return None if self.is_exposed and torch.is_grad_enabled() else self._own_shift()
 
     def is_a_source(self, is_shared: bool) -> bool:
-        """A sum, of which a norm writes the result anyway; or a bias, for its only reader."""
+        """A sum, of which a norm writes the result anyway; or a bias."""
         residual = self.options.get("residual")
         if self.numbers != NO_NUMBERS or not self.options.keys() <= {"shift", "residual"}:
             return False
         if residual is None:
-            is_free = not (is_shared or (self.is_exposed and torch.is_grad_enabled()))
-            return is_free and self.dtype == self.x.dtype
+            return self.dtype == self.x.dtype and not (self.is_exposed and torch.is_grad_enabled())
         return bool(self.dtype == torch.promote_types(self.x.dtype, residual.dtype))
 
     def terms(self) -> tuple[Tensor, Tensor | None, Tensor | None]:

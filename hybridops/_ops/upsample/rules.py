@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hybridops._base.rules import Call, Declined, Rule, Site, Wish
 from hybridops._dispatch.dispatcher import NO_KERNEL
-from hybridops._ops.common import rules, strides
+from hybridops._ops.common import casts, rules, strides
 from hybridops._ops.upsample.op import upsample_nearest, whole_factors
 from hybridops._runtime.replay import remembered
 from hybridops._runtime.torch_private import is_autocast_to_float32
@@ -22,7 +22,8 @@ _MAX_FACTOR, _MAX_SIDE = 40, 1 << 20
 
 class _Upsampling(Call):
     def run(self) -> Tensor:
-        return upsample_nearest(strides.as_suggested(self.x.to(self.dtype)), self.arguments)
+        x = source.run() if (source := casts.before_casts(self.source)) else self.x
+        return upsample_nearest(strides.as_suggested(x.to(self.dtype)), self.arguments)
 
     def shape(self) -> Sequence[int]:
         sides = zip(self.x.shape[2:], self.arguments, strict=True)
@@ -69,7 +70,7 @@ def _is_nearest(mode: Any) -> bool:
     return type(mode) is str and mode in _KERNELS
 
 
-def _of_call(x: Tensor, options: dict[str, Any], _: Site) -> Call | Declined | None:
+def _of_call(x: Tensor, options: dict[str, Any], site: Site) -> Call | Declined | None:
     size, mode = options.get("size"), options.get("mode", "nearest")
     if not _is_nearest(mode):
         return None
@@ -79,8 +80,9 @@ def _of_call(x: Tensor, options: dict[str, Any], _: Site) -> Call | Declined | N
     size = tuple(size) if isinstance(size, torch.Size) else size
     if isinstance(plan := _plan(x, size, options.get("scale_factor"), mode), str):
         return Declined(plan)
-    call = _Upsampling(_OP, upsample_nearest, x, plan[0], {})
-    call.dtype = plan[1]
+    call = _Upsampling(_OP, upsample_nearest, x, plan[0], casts.ABSORBERS)
+    call.take_source(site.source)
+    call.dtype = torch.promote_types(call.dtype, plan[1])
     return call
 
 
@@ -97,5 +99,6 @@ RULES = (
         _of_call,
         _OP,
         suits=lambda module: _is_nearest(vars(module).get("mode")),
+        takes_source=True,
     ),
 )

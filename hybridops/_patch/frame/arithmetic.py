@@ -90,24 +90,24 @@ class Arithmetic(Guards):
         """If both wait, one that leads goes on, or else the right one."""
         left_can = waits(left.value) and left.value.call.is_open_to(kind)
         right_can = kind != "div" and waits(right.value) and right.value.call.is_open_to(kind)
-        if right_can and not (left_can and left.value.call.leads):
+        if is_left := right_can and not (left_can and left.value.call.leads):
             left, right = right, left
         elif not left_can:
             return None
         x, (other, is_spent) = left.value, right
-        if waits(other) and self._absorbs_op(x, kind, other):
+        if waits(other) and self._absorbs_op(x, kind, other, is_left):
             return x
         other = self.operand(self.value(other, NEXT_OP, x.module), self._line)
-        options = {"other": other, "is_spent": self._is_spent(other, is_spent)}
+        options = {"other": other, "is_spent": self._is_spent(other, is_spent), "is_left": is_left}
         if (fork := self._fork_of(other)) is not None:
             options["other"] = fork.call.wide
             self._release(fork)
         subject = f"the {kind} at {self._line}"
         return x if x.waits and self._absorbs(x, kind, options, subject) else None
 
-    def _absorbs_op(self, x: Pending, kind: str, other: Pending) -> bool:
+    def _absorbs_op(self, x: Pending, kind: str, other: Pending, is_left: bool) -> bool:
         if isinstance(other.call, Source):
-            return not x.absorb(f"{kind} of a source", {"source": other.call})
+            return not x.absorb(f"{kind} of a source", {"source": other.call, "is_left": is_left})
         joint = f"{kind} of an op"
         options = other.call.as_operand() if joint in x.call.absorbers else None
         if options is None or x.absorb(joint, options):

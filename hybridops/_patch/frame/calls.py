@@ -217,6 +217,8 @@ class Frame(Arithmetic):
         earlier, outer, kept, self._owner = self.waiting, self._owner, self._kept, owner
         if not (is_spent or torch.compiler.is_compiling()):
             self._kept = (*kept, x)
+        elif waits(x) and not x.shared:
+            earlier = tuple([each for each in earlier if each is not x])
         try:
             result = body(x, *args, _hybridops_frame=self, **kwargs)
         finally:

@@ -75,7 +75,8 @@ class Guards:
         A source goes on waiting, if no code can come to see its gradient, which will lack a part.
         """
         if class_of(x) is Pending and x.waits:
-            if stays_inside and x.as_source(is_shared=True) is not None:
+            may_wait = stays_inside or not torch.is_grad_enabled()
+            if may_wait and x.as_source(is_shared=True) is not None:
                 self._has_sources = True
                 return x
             tensor, fork = self._noted(x, reason, None).run_and_fork()
@@ -158,6 +159,13 @@ class Guards:
         if self.waiting and purity.is_transparent(class_of(x)):
             return x
         return self.operand(x, line)
+
+    def storing(self, x: Any, counts: bool, line: str) -> Any:
+        """For an assignment to an item; or if it `counts`, for an item's increase by a constant."""
+        is_plain = class_of(x) is list and not (counts and any(class_of(e) is not int for e in x))
+        if not is_plain:
+            self.flush(_IMPURE, line)
+        return x
 
     def iterating(self, x: Any, doubts: list[str], line: str) -> Any:
         """Leaves a doubt, if a loop over x may run the user's code at each turn."""
