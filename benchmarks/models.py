@@ -113,10 +113,9 @@ def main() -> None:
         parser.error("this needs a GPU")
 
     torch.backends.cudnn.benchmark = True
-    model, inputs = zoo.build(options.model, options.batch, options.layout == "channels_last")
-    print(
-        torch.cuda.get_device_name(), options.model, (*inputs[0].shape,), options.layout, flush=True
-    )
+    model, inputs, last = zoo.build(options.model, options.batch, options.layout == "channels_last")
+    layout = "channels_last" if last else "contiguous"
+    print(torch.cuda.get_device_name(), options.model, (*inputs[0].shape,), layout, flush=True)
     models = {"eager": model, "patched": hybridops.patch(copy.deepcopy(model))}
     compiled = {
         f"{name}, compiled": torch.compile(each, fullgraph=True, dynamic=False)

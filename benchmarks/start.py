@@ -34,7 +34,7 @@ def _first_step(name: str, is_ours: bool) -> Callable[[], Callable[[], None]]:
     """What makes the step. For us that includes `patch`."""
     if name != "group_norm":
         name, _, batch = name.partition("@")
-        model, inputs = zoo.build(name, int(batch or 0), channels_last=True)
+        model, inputs, _ = zoo.build(name, int(batch or 0), channels_last=True)
         return lambda: models.as_step(hybridops.patch(model) if is_ours else model, inputs)
     x = torch.randn(12, 320, 48, 48, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     weight, bias = (x.new_ones(320).requires_grad_() for _ in range(2))

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 class Case(NamedTuple):
     model: nn.Module
     inputs: tuple[Tensor, ...]
+    # Whether its users would choose that layout.
+    channels_last: bool = True
 
 
 def _sd_decoder(batch: int = 4) -> Case:
@@ -36,6 +38,57 @@ def _ddpm(batch: int = 64) -> Case:
         attention_head_dim=64,
     )
     return Case(model, (torch.randn(batch, 3, 64, 64), torch.tensor([500] * batch)))
+
+
+def _sd_unet(batch: int = 16) -> Case:
+    import diffusers
+
+    model = diffusers.UNet2DConditionModel(cross_attention_dim=768).bfloat16().eval()
+    latents, prompt = torch.randn(batch, 4, 64, 64), torch.randn(batch, 77, 768)
+    return Case(model, (latents.bfloat16(), torch.tensor([500] * batch), prompt.bfloat16()))
+
+
+class VideoDecoder(nn.Module):
+    """The half of an autoencoder that makes frames."""
+
+    def __init__(self, autoencoder: nn.Module) -> None:
+        super().__init__()
+        self.autoencoder = autoencoder
+
+    def forward(self, latents: Tensor) -> Tensor:
+        return self.autoencoder.decode(latents, return_dict=False)[0]
+
+
+def _wan_decoder(batch: int = 1) -> Case:
+    import diffusers
+
+    model = VideoDecoder(diffusers.AutoencoderKLWan()).bfloat16().eval()
+    return Case(model, (torch.randn(batch, 16, 3, 60, 104).bfloat16(),), channels_last=False)
+
+
+class Encoder(nn.ModuleList):
+    """Layers that may each give their attention's weights too."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        for layer in self:
+            frames = layer(frames)
+            frames = frames[0] if isinstance(frames, tuple) else frames
+        return frames
+
+
+def _conformer(batch: int = 128) -> Case:
+    from transformers.models.wav2vec2_conformer import modeling_wav2vec2_conformer as library
+
+    config = library.Wav2Vec2ConformerConfig(
+        hidden_size=512,
+        intermediate_size=2048,
+        num_attention_heads=8,
+        hidden_act="swish",
+        conv_depthwise_kernel_size=31,
+        position_embeddings_type=None,
+    )
+    layers = [library.Wav2Vec2ConformerEncoderLayer(config) for _ in range(6)]
+    return Case(Encoder(layers), (torch.randn(batch, 250, 512),), channels_last=False)
 
 
 def _stage(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
@@ -93,6 +146,9 @@ def _classifier(name: str, batch: int = 256) -> Case:
 NAMED: dict[str, Callable[..., Case]] = {
     "sd-decoder": _sd_decoder,
     "ddpm": _ddpm,
+    "sd-unet": _sd_unet,
+    "wan-decoder": _wan_decoder,
+    "conformer": _conformer,
     "unet3d": _unet3d,
     "detection-fpn": _detection_fpn,
 }
@@ -101,8 +157,10 @@ NAMED: dict[str, Callable[..., Case]] = {
 def build(name: str, batch: int | None, channels_last: bool, device: str = "cuda") -> Case:
     """Any other name is that of one of torchvision's classifiers, or timm/NAME."""
     sizes = [batch] if batch else []
-    model, (x, *others) = NAMED[name](*sizes) if name in NAMED else _classifier(name, *sizes)
+    case = NAMED[name](*sizes) if name in NAMED else _classifier(name, *sizes)
+    model, (x, *others) = case[:2]
+    channels_last = channels_last and case.channels_last
     last = torch.channels_last_3d if x.dim() == 5 else torch.channels_last
     order = last if channels_last else torch.contiguous_format
     inputs = x.to(device, memory_format=order), *(each.to(device) for each in others)
-    return Case(model.to(device, memory_format=order), inputs)
+    return Case(model.to(device, memory_format=order), inputs, channels_last)
