@@ -199,6 +199,8 @@ class Rule(NamedTuple):
     takes_source: bool = False
     # Whether a method that has this call is worth patching for that alone.
     is_a_reason: bool = True
+    # Whether it is one of a transformer's, whose ops gain nothing from fusion on a small input.
+    of_rows: bool = False
     # `wish(x, weight)`
     wish: Callable[[Tensor, Any], Wish] | None = None
     # For an input in float32 that is no op's to narrow.

@@ -14,6 +14,7 @@ from torch import nn
 from hybridops._patch import rules, source
 from hybridops._patch.frame.calls import Frame
 from hybridops._patch.rewrite import Rewrite
+from hybridops._patch.short import blocks, limit
 from hybridops._runtime import override
 
 
@@ -41,8 +42,12 @@ def disguised(template: Any, original: FunctionType) -> FunctionType:
 def _entry(original: FunctionType, body: Callable[..., Any]) -> FunctionType:
     read_setting, open_frame, failure = override.backend, Frame, Exception
     line = f"{PurePath(original.__code__.co_filename).name}:{original.__code__.co_firstlineno}"
+    is_short, short = limit.is_short, blocks.way_of(original, body)
+    is_forward = original.__name__ == "forward"
 
     def template(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_forward and is_short(self, args or kwargs):
+            return short(self, args, kwargs)
         if read_setting() == "torch":
             return original(self, *args, **kwargs)
         frame = open_frame(self, line)
@@ -80,13 +85,7 @@ class Derived:
         self._code = original.__code__
         self._defaults = original.__defaults__, original.__kwdefaults__
         if rules.kind_of_forward(original):
-            kind_in = rules.kind_in
-
-            def stock(self: nn.Module, input: Any, *, _hybridops_frame: Frame) -> Any:
-                kind, run = kind_in(type(self), original), functools.partial(original, self)
-                return _hybridops_frame.forward(kind, self, run, input)
-
-            self.method = _entry(original, stock)
+            self.method = _entry(original, blocks.body_of_stock(original))
         elif isinstance(inner := getattr(original, "__wrapped__", None), FunctionType):
             self._within = derive(inner)
             self.method = source.rewrapped(original, inner, self._within.method)

@@ -13,6 +13,7 @@ from hybridops._base import log
 from hybridops._patch import forecast, holders, patterns, rules, views
 from hybridops._patch.derive import Derived
 from hybridops._patch.frame import calls
+from hybridops._patch.short import limit
 from hybridops._patch.subclass import assign, functions, is_from, original_class, set_class
 from hybridops._runtime.torch_private import has_global_hooks, is_observed, submodules
 
@@ -52,6 +53,13 @@ def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def _own_methods(module: nn.Module) -> dict[str, FunctionType]:
     found = functions(original_class(module)).items()
     return {n: each for n, each in found if not (n.startswith("__") or is_from("torch", each))}
+
+
+def _names_of_class(cls: type) -> set[str]:
+    """Those in its forward, and in the methods that this names."""
+    every = {n: each for n, each in functions(cls).items() if not is_from("torch", each)}
+    names = _names_in(every.get("forward"))
+    return names.union(*(_names_in(every[name]) for name in names & every.keys()))
 
 
 def _has_views(model: nn.Module) -> bool:
@@ -119,12 +127,26 @@ class _Patcher:
         self._distances: dict[int, float] = {}
         # Ops that some code calls past any frame.
         self._unreached: dict[int, nn.Module] = {}
+        # The modules of which no call is short.
+        self._long: set[int] = set()
 
     def run(self) -> None:
         self._visit(self._model)
         self._pass_by(self._model)
         for module in self._unreached.values():
-            assign(module, ("forward", *self._marks))
+            self._assign(module, ("forward",))
+
+    def _assign(self, module: nn.Module, methods: tuple[str, ...]) -> dict[str, Derived]:
+        short = () if id(module) in self._long else (limit.MARK,)
+        return assign(module, (*methods, *self._marks, *short))
+
+    def _note_length(self, module: nn.Module) -> None:
+        """Only a frame can take a view of a tensor whose layout we have chosen."""
+        names = _names_of_class(original_class(module))
+        own = (isinstance(module, rule.modules) or rule.kind in names for rule in rules.LONG)
+        inner = (id(child) in self._long for _, child in _children(module))
+        if any(own) or any(inner) or (self._marks and names & views.METHODS):
+            self._long.add(id(module))
 
     def _pass_by(self, module: nn.Module) -> None:
         """Nothing routes the calls of this module, so an op needs a subclass to get its kernel."""
@@ -144,10 +166,11 @@ class _Patcher:
         distance = min(distances.values(), default=float("inf"))
         distance += not isinstance(module, _CONTAINERS)
 
+        self._note_length(module)
         starts = _starts_an_op(module)
         gates = not starts and _has_gate(module)
         methods = _worth(module, near, starts or gates, with_views=bool(self._marks))
-        derived = assign(module, (*methods, *self._marks)) if methods else {}
+        derived = self._assign(module, methods) if methods else {}
         named = {name for each in derived.values() for name in _names_in(each.original)}
         self._find_unreached(module, derived, named)
         if derived:
@@ -165,7 +188,7 @@ class _Patcher:
             if isinstance(child, _CONTAINERS):
                 self._open_wrappers(child)
             elif type(child) is original_class(child) and _wraps_a_call(child):
-                assign(child, ("forward", *self._marks))
+                self._assign(child, ("forward",))
 
     def _find_unreached(
         self, module: nn.Module, derived: dict[str, Derived], named: set[str]

@@ -93,6 +93,9 @@ TELLING = STARTING | {rule.kind for rule in _CALLABLE if rule.modules}
 GATES = {rule.kind: rule.modules for rule in _DECLARED if rule.of_module and not rule.is_a_reason}
 # The methods that start an op even where nothing waits.
 STARTING_METHODS = {rule.kind for rule in _CALLABLE if rule.of_call} & METHODS
+# Those that run alone in a short call, and those that keep any call of a module from being short.
+ALONE = [rule for rule in _DECLARED if rule.of_rows and not rule.wish]
+LONG = [rule for rule in _DECLARED if rule.of_module and rule.is_a_reason and not rule.of_rows]
 KEEPING_LAYOUT = [rule for rule in _DECLARED if rule.keeps_layout]
 
 

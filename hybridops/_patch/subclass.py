@@ -12,11 +12,13 @@ from torch import nn
 from hybridops._ops.common.modules import is_torchs
 from hybridops._patch import rules, source, views, wrappers
 from hybridops._patch.derive import Derived, derive, disguised
+from hybridops._patch.short import limit
 from hybridops._patch.source import NotUnderstood
 from hybridops._runtime.torch_private import constant, is_parametrized
 
 # What tells where a class is from. `inspect.getsource` needs the first line from Python 3.13.
 _IDENTITY = "__module__", "__doc__", "__firstlineno__", "__static_attributes__"
+_MARKS = views.MARK, limit.MARK
 
 
 def _install(patched: Any, name: str, derived: Derived) -> None:
@@ -124,7 +126,7 @@ def revive(methods: tuple[str, ...], make: Callable[..., nn.Module], *arguments:
 
 
 @functools.cache
-def _subclass(base: Any, methods: tuple[tuple[str, Derived], ...], has_views: bool) -> type:
+def _subclass(base: Any, methods: tuple[tuple[str, Derived], ...], marks: tuple[str, ...]) -> type:
     def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
         found = base.__reduce_ex__(self, max(int(protocol), 2))
         if type(self) is not patched or isinstance(found, str):
@@ -132,11 +134,11 @@ def _subclass(base: Any, methods: tuple[tuple[str, Derived], ...], has_views: bo
         making = (base if each is patched else each for each in (found[0], *found[1]))
         return revive, ((*derived, *marks), *making), *found[2:]
 
-    derived, marks = dict(methods), {views.MARK: True} if has_views else {}
+    derived = dict(methods)
     members = {"__reduce_ex__": reduce, "_hybridops_base": base, "_hybridops_derived": derived}
     if "forward" in derived:
         members["_hybridops_forward"] = derived["forward"].body
-    patched: type = _new_class(base, members | marks)
+    patched: type = _new_class(base, members | dict.fromkeys(marks, True))
     for name, each in methods:
         _install(patched, name, each)
     return patched
@@ -169,7 +171,8 @@ def _is_called(module: nn.Module, name: str, original: FunctionType) -> bool:
 
 
 def assign(module: nn.Module, methods: tuple[str, ...]) -> dict[str, Derived]:
-    """Patches the methods that it can, and returns those. `views.MARK` may be among the names."""
+    """Patches the methods that it can, and returns those. `_MARKS` may be among the names."""
+    marks = tuple(each for each in _MARKS if each in methods)
     base, found = original_class(module), {}
     known = functions(base)
     for name in methods:
@@ -179,7 +182,7 @@ def assign(module: nn.Module, methods: tuple[str, ...]) -> dict[str, Derived]:
     try:
         if found:
             _check_class(module)
-        chosen = _subclass(base, tuple(found.items()), views.MARK in methods) if found else base
+        chosen = _subclass(base, tuple(found.items()), marks) if found else base
     except NotUnderstood:
         return {}
     set_class(module, chosen)

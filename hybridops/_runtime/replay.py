@@ -59,6 +59,7 @@ class _Library:
 _library: _Library | None = None
 _watcher: Callable[[], None] | None = None
 _tokens = itertools.count()
+_BY_SIGNATURE = next(_tokens)
 
 
 def enable(runtime: ModuleType) -> None:
@@ -104,6 +105,19 @@ def replayed(function: _Function) -> _Function:
     # Dynamo counts recompilations for each code object, and tracebacks show its name.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return cast(_Function, functools.wraps(function)(call))
+
+
+def by_signature(run: Callable[[], Any], *key: Any) -> Any:
+    """The same for a call whose work follows from the signature of `key`, which has its tensors."""
+    if _library is None:
+        return run()
+    if (watcher := _watcher) is not None:
+        watcher()
+    call = _BY_SIGNATURE, override.current(), key
+    if (result := _library.table.replay(*call)) is not None:
+        return result
+    signature, tensors = _library.runtime.describe(*call)
+    return _library.run(signature, tensors, run)
 
 
 def remembered(check: _Function) -> _Function:

@@ -78,6 +78,14 @@ def parameter(module: Module, name: str, *default: Any) -> Any:
     return getattr(module, name, *default)
 
 
+def stored(module: Module, name: str, default: Any) -> Any:
+    """What the instance itself holds under this name. No code of its class runs."""
+    for each in (module.__dict__, module._parameters, module._buffers, module._modules):
+        if name in each:
+            return each[name]
+    return default
+
+
 def has_bias(layer: Module) -> bool:
     """This computes none that is parametrised."""
     return layer._parameters.get("bias", True) is not None

@@ -12,6 +12,7 @@ from hybridops._ops.gemm import rules as products
 from hybridops._ops.scale_shift import fork
 from parity import DEVICE, LAYOUTS, WARM, assert_accurate, assert_ran, sample
 from patching import Rows, assert_patch_keeps, load, runs_as, step
+from small_transformers import dit, llama, vit
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
@@ -236,25 +237,6 @@ def test_nothing_waits_for_the_garbage_collector(fusing_anywhere, tmp_path):
         assert watch() is None
     finally:
         gc.enable()
-
-
-def llama():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 9}
-    config = transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes)
-    return transformers.LlamaModel(config), {"inputs_embeds": torch.randn(2, 5, 32)}, 5
-
-
-def vit():
-    model = pytest.importorskip("timm").create_model("test_vit", img_size=32, depth=2)
-    return model, {"x": torch.randn(2, 3, 32, 32)}, 5
-
-
-def dit():
-    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "sample_size": 4}
-    model = pytest.importorskip("diffusers").DiTTransformer2DModel(num_layers=2, **sizes)
-    labels = dict.fromkeys(["timestep", "class_labels"], torch.tensor([1, 2]))
-    return model, {"hidden_states": torch.randn(2, 4, 4, 4), **labels}, 5
 
 
 @pytest.mark.portable

@@ -145,5 +145,5 @@ def _of_glu_module(x: Tensor, module: Any, site: Site) -> Call | Declined:
 RULES = (
     *_activations(),
     Rule("chunk", (), ("chunks", "dim"), of_call=_of_chunk, is_a_reason=False),
-    Rule("glu", (nn.GLU,), ("dim",), _of_glu_module, _of_glu, "glu"),
+    Rule("glu", (nn.GLU,), ("dim",), _of_glu_module, _of_glu, "glu", of_rows=True),
 )

@@ -143,6 +143,7 @@ RULES = (
         _of_module,
         _of_call,
         suits=has_bias,
+        of_rows=True,
         wish=rules.wish_of_product,
         fork=fork_of,
     ),

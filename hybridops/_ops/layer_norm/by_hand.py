@@ -115,5 +115,5 @@ RULES = (
     Rule("square", (), (), None, _of_square, takes_source=True, is_a_reason=False),
     Rule("mean", (), ("dim", "keepdim", "dtype")),
     # It starts nothing, but tells of a method that may have such a norm.
-    Rule("rsqrt", (), (), of_call=lambda *_: None),
+    Rule("rsqrt", (), (), of_call=lambda *_: None, of_rows=True),
 )

@@ -15,7 +15,8 @@ from hybridops._patch.frame.arithmetic import NEXT_OP, OPERATORS, Arithmetic, is
 from hybridops._patch.frame.guards import Note
 from hybridops._patch.frame.pending import Pending, waits
 from hybridops._patch.purity import class_of
-from hybridops._runtime.torch_private import is_observed
+from hybridops._patch.short import limit
+from hybridops._runtime.torch_private import is_observed, submodules
 
 _HOOKED = "{} has hooks, or a forward of its own"
 _CONSUMED = "its result goes to {}"
@@ -23,6 +24,15 @@ _UNKNOWN = "the call of {} might change its input"
 
 # Each is told of a module that has hooks, before that is called.
 ON_HOOKED: list[Callable[[Module], None]] = []
+
+
+def _is_short(module: Module, x: Any) -> bool:
+    """A layer without others inside can still join the op that waits."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not submodules(module):
+        return False
+    if type(x) is Pending:
+        x = x.call.x if x.waits else x.tensor
+    return limit.is_short(module, (x,))
 
 
 class Frame(Arithmetic):
@@ -34,10 +44,10 @@ class Frame(Arithmetic):
             kind = rules.kind_of_class(cls)
             if kind and is_observed(callee):
                 self._pass_to_hooked(callee, kind)
-            elif kind == "derived":
+            elif kind == "derived" and not _is_short(callee, x):
                 body = callee._hybridops_forward
                 return self._enter(callee, body, x, is_spent, args, kwargs)
-            elif kind and not args and not kwargs:
+            elif kind not in ("", "derived") and not args and not kwargs:
                 return self.forward(kind, callee, callee, x, is_spent)
         elif cls is MethodType:
             if body := rules.body_of(callee):
