@@ -56,7 +56,7 @@ def test_a_file_means_the_same_however_it_is_saved(capsys, tmp_path, save):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("layer_norm shape=2x4", "'layer_norm' is not an op"),
+        ("softmax shape=2x4", "'softmax' is not an op"),
         ("bn-9", "no workload matches 'bn-9'"),
         ("group_norm shape=2x4", "group_norm needs groups"),
         pytest.param("a" * 100_000, "the limit of 1000 characters", id="letters"),
