@@ -91,6 +91,30 @@ def _conformer(batch: int = 128) -> Case:
     return Case(Encoder(layers), (torch.randn(batch, 250, 512),), channels_last=False)
 
 
+def _llama(batch: int = 8, length: int = 1024) -> Case:
+    import transformers
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16}
+    config = transformers.LlamaConfig(
+        num_hidden_layers=8, vocab_size=1000, use_cache=False, **sizes
+    )
+    tokens = torch.randint(1000, (batch, length))
+    return Case(transformers.LlamaModel(config), (tokens,), channels_last=False)
+
+
+def _llama_token(batch: int = 1) -> Case:
+    case = _llama(batch, length=1)
+    case.model.bfloat16().eval()
+    return case
+
+
+def _dit(batch: int = 64) -> Case:
+    import diffusers
+
+    model, labels = diffusers.DiTTransformer2DModel(num_layers=8), torch.tensor([500] * batch)
+    return Case(model, (torch.randn(batch, 4, 32, 32), labels, labels), channels_last=False)
+
+
 def _stage(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     layers = nn.Sequential()
     for width, step in ((inputs, stride), (outputs, 1)):
@@ -149,6 +173,9 @@ NAMED: dict[str, Callable[..., Case]] = {
     "sd-unet": _sd_unet,
     "wan-decoder": _wan_decoder,
     "conformer": _conformer,
+    "llama": _llama,
+    "llama-token": _llama_token,
+    "dit": _dit,
     "unet3d": _unet3d,
     "detection-fpn": _detection_fpn,
 }
