@@ -173,7 +173,7 @@ def test_a_norm_between_permutations_makes_no_copy(backend, launches, layout):
     x = sample((2, 8, 3, 4), layout=layout)
     patched = assert_patch_keeps(plain, x, **CLOSE)
     launches.clear()
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         y = patched(x)
     assert y.stride() == plain(x).stride()
     assert "aten::clone" not in {each.name for each in profile.events()}

@@ -105,7 +105,8 @@ def signed_max_pool2d(
     """`max_pool2d(x * signs.sign())`, with one sign for each channel."""
     ones = x.new_ones(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
     zeros, weight = torch.zeros_like(ones), ones if signs is None else signs.sign().flatten()
-    arguments = zeros, ones, weight.to(ones.dtype), zeros, False, 0.0, 0.0
+    # Torch 2.11 refuses an eps of zero. This one vanishes beside the variance.
+    arguments = zeros, ones, weight.to(ones.dtype), zeros, False, 0.0, 1e-30
     return norm_and_pool(x, *arguments, activation=None, pooling=pooling)
 
 

@@ -26,7 +26,7 @@ def _version(tensors: Sequence[Tensor]) -> int:
 def _overlaps(tensor: Tensor, others: Sequence[Tensor | None]) -> bool:
     """A compiler does not tell what shares memory."""
     if not others or torch.compiler.is_compiling():
-        return bool(others)
+        return len(others) > 0
     return any(each is not None and share_memory(tensor, each) for each in others)
 
 
