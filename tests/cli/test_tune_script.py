@@ -152,7 +152,7 @@ def test_budget_ctrl_c_resuming_and_levels(tuning, capsys, monkeypatch):
         assert main([*command, *more]) == 0
         *found, output = summary(capsys)
         assert tuple(found) == counts
-    assert re.search(r"norm forward .* cuda .* cuda .*\d%", output)
+    assert re.search(r"scale_shift forward .* cuda .* cuda .*\d%", output)
 
 
 PROGRAM = """
