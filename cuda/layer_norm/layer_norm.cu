@@ -210,7 +210,8 @@ struct Backward : Columns<Config> {
   static constexpr bool centres = Config::kind == Kind::layer;
 
   typename Base::template Tile<typename Config::Input> x;
-  typename Base::template Tile<typename Config::Result> gradient;
+  typename Base::template Tile<typename Config::Result> incoming;
+  typename Base::template Tile<typename Config::Gated> gradient;
   typename Base::template Tile<typename Config::Total> flowing;
   float statistics[2 * rows];
   // Of the weighted gradient: for each row its product with the normal values, and then itself.
@@ -227,9 +228,9 @@ struct Backward : Columns<Config> {
     this->begin_turn();
     x = this->load(arguments.x);
     if constexpr (Config::crossed) {
-      gradient = this->load_crossed(arguments.grad_y);
+      incoming = this->load_crossed(arguments.grad_y);
     } else {
-      gradient = this->load(arguments.grad_y);
+      incoming = this->load(arguments.grad_y);
     }
     flowing = this->load(arguments.grad_total);
 #pragma unroll
@@ -243,7 +244,7 @@ struct Backward : Columns<Config> {
     this->prefetch_next();
   }
 
-  // The gradient goes through the activation once, and is put back rounded as PyTorch's is.
+  // The gradient goes through the activation once, and is kept as precise as PyTorch's is.
   __device__ void accumulate() {
 #pragma unroll
     for (float& sum : sums) sum = 0.f;
@@ -253,7 +254,7 @@ struct Backward : Columns<Config> {
       for (int e = 0; e < vector; ++e) {
         const int own = own_column(i, e);
         const float value = normal(u, i, e), before = value * this->weight[own] + this->bias[own];
-        gated[e] = backpropagate<Config::activation>(before, gradient.data[u][i][e]);
+        gated[e] = backpropagate<Config::activation>(before, incoming.data[u][i][e]);
         plain[own] += gated[e];
         projected[own] += gated[e] * value;
         if constexpr (Config::stage != Stage::apply) {
@@ -262,8 +263,11 @@ struct Backward : Columns<Config> {
           if constexpr (centres) sums[rows + own_row(u, e)] += weighted;
         }
       }
-      if constexpr (Config::activation != Activation::none)
-        gradient.data[u][i] = Vector<typename Config::Result, vector>::pack(gated);
+      if constexpr (Config::activation == Activation::none) {
+        gradient.data[u][i] = incoming.data[u][i];
+      } else {
+        gradient.data[u][i] = Vector<typename Config::Gated, vector>::pack(gated);
+      }
     });
     if constexpr (Config::stage == Stage::apply) {
       this->each_partial(arguments.partials, [&](int own, auto, float2 pair) {

@@ -8,6 +8,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
+import torch
+
 from hybridops._base.plan import Device, Plan, assemble, divide_up, power_of_two_above, round_up
 from hybridops._ops.layer_norm import schedule
 from hybridops._ops.layer_norm.problem import SMALL, LayerNormProblem
@@ -27,6 +29,12 @@ def _bytes_read(problem: LayerNormProblem) -> int:
     return problem.result.itemsize + problem.total.itemsize * (1 + problem.flows)
 
 
+def _gated(problem: LayerNormProblem) -> torch.dtype:
+    """The dtype in which backward holds the gradient, once that has passed the activation."""
+    widens = problem.activation and problem.total.itemsize > problem.result.itemsize
+    return problem.total if widens else problem.result
+
+
 def _registers(problem: LayerNormProblem, held: int, unroll: int) -> int:
     depth = problem.vector if problem.strided else 1
     columns, elements = held * problem.vector // depth, held * unroll * problem.vector
@@ -34,7 +42,8 @@ def _registers(problem: LayerNormProblem, held: int, unroll: int) -> int:
     kept = problem.weight or problem.scale, shifts and (forward or problem.activation)
     per_column = sum(map(bool, (*kept, problem.input_bias))) + len(problem.sums)
     per_row = (2 if forward else 3) + (problem.kind == "layer")
-    data = elements if forward else divide_up(elements * _bytes_read(problem), 4)
+    held_bytes = _bytes_read(problem) + _gated(problem).itemsize - problem.result.itemsize
+    data = elements if forward else divide_up(elements * held_bytes, 4)
     spare = 24 if forward or problem.strided else 24 + elements // 2
     return round_up(spare + columns * per_column + unroll * depth * per_row + data, 8)
 
@@ -121,6 +130,7 @@ def plan(problem: LayerNormProblem, config: LayerNormConfig, device: Device) -> 
     types = {name.title().replace("_", ""): getattr(problem, name) for name in (*SMALL, "residual")}
     types = {name: dtype or problem.dtype for name, dtype in types.items()}
     types |= {"Element": problem.dtype, "Result": problem.result, "Total": problem.total}
+    types["Gated"] = _gated(problem)
     types["Input"] = problem.dtype if problem.direction == "forward" else problem.total
     run = math.gcd(config.held, problem.length, 16 // problem.result.itemsize)
     own = types | {"run": run if problem.crossed else 1}
