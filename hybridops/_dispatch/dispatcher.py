@@ -83,7 +83,10 @@ def kernel_setting(x: torch.Tensor, name: str = "x") -> str | None:
 
 def covers(x: torch.Tensor) -> bool:
     """Whether a kernel would run. Unlike `kernel_setting`, this neither raises nor logs."""
-    return uncovered(x, "x", override.backend()) is None and kernel_setting(x) is not None
+    setting = override.backend()
+    if setting == "torch" or uncovered(x, "x", setting):
+        return False
+    return not x.is_cuda or _has_backend(setting, x.device.index)
 
 
 def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[float] = ()) -> None:

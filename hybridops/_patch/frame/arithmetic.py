@@ -118,7 +118,7 @@ class Arithmetic(Guards):
         return True
 
     def _start_from(self, kind: str, left: _Side, right: _Side) -> Pending | None:
-        if torch.compiler.is_compiling() or (start := rules.RULES[kind][-1].of_call) is None:
+        if self._is_traced or (start := rules.RULES[kind][-1].of_call) is None:
             return None
         for first, second in ((left, right), (right, left))[: 1 + (kind != "div")]:
             x, other = self._for(kind, first.value), self._for(kind, second.value)

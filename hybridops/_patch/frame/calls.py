@@ -57,7 +57,7 @@ class Frame(Arithmetic):
         elif kind := rules.kind_of_function(callee):
             found = self._function(kind, x, is_spent, args, kwargs)
             return callee(self.value(x, ""), *args, **kwargs) if found is None else found
-        elif cls is functools.partial and not (torch.compiler.is_compiling() or callee.args):
+        elif cls is functools.partial and not (self._is_traced or callee.args):
             return self.call(line, is_spent, callee.func, x, *args, **callee.keywords | kwargs)
         elif body := rules.body_of(callee):
             return self._enter(self._owner, body, x, is_spent, args, kwargs)
@@ -70,7 +70,7 @@ class Frame(Arithmetic):
             line = self._line
             for each in module:
                 y = self.call(line, is_spent, each, x)
-                x, is_spent = y, is_spent or torch.compiler.is_compiling() or y is not x
+                x, is_spent = y, is_spent or self._is_traced or y is not x
             return x
         if kind == "identity" or (kind == "dropout" and not (module.training and module.p)):
             return x if class_of(x) is Pending else stock(self.operand(x, module))
@@ -93,7 +93,7 @@ class Frame(Arithmetic):
         if self.waiting and module.__dict__.get("inplace"):
             self.changing(x, module)
         # It has no hooks, so only a tracer has a use for the way through `__call__`.
-        is_direct = not torch.compiler.is_compiling() and stock is module and type(x) is Tensor
+        is_direct = not self._is_traced and stock is module and type(x) is Tensor
         return module.forward(x) if is_direct else stock(x)
 
     def method(
@@ -113,7 +113,7 @@ class Frame(Arithmetic):
 
     def _pass_to_hooked(self, module: Module, kind: str) -> None:
         self.flush(_HOOKED, module)
-        if not torch.compiler.is_compiling() and kind in rules.RULES:
+        if not self._is_traced and kind in rules.RULES:
             rule, _ = rules.rule_of(kind, module)
             self._decline(module, rule, "it has hooks, or a forward of its own")
             for tell in ON_HOOKED:
@@ -182,13 +182,13 @@ class Frame(Arithmetic):
             tensor = x.call.x
         else:
             tensor, bias = self._input(rule, x, subject, tensors), None
-        if (is_compiling := torch.compiler.is_compiling()) and not rule.is_traced:
+        if self._is_traced and not rule.is_traced:
             return None
         if not purity.is_plain(tensor):
             self._decline(module, rule, "its input is not a plain tensor")
             return None
         # Compiled code cannot find out that a view fails, and then take a copy.
-        keeps_layout = not (is_compiling and self._has_views())
+        keeps_layout = not (self._is_traced and self._has_views())
         outcome = start(tensor, given, Site(keeps_layout, self._is_spent(tensor, is_spent), source))
         if source is not None and outcome is source:
             return x
@@ -209,7 +209,7 @@ class Frame(Arithmetic):
 
     def _narrowed(self, fork: Callable[[Tensor], Fork | None], x: Any, module: Module) -> Any:
         """What a layer may read in the place of x, which autocast would cast for it."""
-        if torch.compiler.is_compiling() or type(x) is not Tensor or x.dtype != torch.float32:
+        if self._is_traced or type(x) is not Tensor or x.dtype != torch.float32:
             return x
         if not rules.may_cast(x, module):
             return x
@@ -225,7 +225,7 @@ class Frame(Arithmetic):
     def _enter(self, owner: Any, body: Any, x: Any, is_spent: bool, args: Any, kwargs: Any) -> Any:
         """x may still wait in there, and so may the result after it has been returned."""
         earlier, outer, kept, self._owner = self.waiting, self._owner, self._kept, owner
-        if not (is_spent or torch.compiler.is_compiling()):
+        if not (is_spent or self._is_traced):
             self._kept = (*kept, x)
         elif waits(x) and not x.shared:
             earlier = tuple([each for each in earlier if each is not x])

@@ -50,7 +50,8 @@ class Guards:
         self._owner, self._line = owner, line
         self._copies: list[views.Copy] = []
         self._has_sources = False
-        self._notes = None if torch.compiler.is_compiling() else listener.notes
+        self._is_traced = torch.compiler.is_compiling()
+        self._notes = None if self._is_traced else listener.notes
 
     def flush(self, reason: str, subject: object = None, spared: object = None) -> None:
         """Runs the ops that wait."""
@@ -89,7 +90,7 @@ class Guards:
     def needed(self, earlier: tuple[Pending, ...], x: Any, reason: str) -> Any:
         """The value of an expression, before which the `earlier` ops waited. It leaves no other."""
         x = self.value(x, reason)
-        if self.waiting and not torch.compiler.is_compiling():
+        if self.waiting and not self._is_traced:
             for each in self.waiting:
                 if each.waits and each not in earlier:
                     self._run(each, reason, None)
@@ -140,9 +141,7 @@ class Guards:
 
     def changing(self, x: Any, line: object) -> Any:
         """For a change in place. One to the copy that stands for a view reaches further."""
-        if self._copies or (
-            self.waiting and (torch.compiler.is_compiling() or not purity.is_plain(x))
-        ):
+        if self._copies or (self.waiting and (self._is_traced or not purity.is_plain(x))):
             self.flush(_IMPURE, line)
         for each in self.waiting:
             if each.waits and each.touches(x):
@@ -156,9 +155,9 @@ class Guards:
 
     def container(self, x: Any, line: str) -> Any:
         """For a test, a length, an index or an unpacking, which do not look into the items."""
-        if self.waiting and purity.is_transparent(class_of(x)):
-            return x
-        return self.operand(x, line)
+        if self.waiting:
+            return x if purity.is_transparent(class_of(x)) else self.operand(x, line)
+        return self.operand(x, line) if self._copies else x
 
     def storing(self, x: Any, counts: bool, line: str) -> Any:
         """For an assignment to an item; or if it `counts`, for an item's increase by a constant."""
@@ -179,7 +178,7 @@ class Guards:
             self.flush(_IMPURE, doubts[0])
 
     def view(self, x: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._has_views() or torch.compiler.is_compiling():
+        if not self._has_views() or self._is_traced:
             return getattr(x, name)(*args, **kwargs)
         try:
             return getattr(x, name)(*args, **kwargs)
@@ -247,13 +246,13 @@ class Guards:
     def _permits(self, operand: Any) -> bool:
         """Whether arithmetic on the operand may run before the waiting ops do."""
         kind = class_of(operand)
-        if purity.is_among(kind, PLAIN_TENSORS):
-            return not any(each.writes(operand) for each in self.waiting)
         if kind is tuple or kind is list:
-            return all(self._permits(each) for each in operand)
+            return all(map(self._permits, operand))
         if kind is dict:
             return self._permits([*operand.items()])
-        return purity.is_among(kind, purity.INERT)
+        if operand is None or not purity.is_among(kind, PLAIN_TENSORS):
+            return operand is None or purity.is_among(kind, purity.INERT)
+        return not [each for each in self.waiting if each.call.writes and each.writes(operand)]
 
     def _reconcile(self) -> None:
         self._copies = [each for each in self._copies if each.reconcile()]
