@@ -195,8 +195,8 @@ class Rule(NamedTuple):
     is_traced: bool = False
     # `takes_bias(bias, x)`: whether an ordered op can add that to its input.
     takes_bias: Callable[[Tensor, Tensor], bool] | None = None
-    # Whether it starts from an input that has not run yet, if that `is_a_source`.
-    takes_source: bool = False
+    # It starts from one of these ops that has not run yet, if that `is_a_source`.
+    takes_source: tuple[str, ...] = ()
     # Whether a method that has this call is worth patching for that alone.
     is_a_reason: bool = True
     # Whether it is one of a transformer's, whose ops gain nothing from fusion on a small input.

@@ -101,7 +101,9 @@ def _lookup_of(kind: Any, name: str) -> str:
 
 def is_plain_attribute(value: Any, name: str) -> bool:
     """A module's own `__getattr__` is trusted to hand out a submodule, and nothing else."""
-    lookup = _lookup_of(class_of(value), name)
+    if (kind := class_of(value)) is super and not torch.compiler.is_compiling():
+        return not any(is_computed(each, name) for each in value.__self_class__.__mro__)
+    lookup = _lookup_of(kind, name)
     if lookup == "__getattr__":
         return name in submodules(value) or name in value.__dict__
     return lookup == "plain"

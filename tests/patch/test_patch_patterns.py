@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import hybridops
@@ -14,7 +15,7 @@ from hybridops._base.family import family_of
 from hybridops._ops.registry import FAMILIES, OPS
 from hybridops._ops.scale_shift import expression, fork
 from parity import DEVICE, LAYOUTS, WARM, assert_ran, lay_out, sample
-from patching import Between, assert_patch_keeps, load, runs_as, step, stirred
+from patching import Between, assert_patch_keeps, load, ops_of, runs_as, step, stirred
 
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -83,6 +84,42 @@ def data(layout="contiguous"):
 def test_what_is_found(fusing_anywhere, tmp_path, text):
     patched = assert_patch_keeps(model_of(tmp_path, f"return {text}").double(), data())
     assert ", ".join(runs_as(patched, data())) == FOUND[text]
+
+
+# With whether the padded tensor is still made.
+PADDED = {
+    "self.conv(F.pad(x * 2, [1, 1, 2, 2]))": False,
+    "self.gn(self.conv(F.pad(x.mT.cos(), (0, 0), value=0.0)))": False,
+    "F.conv2d(F.pad(x * 2, (2, 2)), self.conv.weight, self.conv.bias, 2, 1)": False,
+    "F.conv2d(F.pad(x * 2, (2, 2)), self.conv.weight, self.conv.bias, padding='same')": True,
+    "self.conv(F.pad(x * 2, (1, 2, 1, 1)))": True,
+    "self.conv(F.pad(x * 2, (-1, -1)))": True,
+    "self.conv(F.pad(x * 2, (1, 1), value=1))": True,
+    "self.conv(F.pad(x[:, :2], (0, 0, 0, 0, 1, 1)))": True,
+    "self.conv(F.pad(x * 2, (1, 1, 1, 1), mode='reflect'))": True,
+    "self.conv(F.pad(x, (1, 1))), x.mul_(2)": True,
+    "self.grow(F.pad(x * 2, (1, 1)))": True,
+    "F.layer_norm(F.pad(x * 2, (1, 1)), [8])": True,
+}
+
+
+@pytest.mark.parametrize("text", PADDED)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_margins_of_zeros_become_padding(fusing_anywhere, tmp_path, text, layout):
+    model, x = model_of(tmp_path, f"return {text}").double(), data(layout)
+    patched = assert_patch_keeps(model, x)
+    assert ("aten::pad" in ops_of(patched, x)) == PADDED[text]
+
+
+class Causal(nn.Conv2d):
+    def forward(self, x):
+        x = F.pad(x.cos(), (1, 1))
+        return super().forward(x)
+
+
+def test_a_subclass_that_pads_and_calls_its_base(fusing_anywhere):
+    patched = assert_patch_keeps(Causal(4, 4, 3).double(), x := data())
+    assert "aten::pad" not in ops_of(patched, x)
 
 
 POOLED = {

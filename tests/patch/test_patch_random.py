@@ -24,6 +24,7 @@ USUAL = (
     *("self.frozen({})", "self.drop({})", "self.wrapped(self.conv({}))", "self.quick(self.gn({}))"),
     *("self.gn(self.conv({}) + t)", "self.conv(({}).contiguous())"),
     *("F.avg_pool2d(self.up({}), 2)", "F.max_pool2d(self.grow({}), 2)"),
+    "self.conv(F.pad({}, (1, 1)))[..., 2:]",
     *("(self.frozen({}) + self.frozen({}))", "self.up(F.max_pool2d({}, 2))"),
 )
 ROWS = (

@@ -11,7 +11,7 @@ import hybridops
 from hybridops._ops.gemm import rules as products
 from hybridops._ops.scale_shift import fork
 from parity import DEVICE, LAYOUTS, WARM, assert_accurate, assert_ran, sample
-from patching import Rows, assert_patch_keeps, load, runs_as, step
+from patching import Rows, assert_patch_keeps, load, ops_of, runs_as, step
 from small_transformers import dit, llama, vit
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -173,11 +173,9 @@ def test_a_norm_between_permutations_makes_no_copy(backend, launches, layout):
     x = sample((2, 8, 3, 4), layout=layout)
     patched = assert_patch_keeps(plain, x, **CLOSE)
     launches.clear()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        y = patched(x)
-    assert y.stride() == plain(x).stride()
-    assert "aten::clone" not in {each.name for each in profile.events()}
+    assert "aten::clone" not in ops_of(patched, x)
     assert [each.problem.crossed for each in launches] == [layout == "contiguous"]
+    assert patched(x).stride() == plain(x).stride()
 
 
 def test_a_result_without_gradients_can_be_changed_with_them(fusing_anywhere, tmp_path):

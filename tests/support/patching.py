@@ -183,6 +183,13 @@ def runs_as(model, *inputs):
     return sorted(" ".join([*site.before, site.op, *site.fused]) for site in sites)
 
 
+def ops_of(model, x):
+    """The names of torch's own ops in one call."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(x)
+    return {each.name for each in profile.events()}
+
+
 def step(model, x, *others, call=None):
     """All that a training step gives or changes. The model may change its input."""
     torch.manual_seed(1)

@@ -78,7 +78,7 @@ RULES = tuple(
         names,
         None,
         functools.partial(_of_cast, kind),
-        takes_source=True,
+        takes_source=rules.ELEMENTWISE,
         is_a_reason=False,
     )
     for kind, names in _OPTIONS.items()

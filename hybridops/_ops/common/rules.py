@@ -24,6 +24,8 @@ EXPOSED = "the gradient of {} would need a tensor that may yet be changed"
 NUMBERS = float, int, torch.SymFloat
 # The tensors of torch's layers.
 STATE = "weight", "bias", "running_mean", "running_var"
+# The sources whose x is like their result.
+ELEMENTWISE = "scale_shift", "linear", "cast"
 
 
 def is_plain(tensor: Any) -> bool:

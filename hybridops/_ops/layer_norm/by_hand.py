@@ -111,8 +111,10 @@ def _of_power(x: Tensor, options: dict[str, Any], site: Site) -> Call | None:
 
 
 RULES = (
-    Rule("pow", (), ("exponent",), None, _of_power, takes_source=True, is_a_reason=False),
-    Rule("square", (), (), None, _of_square, takes_source=True, is_a_reason=False),
+    Rule(
+        "pow", (), ("exponent",), None, _of_power, takes_source=rules.ELEMENTWISE, is_a_reason=False
+    ),
+    Rule("square", (), (), None, _of_square, takes_source=rules.ELEMENTWISE, is_a_reason=False),
     Rule("mean", (), ("dim", "keepdim", "dtype")),
     # It starts nothing, but tells of a method that may have such a norm.
     Rule("rsqrt", (), (), of_call=lambda *_: None, of_rows=True),

@@ -91,14 +91,21 @@ def _of_normalize(x: Tensor, options: dict[str, Any], site: Site) -> Call | None
 def _rule(kind: str, module: type[nn.Module]) -> Rule:
     starts = functools.partial(_of_module, kind), functools.partial(_of_call, kind)
     name = f"{kind}_norm"
-    return Rule(name, (module,), _OPTIONS[kind], *starts, name, takes_source=True, of_rows=True)
+    return Rule(
+        name, (module,), _OPTIONS[kind], *starts, name, takes_source=rules.ELEMENTWISE, of_rows=True
+    )
 
 
 RULES = (
     _rule("layer", nn.LayerNorm),
     _rule("rms", nn.RMSNorm),
     Rule(
-        "normalize", (), ("p", "dim", "eps"), of_call=_of_normalize, takes_source=True, of_rows=True
+        "normalize",
+        (),
+        ("p", "dim", "eps"),
+        of_call=_of_normalize,
+        takes_source=rules.ELEMENTWISE,
+        of_rows=True,
     ),
     Rule("permute", (), ("dims", "second", "third", "fourth", "fifth")),
     Rule("transpose", (), ("dim0", "dim1")),

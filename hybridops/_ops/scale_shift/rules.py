@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hybridops._base.rules import Call, Declined, Rule, Site
+from hybridops._base.rules import Call, Declined, Rule, Site, Source
 from hybridops._base.tensors import is_dense
 from hybridops._ops.common import rules
+from hybridops._ops.convolution import padding
 from hybridops._ops.norm.arithmetic import spread
 from hybridops._ops.scale_shift.expression import Expression
 from hybridops._ops.scale_shift.fork import fork_of
@@ -47,7 +48,18 @@ def _waiting_bias(y: Tensor, bias: Tensor) -> Call:
     return call
 
 
-def _of_module(x: Tensor, conv: Any, _: Site) -> Call | Declined | None:
+def _after_margins(
+    function: Callable[..., Tensor], margins: Source, given: dict[str, Any], bias: Tensor
+) -> Call:
+    given = given | {"bias": None}
+    if (joint := padding.padding_with(margins, given.get("padding", 0))) is None:
+        return _waiting_bias(function(margins.run(), **given), bias)
+    call = _waiting_bias(function(margins.x, **given | {"padding": joint}), bias)
+    call.source = margins
+    return call
+
+
+def _of_module(x: Tensor, conv: Any, site: Site) -> Call | Declined | None:
     if conv.transposed and conv.padding_mode != "zeros":
         return None
     weight, bias = parameter(conv, "weight"), parameter(conv, "bias")
@@ -61,17 +73,26 @@ def _of_module(x: Tensor, conv: Any, _: Site) -> Call | Declined | None:
         y: Tensor = function(x, weight, bias, *options)
         return y
 
-    if _leaves_bias(x, weight, bias, conv.groups, conv.transposed):
-        return _waiting_bias(convolve(x, None), bias)
-    return Declined("", convolve)
+    if not _leaves_bias(x, weight, bias, conv.groups, conv.transposed):
+        return Declined("", convolve)
+    if site.source is None or conv.padding_mode != "zeros":
+        return _waiting_bias(convolve(site.source.run() if site.source else x, None), bias)
+    given = {name: getattr(conv, name) for name in _OF_CONVOLUTION[2:]} | {"weight": weight}
+    return _after_margins(getattr(F, f"conv{x.dim() - 2}d"), site.source, given, bias)
 
 
 def _of_call(
-    function: Callable[..., Tensor], is_transposed: bool, x: Tensor, given: dict[str, Any], _: Site
+    function: Callable[..., Tensor],
+    is_transposed: bool,
+    x: Tensor,
+    given: dict[str, Any],
+    site: Site,
 ) -> Call | None:
     weight, bias, groups = given.get("weight"), given.get("bias"), given.get("groups", 1)
     if bias is None or not _leaves_bias(x, weight, bias, groups, is_transposed):
         return None
+    if site.source is not None:
+        return _after_margins(function, site.source, given, bias)
     return _waiting_bias(function(x, **given | {"bias": None}), bias)
 
 
@@ -86,6 +107,7 @@ def _convolution(rank: int, is_transposed: bool) -> Rule:
         suits=has_bias,
         wish=rules.wish_of_product,
         fork=fork_of,
+        takes_source=() if is_transposed else ("pad",),
     )
 
 
@@ -101,6 +123,7 @@ def _of_operator(kind: str, x: Tensor, options: dict[str, Any], site: Site) -> C
 
 
 RULES = (
+    *padding.RULES,
     *(_convolution(rank, is_transposed) for rank in (1, 2, 3) for is_transposed in (False, True)),
     *(
         Rule(kind, (), ("other",), of_call=functools.partial(_of_operator, kind), is_a_reason=False)

@@ -99,6 +99,6 @@ RULES = (
         _of_call,
         _OP,
         suits=lambda module: _is_nearest(vars(module).get("mode")),
-        takes_source=True,
+        takes_source=rules.ELEMENTWISE,
     ),
 )

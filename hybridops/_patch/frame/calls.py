@@ -170,9 +170,9 @@ class Frame(Arithmetic):
         """The same as `_function`, for a call from whose module or options an op may start."""
         module, subject = (self._owner, rule.kind) if type(given) is dict else (given, given)
         bias = source = None
-        if rule.takes_source and (self.waiting or self._copies):
+        if rule.takes_source and waits(x) and x.call.op in rule.takes_source:
             self.operand(tensors, subject)
-            source = x.as_source() if waits(x) else None
+            source = x.as_source() if x.waits else None
         elif rule.takes_bias is not None and waits(x):
             bias = x.call.bias()
         if source is not None:
