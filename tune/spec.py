@@ -94,7 +94,7 @@ OPTIONS = {
     "residual": Option(bool, "yes or no"),
     "groups": Option(int, "GroupNorm's"),
     "kernel_size": Option(int, "of the pool or the convolution"),
-    "stride": Option(int, "of the pool"),
+    "stride": Option(int, "of the pool or the convolution"),
     "padding": Option(_padding, "a number; for a convolution also same, valid or causal"),
     "dilation": Option(int, "of the convolution"),
     "outputs": Option(int, "the output channels or features"),

@@ -7,6 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from hybridops._runtime.torch_private import dispatch_modes
 
 _MODULE = "torch.utils.flop_counter"
@@ -19,6 +22,19 @@ def formula_of(op: Any) -> Callable[..., int]:
     """For one of torch's own ops."""
     formula: Callable[..., int] = sys.modules[_MODULE].flop_registry[op]
     return formula
+
+
+def of_depthwise_backward(
+    grad_y: Tensor, x: Tensor, weight: Tensor, input_bias: Tensor | None
+) -> int:
+    """By torch's own formula, whose count for the weight of a grouped convolution has varied."""
+    channels, rank = x.shape[1], x.dim() - 2
+    for_x = x.requires_grad or (input_bias is not None and input_bias.requires_grad)
+    shapes = x.shape, torch.Size((channels, 1, *weight.shape[-rank:]))
+    ones, zeros, wanted = (1,) * rank, (0,) * rank, (for_x, weight.requires_grad, False)
+    options = ones, zeros, ones, False, zeros, channels, wanted
+    formula = formula_of(torch.ops.aten.convolution_backward)
+    return formula(grad_y.shape, *shapes, None, *options, out_val=shapes)
 
 
 def enter_formulas() -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hybridops._base.activations import Activation, name_of
+from hybridops._ops.depthwise2d.function import Size, depthwise_conv2d
 from hybridops._ops.layer_norm.functions import layer_norm, rms_norm
 from hybridops._ops.norm.batch_norm import State, batch_norm
 from hybridops._ops.norm.group_norm import check_groups, group_norm
@@ -29,6 +30,7 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "ConvTransposeNormPool2d",
+    "DepthwiseConv2d",
     "DepthwiseSeparableBlock1d",
     "GroupNorm",
     "InstanceNorm1d",
@@ -155,6 +157,31 @@ class RMSNorm(_AlongAxes, torch.nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         arguments = self.normalized_shape, self.weight, self.eps
         return rms_norm(x, *arguments, dim=self.dim, activation=self.activation)
+
+
+class DepthwiseConv2d(_Activated, torch.nn.Conv2d):
+    """`torch.nn.Conv2d` with one group for each channel, and `activation=`."""
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: str | Size = 0,
+        dilation: Size = 1,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        activation: Activation = None,
+    ) -> None:
+        sizes = channels, channels, kernel_size, stride, padding, dilation, channels
+        super().__init__(*sizes, bias, device=device, dtype=dtype, activation=activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        options: dict[str, Any] = {"stride": self.stride, "padding": self.padding}
+        options |= {"dilation": self.dilation, "activation": self.activation}
+        return depthwise_conv2d(x, self.weight, self.bias, **options)
 
 
 class ConvTransposeNormPool2d(torch.nn.Module):

@@ -174,6 +174,7 @@ def test_kernels_compile(name, architecture):
         "pool_backward",
         "depthwise_forward",
         "depthwise_backward",
+        "depthwise2d_backward",
         "bernoulli_backward",
         "reparameterize_backward",
         "rows_total",

@@ -10,6 +10,8 @@ from contract import OPS
 from hybridops._dispatch import dispatcher
 from hybridops._ops.bernoulli.problem import BernoulliProblem
 from hybridops._ops.depthwise.problem import DepthwiseProblem
+from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
+from hybridops._ops.depthwise2d.problem import Window as Taps
 from hybridops._ops.layer_norm.problem import LayerNormProblem
 from hybridops._ops.layout.problem import LayoutProblem
 from hybridops._ops.merge.problem import MergeProblem
@@ -69,6 +71,15 @@ def layer_norm_problems():
     yield from (crossed, crossed.backward())
 
 
+def depthwise2d_problems():
+    """With a stride, and with a window that no registers hold."""
+    half, wide = torch.bfloat16, torch.float32
+    for window in (Taps(3, 2, 1, 1, 1), Taps(17, 1, 1, 8, 8)):
+        sizes = 3, 40, 19, 14, True, window, window
+        forward = Depthwise2dProblem("forward", *sizes, half, wide, wide, wide)
+        yield from (forward._replace(activation="silu"), forward._replace(direction="backward"))
+
+
 def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):
     square = Window(*(each for each in window for _ in range(2)))
     shared = *shape, layout == "channels_last", dtype, square, mode == "eval"
@@ -115,7 +126,7 @@ def kernel_problems():
         problems.append(
             ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)
         )
-    problems += [*elementwise_problems(), *layer_norm_problems()]
+    problems += [*elementwise_problems(), *layer_norm_problems(), *depthwise2d_problems()]
     crossing = modulated_problems((3, 48, 24, 24), torch.bfloat16, "channels_last", 4)[1]
     problems.append(crossing._replace(crossed=True))
     problems += [LayoutProblem(4, 64, 289, torch.bfloat16), MergeProblem(5, 70, torch.float32)]

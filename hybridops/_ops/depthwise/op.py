@@ -119,13 +119,7 @@ def _flops(x: Tensor, weight: Tensor, *_: Any, out_val: Tensor) -> int:
 
 
 def _backward_flops(grad_y: Tensor, x: Tensor, weight: Tensor, *rest: Any, out_val: Any) -> int:
-    """By torch's own formula, whose count for the weight of a grouped convolution has varied."""
-    input_bias, channels = rest[1], x.shape[1]
-    for_x = x.requires_grad or (input_bias is not None and input_bias.requires_grad)
-    shapes = x.shape, torch.Size((channels, 1, weight.shape[-1]))
-    options = (1,), (0,), (1,), False, (0,), channels, (for_x, weight.requires_grad, False)
-    formula = flops.formula_of(torch.ops.aten.convolution_backward)
-    return formula(grad_y.shape, *shapes, None, *options, out_val=shapes)
+    return flops.of_depthwise_backward(grad_y, x, weight, input_bias=rest[1])
 
 
 _depthwise = operators.Operator("depthwise", (_forward, 1), (_backward, 4), _save, _gradients)

@@ -1,0 +1,110 @@
+// The kernels for a window that does not fit in registers. They are built to be right, not fast.
+//
+// A block has one channel, and the `team` shares out its positions.
+#pragma once
+
+template <class Config>
+struct AnyWindow {
+  using Index = typename Config::Index;
+  static constexpr int taps = Config::taps_down * Config::taps_across;
+
+  const Depthwise2dArguments<Config>& arguments;
+  Index channel = blockIdx.x % arguments.channels, member = blockIdx.x / arguments.channels;
+  int height = arguments.output_height, width = arguments.output_width;
+
+  __device__ Plane<Config> input(Index sample) const {
+    return {sample, channel, arguments.channels, int(arguments.height), int(arguments.width)};
+  }
+  __device__ Plane<Config> output(Index sample) const {
+    return {sample, channel, arguments.channels, height, width};
+  }
+  __device__ float weight(int tap) const { return widen(arguments.weight[channel * taps + tap]); }
+
+  // Calls visit(sample, row, column) for this thread's positions in planes of such a size.
+  template <class Visit>
+  __device__ void each_position(Index rows, Index columns, Visit visit) const {
+    const Index count = arguments.batch * rows * columns, round = arguments.team * Config::threads;
+    for (Index i = member * Config::threads + threadIdx.x; i < count; i += round)
+      visit(i / columns / rows, int(i / columns % rows), int(i % columns));
+  }
+
+  __device__ int down(int tap) const {
+    return tap / Config::taps_across * Config::dilation_down - int(arguments.top);
+  }
+  __device__ int across(int tap) const {
+    return tap % Config::taps_across * Config::dilation_across - int(arguments.left);
+  }
+
+  // What a tap of this output's window lies on.
+  __device__ float under(int tap, Index sample, int row, int column) const {
+    row = row * Config::stride_down + down(tap);
+    column = column * Config::stride_across + across(tap);
+    const bool is_biased = arguments.input_bias && input(sample).has(row, column);
+    const float value = input(sample).load(arguments.x, row, column)[0];
+    return is_biased ? value + widen(arguments.input_bias[channel]) : value;
+  }
+
+  __device__ void forward() const {
+    each_position(height, width, [&](Index sample, int row, int column) {
+      float sum[1] = {arguments.bias ? widen(arguments.bias[channel]) : 0.f};
+      for (int tap = 0; tap < taps; ++tap) sum[0] += under(tap, sample, row, column) * weight(tap);
+      activate_all<Config::activation, typename Config::Element>(sum);
+      output(sample).store(arguments.y, row, column, sum);
+    });
+  }
+
+  // The whole block calls.
+  __device__ void write_total(int index, float value) const {
+    __shared__ float of_warp[Config::threads / 32];
+    value = merge_in_warp<32>(Sums{value, 0.f}).plain;
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    if (threadIdx.x > 0) return;
+    for (int warp = 1; warp < Config::threads / 32; ++warp) value += of_warp[warp];
+    arguments.partials[(member * (taps + 2) + index) * arguments.channels + channel] = value;
+  }
+
+  __device__ void backward() const {
+    float drift = 0.f;
+    each_position(arguments.height, arguments.width, [&](Index sample, int row, int column) {
+      float sum[1] = {};
+      for (int tap = 0; tap < taps; ++tap) {
+        const int r = row - down(tap), c = column - across(tap);
+        if (r % Config::stride_down || c % Config::stride_across) continue;
+        const int y_row = r / Config::stride_down, y_column = c / Config::stride_across;
+        sum[0] += output(sample).load(arguments.grad_y, y_row, y_column)[0] * weight(tap);
+      }
+      input(sample).store(arguments.grad_x, row, column, sum);
+      drift += sum[0];
+    });
+    write_total(taps + 1, drift);
+    // The bias is like one more tap, which lies on ones.
+    for (int tap = 0; tap <= taps; ++tap) {
+      float total = 0.f;
+      each_position(height, width, [&](Index sample, int row, int column) {
+        const float gradient = output(sample).load(arguments.grad_y, row, column)[0];
+        total += tap < taps ? gradient * under(tap, sample, row, column) : gradient;
+      });
+      write_total(tap, total);
+    }
+  }
+};
+
+namespace kernels {
+
+template <class Config>
+struct depthwise2d_any_forward {
+  using Arguments = Depthwise2dArguments<Config>;
+  __device__ static void run(const Arguments& arguments) { AnyWindow<Config>{arguments}.forward(); }
+};
+
+template <class Config>
+struct depthwise2d_any_backward {
+  using Arguments = Depthwise2dArguments<Config>;
+  __device__ static void run(const Arguments& arguments) {
+    AnyWindow<Config>{arguments}.backward();
+  }
+};
+
+}  // namespace kernels

@@ -1,0 +1,90 @@
+"""The Problem of a depthwise convolution over images."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from hybridops._base.plan import Operand, by_name, coarsely
+from hybridops._ops.depthwise.problem import DepthwiseProblem
+
+
+class Window(NamedTuple):
+    """Along one axis. `before` and `after` are the zeros at its ends."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def reach(self) -> int:
+        """The distance from the first tap to the last."""
+        return self.dilation * (self.taps - 1)
+
+    def outputs(self, length: int) -> int:
+        return (length + self.before + self.after - self.reach - 1) // self.stride + 1
+
+
+class Depthwise2dProblem(NamedTuple):
+    """`down` is the window along the height, and `across` that along the width.
+
+    Only a forward that gets no gradient has an activation.
+    """
+
+    direction: Literal["forward", "backward"]
+    batch: int
+    channels: int
+    height: int
+    width: int
+    channels_last: bool
+    down: Window
+    across: Window
+    dtype: torch.dtype
+    weight: torch.dtype
+    bias: torch.dtype | None
+    input_bias: torch.dtype | None
+    activation: str | None = None
+
+    @property
+    def plane(self) -> tuple[int, int]:
+        """That of the result."""
+        return self.down.outputs(self.height), self.across.outputs(self.width)
+
+    @property
+    def flat(self) -> DepthwiseProblem:
+        """One along a single axis, with the same parameters and the same sums for them."""
+        sizes = self.batch, self.channels, 1, False, self.down.taps * self.across.taps, 1, 0, 0
+        dtypes = self.dtype, self.weight, self.bias, self.input_bias
+        return DepthwiseProblem(self.direction, *sizes, *dtypes, None)
+
+    def bucket(self) -> dict[str, Any]:
+        return coarsely(batch=self.batch, height=self.height, width=self.width)
+
+    def operands(self) -> dict[str, Operand | None]:
+        planes, (height, width) = self.batch * self.channels, self.plane
+        sizes = dict.fromkeys(["x", "grad_x"], planes * self.height * self.width)
+        sizes |= dict.fromkeys(["y", "grad_y"], planes * height * width)
+        return {
+            name: each._replace(elements=sizes[name]) if each and name in sizes else each
+            for name, each in self.flat.operands().items()
+        }
+
+
+def arguments(problem: Depthwise2dProblem) -> dict[str, str | int]:
+    """Those that all of the kernels take."""
+    sizes = {name: getattr(problem, name) for name in ("batch", "channels", "height", "width")}
+    sizes |= dict(zip(("output_height", "output_width"), problem.plane, strict=True))
+    sizes |= {"top": problem.down.before, "left": problem.across.before}
+    return by_name(*problem.operands(), "partials") | sizes
+
+
+def constants(problem: Depthwise2dProblem) -> dict[str, Any]:
+    windows = {"down": problem.down, "across": problem.across}
+    found = {
+        f"{field}_{axis}": getattr(window, field)
+        for axis, window in windows.items()
+        for field in ("taps", "stride", "dilation")
+    }
+    activation = problem.activation or "none"
+    return found | {"channels_last": problem.channels_last, "activation": activation}
