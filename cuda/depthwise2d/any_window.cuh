@@ -55,13 +55,8 @@ struct AnyWindow {
 
   // The whole block calls.
   __device__ void write_total(int index, float value) const {
-    __shared__ float of_warp[Config::threads / 32];
-    value = merge_in_warp<32>(Sums{value, 0.f}).plain;
-    __syncthreads();
-    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
-    __syncthreads();
+    value = merge_neighbours<Config::threads>(Sums{value, 0.f}).plain;
     if (threadIdx.x > 0) return;
-    for (int warp = 1; warp < Config::threads / 32; ++warp) value += of_warp[warp];
     arguments.partials[(member * (taps + 2) + index) * arguments.channels + channel] = value;
   }
 

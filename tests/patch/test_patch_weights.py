@@ -41,9 +41,11 @@ def whisper():
 def test_the_kernels_give_stocks_results(backend, launches, make):
     plain, inputs, names = make()
     inputs = {name: each.to(DEVICE) for name, each in inputs.items()}
-    found, due = hybridops.patch(copy.deepcopy(plain))(**inputs), plain(**inputs)
+    patched, found, due = hybridops.patch(copy.deepcopy(plain)), {}, plain(**inputs)
+    patched.register_forward_hook(lambda _, __, output: found.update(output))
+    sites = hybridops.patch_report(patched, **inputs).sites
     for name in names:
         torch.testing.assert_close(found[name], due[name], atol=1e-3, rtol=1e-4)
     assert_ran(launches, backend, ["forward"])
     norms = sum(isinstance(each, torch.nn.LayerNorm) for each in plain.modules())
-    assert sum(hasattr(each.problem, "kind") for each in launches) >= norms
+    assert len({site.name for site in sites if site.kernel and site.op == "layer_norm"}) == norms
