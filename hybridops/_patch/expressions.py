@@ -32,6 +32,9 @@ _INERT = {"Name", "Constant", "Tuple", "List", "Lambda", "Slice", "JoinedStr", "
 _NO_TENSORS = ast.Tuple, ast.List, ast.JoinedStr
 OPERATORS: dict[type, str] = {ast.Add: "add", ast.Mult: "mul", ast.Div: "div"}
 _TENSOR_METHODS = purity.METHODS | purity.CHANGING_METHODS | views.METHODS
+# The result of one of these methods may have its tensor's memory.
+_ALIASING = purity.CHANGING_METHODS | views.METHODS | {"contiguous", "to", "type_as", "float"}
+_ALIASING |= {"reshape", "flatten", "unsqueeze", "squeeze", "transpose", "permute", "detach"}
 
 _Node = TypeVar("_Node", bound=ast.AST)
 
@@ -124,6 +127,9 @@ class Expressions(abc.ABC):
         """Whether this method makes no further use of the value."""
         if isinstance(node, ast.Name):
             return self._last[node.id] == 1
+        match node:
+            case ast.Call(ast.Attribute(x, name)) if name in _ALIASING and not self._is_global(x):
+                return self._is_spent(x)
         return isinstance(node, ast.Call | ast.BinOp)
 
     def _is_global(self, node: ast.expr) -> bool:

@@ -86,7 +86,7 @@ def test_what_is_found(fusing_anywhere, tmp_path, text):
     assert ", ".join(runs_as(patched, data())) == FOUND[text]
 
 
-# With whether the padded tensor is still made.
+# With whether the padded tensor is still made where gradients are off.
 PADDED = {
     "self.conv(F.pad(x * 2, [1, 1, 2, 2]))": False,
     "self.gn(self.conv(F.pad(x.mT.cos(), (0, 0), value=0.0)))": False,
@@ -97,7 +97,7 @@ PADDED = {
     "self.conv(F.pad(x * 2, (1, 1), value=1))": True,
     "self.conv(F.pad(x[:, :2], (0, 0, 0, 0, 1, 1)))": True,
     "self.conv(F.pad(x * 2, (1, 1, 1, 1), mode='reflect'))": True,
-    "self.conv(F.pad(x, (1, 1))), x.mul_(2)": True,
+    "self.conv(F.pad(x, (1, 1))), x.mul_(2)": False,
     "self.grow(F.pad(x * 2, (1, 1)))": True,
     "F.layer_norm(F.pad(x * 2, (1, 1)), [8])": True,
 }
@@ -108,7 +108,9 @@ PADDED = {
 def test_margins_of_zeros_become_padding(fusing_anywhere, tmp_path, text, layout):
     model, x = model_of(tmp_path, f"return {text}").double(), data(layout)
     patched = assert_patch_keeps(model, x)
-    assert ("aten::pad" in ops_of(patched, x)) == PADDED[text]
+    with torch.no_grad():
+        assert_patch_keeps(model, x)
+        assert ("aten::pad" in ops_of(patched, x)) == PADDED[text]
 
 
 class Causal(nn.Conv2d):
@@ -117,9 +119,16 @@ class Causal(nn.Conv2d):
         return super().forward(x)
 
 
+@torch.no_grad()
 def test_a_subclass_that_pads_and_calls_its_base(fusing_anywhere):
     patched = assert_patch_keeps(Causal(4, 4, 3).double(), x := data())
     assert "aten::pad" not in ops_of(patched, x)
+
+
+def test_a_copy_of_a_view_is_made_if_its_base_changes_later(fusing_anywhere, tmp_path):
+    lines = "h = x.cos()", "y = self.conv(h.view_as(h).contiguous())", "h += 1", "return y, h"
+    model = model_of(tmp_path, *lines).double().to(memory_format=torch.channels_last)
+    assert_patch_keeps(model, data("channels_last"))
 
 
 POOLED = {

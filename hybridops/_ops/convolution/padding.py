@@ -40,7 +40,9 @@ def padding_with(source: Source, own: Any) -> list[int] | None:
     return [a + b for a, b in zip(own, widths, strict=True)] if is_valid else None
 
 
-def _of_call(x: Tensor, options: dict[str, Any], site: Site) -> Call | None:
+def _of_call(x: Tensor, options: dict[str, Any], _: Site) -> Call | None:
+    if torch.is_grad_enabled():
+        return None  # the convolution would keep x for backward, which the model may yet change
     pad, value = options.get("pad"), options.get("value")
     is_zero = value is None or (type(value) in (int, float) and value == 0)
     if not (is_zero and options.get("mode", "constant") == "constant"):
@@ -49,9 +51,7 @@ def _of_call(x: Tensor, options: dict[str, Any], site: Site) -> Call | None:
         return None
     if x.dim() < 3 or len(pad) > 2 * (x.dim() - 2) or pad[::2] != pad[1::2]:
         return None
-    # The convolution keeps its input for backward, so the model must not change that.
-    is_free = site.is_spent or not torch.is_grad_enabled()
-    return Margins(x, pad) if is_free and rules.is_covered(x) else None
+    return Margins(x, pad) if rules.is_covered(x) else None
 
 
 RULES = (Rule("pad", (), ("pad", "mode", "value"), of_call=_of_call, is_a_reason=False),)
