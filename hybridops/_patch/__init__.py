@@ -1,6 +1,7 @@
 """`patch`: runs all that lies between an existing model's convolutions on the kernels.
 
 model.py        which modules and methods are patched
+survey.py       what their classes and their code show
 holders.py      the modules that a pipeline or another object holds
 patterns.py     what a small layer's source shows it to do
 subclass.py     the class that such a module gets

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from hybridops._dispatch import dispatcher
 from hybridops._ops.depthwise.rules import is_depthwise
-from hybridops._patch import holders, rules, subclass
-from hybridops._patch import model as patching
+from hybridops._patch import holders, rules, subclass, survey
 from hybridops._patch.frame import guards
 from hybridops._patch.frame.guards import Note, Notes
 from hybridops._patch.report_text import PatchReport, PatchSite
@@ -55,7 +54,7 @@ def _unseen(module: nn.Module, owner: nn.Module, root: nn.Module) -> str:
 
 def _walk(module: nn.Module, owner: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
     """Each module that `patch` looks at, with the nearest above it that has code."""
-    if not patching.is_closed(module):
+    if not survey.is_closed(module):
         yield module, owner
         for child in module.children():
             listed = isinstance(module, nn.ModuleList | nn.ModuleDict)
@@ -68,7 +67,7 @@ def _sites(model: nn.Module, notes: list[Note]) -> Iterator[PatchSite]:
     for note in notes:
         by_module.setdefault(id(note.module), []).append(note)
     for module, owner in {id(each[0]): each for each in _walk(model, model)}.values():
-        name, op, own = names[id(module)], patching.op_of(module), by_module.get(id(module), [])
+        name, op, own = names[id(module)], survey.op_of(module), by_module.get(id(module), [])
         if ran := [note for note in own if note.fused is not None]:
             for note in ran:
                 reason = _reason(note, names)
