@@ -89,7 +89,7 @@ struct Vector {
   Raw raw;
 
   // `last_use` lets L2 drop the line first, in favour of data that will be read again. __ldg is of
-  // no use here: the compiler may move it above `follow_previous_launch`.
+  // no use here: the compiler may move it above `await_previous_launch`.
   template <bool last_use, class Index>
   __device__ static Vector load(const T* base, Index vector) {
     const Raw* address = reinterpret_cast<const Raw*>(base) + vector;
@@ -175,10 +175,19 @@ __device__ inline float reciprocal(float x) {
 }
 
 // From sm_90 on, a launch may start before the one ahead of it in the stream has ended. Every entry
-// point first waits for that one, and then lets the next be brought onto the GPU.
-__device__ inline void follow_previous_launch() {
+// point first waits for that one.
+__device__ inline void await_previous_launch() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has called this, the next launch is brought onto the GPU. The entry point does
+// it at once, unless the kernel `admits_late`: if all of its blocks start together, the next launch
+// would wait beside it from start to end, and a profile would count that time twice.
+__device__ inline void admit_next_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -3,20 +3,25 @@
 // A block has one channel, and the `team` shares out its positions.
 #pragma once
 
+#include "common/activation.cuh"
+#include "depthwise2d/plane.cuh"
+
 template <class Config>
 struct AnyWindow {
   using Index = typename Config::Index;
+  using Element = typename Config::Element;
   static constexpr int taps = Config::taps_down * Config::taps_across;
 
   const Depthwise2dArguments<Config>& arguments;
-  Index channel = blockIdx.x % arguments.channels, member = blockIdx.x / arguments.channels;
+  Index channel = blockIdx.x % Config::channels, member = blockIdx.x / Config::channels;
   int height = arguments.output_height, width = arguments.output_width;
 
   __device__ Plane<Config> input(Index sample) const {
-    return {sample, channel, arguments.channels, int(arguments.height), int(arguments.width)};
+    return {sample, channel, int(arguments.height), int(arguments.width)};
   }
-  __device__ Plane<Config> output(Index sample) const {
-    return {sample, channel, arguments.channels, height, width};
+  __device__ Plane<Config> output(Index sample) const { return {sample, channel, height, width}; }
+  __device__ static float read(const Element* tensor, Plane<Config> plane, int row, int column) {
+    return plane.has(row, column) ? widen(tensor[plane.place(row, column)]) : 0.f;
   }
   __device__ float weight(int tap) const { return widen(arguments.weight[channel * taps + tap]); }
 
@@ -32,7 +37,7 @@ struct AnyWindow {
     return tap / Config::taps_across * Config::dilation_down - int(arguments.top);
   }
   __device__ int across(int tap) const {
-    return tap % Config::taps_across * Config::dilation_across - int(arguments.left);
+    return tap % Config::taps_across * Config::dilation_across - Config::left;
   }
 
   // What a tap of this output's window lies on.
@@ -40,7 +45,7 @@ struct AnyWindow {
     row = row * Config::stride_down + down(tap);
     column = column * Config::stride_across + across(tap);
     const bool is_biased = arguments.input_bias && input(sample).has(row, column);
-    const float value = input(sample).load(arguments.x, row, column)[0];
+    const float value = read(arguments.x, input(sample), row, column);
     return is_biased ? value + widen(arguments.input_bias[channel]) : value;
   }
 
@@ -48,8 +53,8 @@ struct AnyWindow {
     each_position(height, width, [&](Index sample, int row, int column) {
       float sum[1] = {arguments.bias ? widen(arguments.bias[channel]) : 0.f};
       for (int tap = 0; tap < taps; ++tap) sum[0] += under(tap, sample, row, column) * weight(tap);
-      activate_all<Config::activation, typename Config::Element>(sum);
-      output(sample).store(arguments.y, row, column, sum);
+      activate_all<Config::activation, Element>(sum);
+      arguments.y[output(sample).place(row, column)] = narrow<Element>(sum[0]);
     });
   }
 
@@ -57,28 +62,28 @@ struct AnyWindow {
   __device__ void write_total(int index, float value) const {
     value = merge_neighbours<Config::threads>(Sums{value, 0.f}).plain;
     if (threadIdx.x > 0) return;
-    arguments.partials[(member * (taps + 2) + index) * arguments.channels + channel] = value;
+    arguments.partials[(member * (taps + 2) + index) * Config::channels + channel] = value;
   }
 
   __device__ void backward() const {
     float drift = 0.f;
     each_position(arguments.height, arguments.width, [&](Index sample, int row, int column) {
-      float sum[1] = {};
+      float sum = 0.f;
       for (int tap = 0; tap < taps; ++tap) {
         const int r = row - down(tap), c = column - across(tap);
         if (r % Config::stride_down || c % Config::stride_across) continue;
         const int y_row = r / Config::stride_down, y_column = c / Config::stride_across;
-        sum[0] += output(sample).load(arguments.grad_y, y_row, y_column)[0] * weight(tap);
+        sum += read(arguments.grad_y, output(sample), y_row, y_column) * weight(tap);
       }
-      input(sample).store(arguments.grad_x, row, column, sum);
-      drift += sum[0];
+      arguments.grad_x[input(sample).place(row, column)] = narrow<Element>(sum);
+      drift += sum;
     });
     write_total(taps + 1, drift);
     // The bias is like one more tap, which lies on ones.
     for (int tap = 0; tap <= taps; ++tap) {
       float total = 0.f;
       each_position(height, width, [&](Index sample, int row, int column) {
-        const float gradient = output(sample).load(arguments.grad_y, row, column)[0];
+        const float gradient = read(arguments.grad_y, output(sample), row, column);
         total += tap < taps ? gradient * under(tap, sample, row, column) : gradient;
       });
       write_total(tap, total);

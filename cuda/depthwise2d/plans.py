@@ -4,118 +4,98 @@ Registers hold a thread's weights and sums, and so decide how wide its vector an
 """
 
 import itertools
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
 
-from hybridops._base.plan import Device, Plan, Step, assemble, divide_up, round_up
+from hybridops._base.plan import Device, Plan, assemble, divide_up, round_up
 from hybridops._ops.depthwise.problem import finish_step, partials
-from hybridops._ops.depthwise2d.problem import Depthwise2dProblem, arguments, constants
+from hybridops._ops.depthwise2d import schedule
+from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
+from hybridops._ops.depthwise2d.schedule import Depthwise2dConfig
 
 _THREADS, _REGISTERS, _MAX_THREAD_REGISTERS, _SPARE_REGISTERS = 128, 65536, 248, 40
-_MAX_RESIDENT, _MAX_STRIDE = 8, 4
+_MAX_RESIDENT, _MAX_SHARED_WEIGHTS, _MAX_SPAN = 8, 8192, 31
 # A band's first steps only fill its window, so it should have several times as many.
 _MIN_WINDOWS_IN_A_BAND = 4
+_ANY_WINDOW = Depthwise2dConfig(1, 1, _THREADS, 0, _THREADS, _MAX_RESIDENT)
 
 
-class Depthwise2dConfig(NamedTuple):
-    """Without a `strip`, the kernels for any window run."""
-
-    vector: int
-    strip: int
-
-    def __str__(self) -> str:
-        return f"{self.vector} channels by {self.strip}" if self.strip else "any window"
+def _runs(problem: Depthwise2dProblem, strip: int) -> tuple[int, int]:
+    """The columns of x, and of y, that one access moves."""
+    stride, widest = problem.across.stride, 1 if problem.channels_last else 16 // problem.dtype.itemsize
+    of_x, of_y = (strip * stride, strip) if problem.direction == "forward" else (strip, strip // stride)
+    return math.gcd(widest, of_x, problem.width), math.gcd(widest, of_y, problem.plane[1])
 
 
-def _registers(problem: Depthwise2dProblem, config: Depthwise2dConfig) -> int:
-    down, across, strip = problem.down, problem.across, config.strip
-    taps, packed = down.taps * across.taps, max(config.vector * problem.dtype.itemsize // 4, 1)
+def _registers(problem: Depthwise2dProblem, vector: int, strip: int) -> int:
+    down, span = problem.down, schedule.columns_read(problem, strip)[1]
     if problem.direction == "forward":
-        loaded = min(down.stride, down.reach + 1) * ((strip - 1) * across.stride + across.reach + 1)
-        floats = taps + (down.reach // down.stride + 1) * strip + loaded
+        loaded = min(down.stride, down.reach + 1) * span
+        floats = problem.flat.width + (down.reach // down.stride + 1) * strip + loaded
     else:
-        span = (across.reach + strip) // across.stride
         loaded = span + down.stride * strip
-        floats = 2 * (taps + max(down.stride, down.reach + 1) * strip) + span
-    return round_up(_SPARE_REGISTERS + floats * config.vector + loaded * packed, 8)
+        floats = 2 * (problem.flat.width + max(down.stride, down.reach + 1) * strip) + span
+    words = loaded * max(vector * min(_runs(problem, strip)) * problem.dtype.itemsize // 4, 1)
+    return round_up(_SPARE_REGISTERS + floats * vector + words // min(_runs(problem, strip)), 8)
 
 
-def _resident(problem: Depthwise2dProblem, config: Depthwise2dConfig) -> int:
-    return min(_REGISTERS // (_registers(problem, config) * _THREADS), _MAX_RESIDENT)
+def _lanes(problem: Depthwise2dProblem, vector: int) -> int:
+    """As many as leave the fewest threads idle, if that is at least half a warp."""
+    vectors = problem.channels // vector if problem.channels_last else 1
+    most = min(vectors, 64, _MAX_SHARED_WEIGHTS // (vector * problem.flat.width))
+
+    def busy(lanes: int) -> tuple[float, int]:
+        return vectors / round_up(vectors, lanes) * (_THREADS // lanes * lanes), lanes
+
+    return max(range(min(most, 16), most + 1), key=busy)
 
 
-def _extent(problem: Depthwise2dProblem) -> tuple[int, int]:
-    """The steps down a plane, and the columns that its strips must cover."""
-    if problem.direction == "forward":
-        return problem.plane
-    down, across = problem.down, problem.across
-    steps = divide_up(problem.height + down.before % down.stride, down.stride)
-    return steps, problem.width + across.before % across.stride
+def _tile(problem: Depthwise2dProblem, vector: int, strip: int, device: Device) -> Depthwise2dConfig:
+    resident = min(_REGISTERS // (_registers(problem, vector, strip) * _THREADS), _MAX_RESIDENT)
+    lanes, (height, width) = _lanes(problem, vector), schedule.extent(problem)
+    # A few turns for each thread even out the last.
+    walks = problem.batch * divide_up(width, strip) * problem.channels // vector
+    bands = divide_up(4 * device.multiprocessors * resident * _THREADS, walks)
+    shortest = _MIN_WINDOWS_IN_A_BAND * (problem.down.reach // problem.down.stride + 1)
+    depth = divide_up(height, min(bands, max(height // shortest, 1)))
+    return Depthwise2dConfig(lanes, vector, _THREADS // lanes, strip, _THREADS, resident, depth)
+
+
+def _tiles(problem: Depthwise2dProblem, device: Device) -> Iterator[Depthwise2dConfig]:
+    widest = 16 // problem.dtype.itemsize if problem.channels_last else 1
+    vectors = [n for n in (1, 2, 4, 8) if n <= widest and problem.channels % n == 0]
+    multiple = problem.across.stride if problem.direction == "backward" else 1
+    strips = dict.fromkeys(round_up(each, multiple) for each in (1, 2, 4, 7, 8, 14))
+    for vector, strip in itertools.product(vectors, strips):
+        is_narrow = schedule.columns_read(problem, strip)[1] <= _MAX_SPAN
+        if is_narrow and _registers(problem, vector, strip) <= _MAX_THREAD_REGISTERS:
+            yield _tile(problem, vector, strip, device)
 
 
 def _cost(problem: Depthwise2dProblem, config: Depthwise2dConfig) -> float:
     """A guess of the instructions for each element, and more where few warps hide their waits."""
-    across, columns = problem.across, _extent(problem)[1]
+    across, columns = problem.across, schedule.extent(problem)[1]
     accesses = 2 + across.reach / config.strip + (problem.direction == "backward")
+    run = min(_runs(problem, config.strip))
     # The threads of a planar warp lie a strip apart.
-    each = 6 / config.vector if problem.channels_last else 6 + config.strip
-    products = problem.down.taps * across.taps * (1 + (problem.direction == "backward"))
+    each = 6 / config.vector if problem.channels_last else (6 + config.strip / run) / run
+    products = problem.flat.width * (1 + (problem.direction == "backward"))
     waste = round_up(columns, config.strip) / columns
-    return (products + accesses * (1 + each)) * waste * (1 + 1 / _resident(problem, config))
+    return (products + accesses * (1 + each)) * waste * (1 + 1 / config.resident)
 
 
 def configs(problem: Depthwise2dProblem, device: Device) -> list[Depthwise2dConfig]:
-    windows, widest = (problem.down, problem.across), 16 // problem.dtype.itemsize
-    vectors = [n for n in (1, 2, 4, 8) if n <= widest and problem.channels % n == 0]
-    multiple = problem.across.stride if problem.direction == "backward" else 1
-    options = itertools.product(vectors if problem.channels_last else [1], (1, 2, 4, 7, 8))
-    every = dict.fromkeys(Depthwise2dConfig(v, round_up(strip, multiple)) for v, strip in options)
-    fitting = [each for each in every if _registers(problem, each) <= _MAX_THREAD_REGISTERS]
-    is_usual = all(max(w.before, w.after) <= w.reach and w.stride <= _MAX_STRIDE for w in windows)
-    if not (fitting and is_usual):
-        return [Depthwise2dConfig(1, 0)]
-    return sorted(fitting, key=lambda each: _cost(problem, each))[:6]
-
-
-def _lanes(problem: Depthwise2dProblem, vector: int) -> int:
-    """As many as leave the fewest threads idle, if that is at least a warp's worth."""
-    vectors = problem.channels // vector if problem.channels_last else 1
-
-    def busy(lanes: int) -> float:
-        return vectors / round_up(vectors, lanes) * (_THREADS // lanes * lanes)
-
-    return max(range(min(vectors, 16), min(vectors, 64) + 1), key=busy)
-
-
-def _walk(problem: Depthwise2dProblem, config: Depthwise2dConfig, device: Device) -> Step:
-    lanes, resident = _lanes(problem, config.vector), _resident(problem, config)
-    sets, seats = divide_up(problem.channels // config.vector, lanes), _THREADS // lanes
-    (height, columns), wave = _extent(problem), max(device.multiprocessors * resident // sets, 1)
-    strips = divide_up(columns, config.strip)
-    # A few turns for each thread even out the last.
-    wanted = divide_up(4 * wave * seats, problem.batch * strips)
-    shortest = _MIN_WINDOWS_IN_A_BAND * (problem.down.reach // problem.down.stride + 1)
-    steps = divide_up(height, min(wanted, max(height // shortest, 1)))
-    bands = divide_up(height, steps)
-    turns = divide_up(problem.batch * bands * strips, seats)
-    team = divide_up(turns, divide_up(turns, wave))
-    own = constants(problem) | config._asdict() | {"lanes": lanes}
-    sizes = arguments(problem) | {"strips": strips, "bands": bands, "steps": steps, "team": team}
-    name = f"depthwise2d_{problem.direction}"
-    return Step("depthwise2d", name, sets * team, _THREADS, own, sizes, resident)
-
-
-def _any_window(problem: Depthwise2dProblem, device: Device) -> Step:
-    turns = divide_up(problem.batch * problem.height * problem.width, _THREADS)
-    team = min(turns, divide_up(device.multiprocessors * _MAX_RESIDENT, problem.channels))
-    launch = f"depthwise2d_any_{problem.direction}", problem.channels * team, _THREADS
-    sizes = arguments(problem) | {"team": team}
-    return Step("depthwise2d", *launch, constants(problem) | {"vector": 1}, sizes)
+    tiles = _tiles(problem, device) if schedule.can_walk(problem) else ()
+    return sorted(tiles, key=lambda each: _cost(problem, each))[:6] or [_ANY_WINDOW]
 
 
 def plan(problem: Depthwise2dProblem, config: Depthwise2dConfig, device: Device) -> Plan:
-    steps = [_walk(problem, config, device) if config.strip else _any_window(problem, device)]
-    team, workspaces = int(steps[0].arguments["team"]), {}
+    first, workspaces = schedule.step(problem, config, device), {}
+    runs = dict(zip(("input_run", "output_run"), _runs(problem, config.strip), strict=True))
+    own = runs | {"admits_late": True} if config.strip else {}
+    steps = [first._replace(constants=first.constants | own)]
     if problem.direction == "backward":
+        team = int(first.arguments["team"])
         steps.append(finish_step(problem.flat, team))
         workspaces["partials"] = partials(problem.flat, team)
     types = {"Element": problem.dtype, "Weight": problem.weight}

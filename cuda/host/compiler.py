@@ -70,7 +70,8 @@ def _entry_point(kernel: Kernel) -> str:
             "Entry::Arguments arguments{};",
             *(f"__builtin_assume({p.name} != nullptr);" for p in kernel.parameters if p.pointer),
             *(f"assign(arguments.{p.name}, {p.name});" for p in kernel.parameters),
-            "follow_previous_launch();",
+            "await_previous_launch();",
+            "" if ("admits_late", True) in kernel.constants else "admit_next_launch();",
             "Entry::run(arguments);",
             "}",
         ]

@@ -1,65 +1,60 @@
-"""Depthwise convolution over images.
+"""Depthwise convolution over images: the arithmetic. walk.py tells who owns what.
 
-A program takes a tile of positions by channels, and reads one shifted tile for each tap, mostly
-from L1. In backward, a `team` of programs shares out the tiles of a set of channels, and each
-leaves its sums as [member][sum][channel]: each tap's, the bias's, and the input bias's.
+A seat holds the sums of all rows that its windows have begun, so every tensor crosses memory once.
+In backward each program leaves its sums as [member][sum][channel]: each tap's, the bias's, and the
+input bias's.
 """
 
 import triton
 import triton.language as tl
 
 from hybridops.triton_kernels.common.activation import activate
-from hybridops.triton_kernels.common.reduce import Pair, span
-from hybridops.triton_kernels.common.sweep import Area, read
+from hybridops.triton_kernels.common.reduce import span
+from hybridops.triton_kernels.depthwise2d.any_window import (  # noqa: F401
+    depthwise2d_any_backward,
+    depthwise2d_any_forward,
+)
+from hybridops.triton_kernels.depthwise2d.walk import (
+    Tiles,
+    address,
+    columns_of,
+    has,
+    parameter,
+    read_rows,
+    read_weights,
+    repeated,
+    take_seat,
+    take_turn,
+    widened,
+)
 
 
 @triton.jit
-def take_seat(channels: tl.tensor, config: tl.constexpr) -> "Pair":
-    """The program's number in its team, and its channels."""
-    program, sets = tl.program_id(0).to(config.Index), tl.cdiv(channels, config.lanes)
-    return program // sets, (program % sets * config.lanes + tl.arange(0, config.lanes))[None, :]
-
-
-@triton.jit
-def positions(tile: tl.tensor, sizes: "Area", config: tl.constexpr) -> "Area":
-    """Their samples, rows and columns. The last two have a sign."""
-    position = (tile * config.seats + tl.arange(0, config.seats))[:, None]
-    _, _, height, width = sizes
-    rows = position // width
-    return rows // height, (rows % height).to(tl.int32), (position % width).to(tl.int32)
-
-
-@triton.jit
-def locate(where: "Area", channel: tl.tensor, sizes: "Area", config: tl.constexpr) -> "Pair":
-    """The offsets of these positions and channels, and which of them exist."""
-    sample, row, column = where
-    batch, channels, height, width = sizes
-    inside = (
-        (row >= 0) & (row < height.to(tl.int32)) & (column >= 0) & (column < width.to(tl.int32))
-    )
-    position = row.to(config.Index) * width + column.to(config.Index)
-    if config.channels_last:
-        place = (sample * height * width + position) * channels + channel
-    else:
-        place = (sample * channels + channel) * (height * width) + position
-    return place, inside & (sample < batch) & (channel < channels)
-
-
-@triton.jit
-def distances(tap: tl.tensor, top: tl.tensor, left: tl.tensor, config: tl.constexpr) -> "Pair":
-    """From a stride's multiple to what the tap lies on."""
-    down = tap // config.taps_across * config.dilation_down - top.to(tl.int32)
-    return down, tap % config.taps_across * config.dilation_across - left.to(tl.int32)
-
-
-@triton.jit
-def read_input(
-    x: tl.tensor, input_bias: tl.tensor, located: "Pair", channel: tl.tensor, channels: tl.tensor
+def convolve(
+    total: tl.tensor, rows: "Tiles", weights: "Tiles", down: tl.constexpr, i: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
-    value = read(x, located[0], located[1], False)
-    if input_bias is not None:
-        value += tl.where(located[1], read(input_bias, channel, channel < channels, False), 0.0)
-    return value
+    """Adds one row of taps to the sum for the strip's `i`-th column."""
+    row: tl.constexpr = down * config.dilation_down % config.stride_down
+    for across in tl.static_range(config.taps_across):
+        value = rows[row * config.span + i * config.stride_across + across * config.dilation_across]
+        total += value * weights[down * config.taps_across + across]
+    return total
+
+
+@triton.jit
+def advance(
+    sums: "Tiles", rows: "Tiles", weights: "Tiles", bias: tl.tensor, config: tl.constexpr
+) -> "Tiles":
+    """Adds a stride of rows to the sums, before which those of one more row begin."""
+    found, sums = (), repeated(bias, config.strip) + sums
+    for age in tl.static_range(len(sums) // config.strip):
+        for i in tl.static_range(config.strip):
+            total = sums[age * config.strip + i]
+            for down in tl.static_range(config.taps_down):
+                if down * config.dilation_down // config.stride_down == age:
+                    total = convolve(total, rows, weights, down, i, config)
+            found += (total,)
+    return found
 
 
 @triton.jit
@@ -70,37 +65,86 @@ def depthwise2d_forward(
     input_bias: tl.tensor,
     y: tl.tensor,
     batch: tl.tensor,
-    channels: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     output_height: tl.tensor,
     output_width: tl.tensor,
     top: tl.tensor,
-    left: tl.tensor,
+    strips: tl.tensor,
+    bands: tl.tensor,
+    steps: tl.tensor,
+    team: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    taps: tl.constexpr = config.taps_down * config.taps_across
-    of_x, of_y = (batch, channels, height, width), (batch, channels, output_height, output_width)
-    tile, channel = take_seat(channels, config)
-    sample, row, column = positions(tile, of_y, config)
-    total = tl.zeros([config.seats, config.lanes], tl.float32)
-    if bias is not None:
-        total += read(bias, channel, channel < channels, False)
-    for tap in span(tl.zeros([], tl.int32), taps, 1):
-        down, across = distances(tap, top, left, config)
-        under = sample, row * config.stride_down + down, column * config.stride_across + across
-        value = read_input(x, input_bias, locate(under, channel, of_x, config), channel, channels)
-        total += value * read(weight, channel * taps + tap, channel < channels, False)
-    place, valid = locate((sample, row, column), channel, of_y, config)
-    tl.store(y + place, activate(total, config.activation), mask=valid)
+    """Its strips and bands are those of y. One step reads a stride of rows, and ends one row of y."""
+    stride: tl.constexpr = config.stride_down
+    strip: tl.constexpr = config.strip
+    lag: tl.constexpr = (config.taps_down - 1) * config.dilation_down // stride
+    member, channel = take_seat(config)
+    weights, before = read_weights(weight, channel, config), parameter(input_bias, channel, config)
+    after = tl.broadcast_to(parameter(bias, channel, config), [config.seats, config.lanes])
+    depth, above = steps.to(tl.int32), top.to(tl.int32)
+    # With one band, the steps that would read only the padding above are left out.
+    begin = tl.where(bands == 1, above // stride, 0)
+    for turn in span(member, tl.cdiv(batch * bands * strips, config.seats), team):
+        sample, band, own = take_turn(turn, bands, strips, config)
+        first = band * depth
+        start = first * stride - above
+        where = sample, channel, own * strip * config.stride_across + config.first
+        of_x = columns_of(where, (batch, height, width), 0, start + (depth + lag) * stride, config)
+        where = sample, channel, own * strip
+        of_y = columns_of(where, (batch, output_height, output_width), first, first + depth, config)
+        sums = repeated(after, lag * strip)
+        loaded = read_rows(x, of_x, start + begin * stride, stride, config.span, config)
+        for step in span(begin, depth + lag, 1):
+            rows = widened(loaded, before, of_x, start + step * stride, config.span, config)
+            loaded = read_rows(x, of_x, start + (step + 1) * stride, stride, config.span, config)
+            found = advance(sums, rows, weights, after, config)
+            sums = found[: lag * strip]
+            for i in tl.static_range(strip):
+                row, result = first + step - lag, activate(found[lag * strip + i], config.activation)
+                tl.store(address(y, of_y, row, i, config), result, mask=has(of_y, row, i))
 
 
 @triton.jit
-def added(sums: tl.tensor, index: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """The sums, with those of a tile's positions added in one row."""
-    return sums + tl.where(
-        tl.arange(0, sums.shape[0])[:, None] == index, tl.sum(tile, 0)[None, :], 0.0
-    )
+def meet(
+    total: tl.tensor, gradients: "Tiles", factor: tl.tensor, i: tl.constexpr, across: tl.constexpr, config: tl.constexpr
+) -> tl.tensor:
+    """Adds a product with the gradient of the window, if any, that has this tap on column `i`."""
+    start: tl.constexpr = i + config.left - across * config.dilation_across
+    if start % config.stride_across == 0:
+        total += gradients[start // config.stride_across - config.first] * factor
+    return total
+
+
+@triton.jit
+def spread(sums: "Tiles", gradients: "Tiles", weights: "Tiles", config: tl.constexpr) -> "Tiles":
+    """Adds a row of the gradient to the sums for the held rows of x."""
+    found = ()
+    for row in tl.static_range(len(sums) // config.strip):
+        for i in tl.static_range(config.strip):
+            total = sums[row * config.strip + i]
+            for down in tl.static_range(config.taps_down):
+                if down * config.dilation_down == row:
+                    for across in tl.static_range(config.taps_across):
+                        weight = weights[down * config.taps_across + across]
+                        total = meet(total, gradients, weight, i, across, config)
+            found += (total,)
+    return found
+
+
+@triton.jit
+def project(totals: "Tiles", gradients: "Tiles", values: "Tiles", config: tl.constexpr) -> "Tiles":
+    """Adds its products with the held rows of x to each tap's total."""
+    found = ()
+    for down in tl.static_range(config.taps_down):
+        for across in tl.static_range(config.taps_across):
+            total = totals[down * config.taps_across + across]
+            for i in tl.static_range(config.strip):
+                value = values[down * config.dilation_down * config.strip + i]
+                total = meet(total, gradients, value, i, across, config)
+            found += (total,)
+    return found
 
 
 @triton.jit
@@ -113,40 +157,64 @@ def depthwise2d_backward(
     grad_bias: tl.tensor,
     partials: tl.tensor,
     batch: tl.tensor,
-    channels: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     output_height: tl.tensor,
     output_width: tl.tensor,
     top: tl.tensor,
-    left: tl.tensor,
+    strips: tl.tensor,
+    bands: tl.tensor,
+    steps: tl.tensor,
     team: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    taps: tl.constexpr = config.taps_down * config.taps_across
-    of_x, of_y = (batch, channels, height, width), (batch, channels, output_height, output_width)
-    member, channel = take_seat(channels, config)
-    sums = tl.zeros([config.sums, config.lanes], tl.float32)
-    for tile in span(member, tl.cdiv(batch * height * width, config.seats), team):
-        sample, row, column = positions(tile, of_x, config)
-        located = locate((sample, row, column), channel, of_x, config)
-        value = read_input(x, input_bias, located, channel, channels)
-        total = tl.zeros([config.seats, config.lanes], tl.float32)
-        for tap in span(tl.zeros([], tl.int32), taps, 1):
-            down, across = distances(tap, top, left, config)
-            rows, columns = row - down, column - across
-            over = sample, rows // config.stride_down, columns // config.stride_across
-            place, valid = locate(over, channel, of_y, config)
-            valid &= (rows % config.stride_down == 0) & (columns % config.stride_across == 0)
-            gradient = read(grad_y, place, valid, False)
-            total += gradient * read(weight, channel * taps + tap, channel < channels, False)
-            sums = added(sums, tap, tl.where(valid, gradient * value, 0.0))
-        tl.store(grad_x + located[0], total, mask=located[1])
-        sums = added(sums, taps + 1, total)
-    if grad_bias is not None:
-        for tile in span(member, tl.cdiv(batch * output_height * output_width, config.seats), team):
-            place, valid = locate(positions(tile, of_y, config), channel, of_y, config)
-            sums = added(sums, taps, read(grad_y, place, valid, False))
-    index = tl.arange(0, config.sums)[:, None]
-    target = partials + (member * (taps + 2) + index) * channels + channel
-    tl.store(target, sums, mask=(index < taps + 2) & (channel < channels))
+    """Its strips and bands are those of x. One step reads a row of the gradient."""
+    stride: tl.constexpr = config.stride_down
+    strip: tl.constexpr = config.strip
+    reach: tl.constexpr = (config.taps_down - 1) * config.dilation_down
+    # A step takes in a stride of rows of x, beside those that are `kept`.
+    kept: tl.constexpr = reach + 1 - stride if reach >= stride else 0
+    member, channel = take_seat(config)
+    weights, before = read_weights(weight, channel, config), parameter(input_bias, channel, config)
+    zero = tl.zeros([config.seats, config.lanes], tl.float32)
+    totals, plain, drift = repeated(zero, len(weights)), zero, zero
+    depth, above = steps.to(tl.int32), top.to(tl.int32)
+    for turn in span(member, tl.cdiv(batch * bands * strips, config.seats), team):
+        sample, band, own = take_turn(turn, bands, strips, config)
+        first = above // stride + band * depth
+        start = first * stride - above
+        where = sample, channel, own * strip
+        of_x = columns_of(where, (batch, height, width), start, start + depth * stride, config)
+        where = sample, channel, own * (strip // config.stride_across) + config.first
+        of_y = columns_of(where, (batch, output_height, output_width), 0, first + depth, config)
+        values, sums = repeated(zero, kept * strip), repeated(zero, kept * strip)
+        # Windows that begin above the band reach into it.
+        begin = tl.zeros([], tl.int32) - reach // stride
+        incoming = read_rows(grad_y, of_y, first + begin, 1, config.span, config)
+        entering = read_rows(x, of_x, start + begin * stride + kept, stride, strip, config)
+        for step in span(begin, depth, 1):
+            row = start + step * stride
+            gradients = [each.to(tl.float32) for each in incoming]
+            held = values + widened(entering, before, of_x, row + kept, strip, config)
+            incoming = read_rows(grad_y, of_y, first + step + 1, 1, config.span, config)
+            entering = read_rows(x, of_x, row + stride + kept, stride, strip, config)
+            found = spread(sums + repeated(zero, stride * strip), gradients, weights, config)
+            totals = project(totals, gradients, held, config)
+            values, sums = held[stride * strip :], found[stride * strip :]
+            for r in tl.static_range(stride):
+                for i in tl.static_range(strip):
+                    result, valid = found[r * strip + i], has(of_x, row + r, i)
+                    tl.store(address(grad_x, of_x, row + r, i, config), result, mask=valid)
+                    if input_bias is not None:
+                        drift += tl.where(valid, result, 0.0)
+            if grad_bias is not None:
+                # The first band also counts the windows above it, and the last strip those after.
+                counts = tl.where(band == 0, 0, step) >= 0
+                for i in tl.static_range(config.span + config.first):
+                    if i == strip // config.stride_across:
+                        counts &= own == strips - 1
+                    plain += tl.where(counts, gradients[i - config.first], 0.0)
+    every = totals + (plain, drift)  # noqa: RUF005
+    for i in tl.static_range(len(every)):
+        place = (member * len(every) + i) * config.channels + channel
+        tl.store(partials + place, tl.sum(every[i], 0)[None, :], mask=channel < config.channels)

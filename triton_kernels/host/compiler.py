@@ -57,9 +57,9 @@ def _files_digest(source: str) -> str:
 
 @functools.cache
 def _parameters(source: str) -> dict[str, list[str]]:
-    """Those of each function."""
-    body = ast.parse((_FOLDER / source / "kernels.py").read_bytes()).body
-    functions = (each for each in body if isinstance(each, ast.FunctionDef))
+    """Those of each function in a family's folder."""
+    files = (ast.parse(each.read_bytes()) for each in (_FOLDER / source).glob("*.py"))
+    functions = (each for file in files for each in file.body if isinstance(each, ast.FunctionDef))
     return {each.name: [argument.arg for argument in each.args.args] for each in functions}
 
 

@@ -207,14 +207,16 @@ def layer_norm_forward(
 
 @triton.jit
 def zero_sums(column: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Strided rows lie in neighbouring threads, and are summed at once; others at the end."""
-    return tl.zeros([1 if config.strided else config.seats, column.shape[1]], tl.float32)
+    return tl.zeros([1 if config.hints & 2 else config.seats, column.shape[1]], tl.float32)
 
 
 @triton.jit
 def for_sums(tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    if config.strided:
+    """The rows of a vector are one thread's, and are summed at once; all others at the end."""
+    if config.hints & 2:
         tile = tl.sum(tile, 0)[None, :]
+    elif config.strided:
+        tile = tl.sum(tl.reshape(tile, [config.seats, config.vector, tile.shape[1]]), 1)
     return tile
 
 

@@ -1,10 +1,11 @@
 """The Problem of a depthwise convolution over images."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hybridops._base.plan import Operand, by_name, coarsely
+from hybridops._base.plan import Operand, coarsely
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 
 
@@ -59,7 +60,8 @@ class Depthwise2dProblem(NamedTuple):
         return DepthwiseProblem(self.direction, *sizes, *dtypes, None)
 
     def bucket(self) -> dict[str, Any]:
-        return coarsely(batch=self.batch, height=self.height, width=self.width)
+        sizes = coarsely(batch=self.batch, height=self.height, width=self.width)
+        return sizes | {"run": 1 if self.channels_last else math.gcd(self.width, 8)}
 
     def operands(self) -> dict[str, Operand | None]:
         planes, (height, width) = self.batch * self.channels, self.plane
@@ -69,22 +71,3 @@ class Depthwise2dProblem(NamedTuple):
             name: each._replace(elements=sizes[name]) if each and name in sizes else each
             for name, each in self.flat.operands().items()
         }
-
-
-def arguments(problem: Depthwise2dProblem) -> dict[str, str | int]:
-    """Those that all of the kernels take."""
-    sizes = {name: getattr(problem, name) for name in ("batch", "channels", "height", "width")}
-    sizes |= dict(zip(("output_height", "output_width"), problem.plane, strict=True))
-    sizes |= {"top": problem.down.before, "left": problem.across.before}
-    return by_name(*problem.operands(), "partials") | sizes
-
-
-def constants(problem: Depthwise2dProblem) -> dict[str, Any]:
-    windows = {"down": problem.down, "across": problem.across}
-    found = {
-        f"{field}_{axis}": getattr(window, field)
-        for axis, window in windows.items()
-        for field in ("taps", "stride", "dilation")
-    }
-    activation = problem.activation or "none"
-    return found | {"channels_last": problem.channels_last, "activation": activation}
