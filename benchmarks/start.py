@@ -6,6 +6,7 @@ python benchmarks/start.py resnet50@96 --steady 90
 
 import argparse
 import collections
+import contextlib
 import itertools
 import json
 import os
@@ -15,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,8 +27,8 @@ import models
 import zoo
 
 CACHES = "HYBRIDOPS_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
-# A steady run's time for a step is the median of its last so many.
-LAST_STEPS = 200
+# After a steady run, a step's time is the median of so many rounds of so many steps.
+ROUNDS, STEPS = 21, 8
 
 
 def _first_step(name: str, is_ours: bool) -> Callable[[], Callable[[], None]]:
@@ -49,7 +50,8 @@ def _first_step(name: str, is_ours: bool) -> Callable[[], Callable[[], None]]:
     return lambda: step
 
 
-def _measure(name: str, is_ours: bool, steady: float, finishes: bool) -> dict[str, Any]:
+def _measure(name: str, is_ours: bool, steady: float, finishes: bool) -> None:
+    """Prints its times. Then, for each line that it reads, it times one more round."""
     make = _first_step(name, is_ours)
     torch.cuda.synchronize()
     began = time.perf_counter()
@@ -60,49 +62,65 @@ def _measure(name: str, is_ours: bool, steady: float, finishes: bool) -> dict[st
         later.append(models.seconds(step))
     if finishes:
         hybridops.finish_tuning()
-    device = steady and sum(models.kernel_milliseconds(step, 10).values())
-    return {"first": first, "later": later, "device": device}
+    print(json.dumps({"first": first, "later": later}), flush=True)
+    for _ in sys.stdin:
+        print(models.seconds(step, STEPS), flush=True)
 
 
-def _apart(cache: str, cores: int, *arguments: Any, mode: str = "1") -> dict[str, Any]:
+@contextlib.contextmanager
+def _apart(cache: str, cores: int, *arguments: Any, mode: str = "1") -> Iterator[dict[str, Any]]:
+    """The times of a new process, and a function that has it time another round."""
+
+    def ask() -> float:
+        print(file=child.stdin, flush=True)
+        return float(child.stdout.readline())
+
     variables = {name: os.path.join(cache, name) for name in CACHES} | {"HYBRIDOPS_AUTOTUNE": mode}
-    output = subprocess.check_output(
+    with subprocess.Popen(
         [sys.executable, __file__, "--child", json.dumps(arguments)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
         env=os.environ | variables,
         preexec_fn=lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores]),
-    )
-    return dict(json.loads(output))
+    ) as child:
+        yield json.loads(child.stdout.readline()) | {"ask": ask}
 
 
 def first_steps(name: str, cores: int, warms: bool) -> None:
+    ways = {"eager": ("eager", False, False), "empty cache": ("ours", True, warms)}
+    ways |= {"warm cache": ("ours", True, False)} if warms else {}
+    figures = []
     with tempfile.TemporaryDirectory() as cache:
-        seconds = {
-            "eager": _apart(f"{cache}/eager", cores, name, False, 0, False),
-            "empty cache": _apart(cache, cores, name, True, 0, warms),
-        }
-        if warms:
-            seconds["warm cache"] = _apart(cache, cores, name, True, 0, False)
-    figures = ", ".join(f"{way} {found['first']:.2f} s" for way, found in seconds.items())
-    print(f"{name}, {cores} cores: {figures}", flush=True)
+        for way, (folder, is_ours, finishes) in ways.items():
+            with _apart(f"{cache}/{folder}", cores, name, is_ours, 0, finishes) as found:
+                figures.append(f"{way} {found['first']:.2f} s")
+    print(f"{name}, {cores} cores: {', '.join(figures)}", flush=True)
 
 
 def steady_steps(name: str, cores: int, seconds: float) -> None:
-    """The run under `wait` has the kernels compiled, so that none is late for its trial."""
-    with tempfile.TemporaryDirectory() as cache:
-        for mode, duration in (("1", seconds), ("wait", 10)):
-            found = _apart(cache, cores, name, True, duration, False, mode=mode)
-            shutil.rmtree(os.path.join(cache, CACHES[0], "tuning"))
-            later, usual = found["later"], statistics.median(found["later"][-LAST_STEPS:])
-            print(
-                f"{name}, {cores} cores, HYBRIDOPS_AUTOTUNE={mode}: the first step takes "
-                f"{found['first']:.1f} s, and the longest after it {max(later):.2f} s. "
-                f"The last take {1e3 * usual:.2f} ms, with {found['device']:.2f} ms of kernels."
-            )
-            tenths = collections.defaultdict(list)
-            for end, taken in zip(itertools.accumulate(later), later, strict=True):
-                tenths[end // 10].append(1e3 * taken)
-            medians = " ".join(f"{statistics.median(each):.1f}" for each in tenths.values())
-            print(f"  The median step of each 10 s, in ms: {medians}", flush=True)
+    """The process under `wait` finds the kernels compiled, so that none is late for its trial.
+
+    The two then take turns, so that a drift of the machine's speed reaches both.
+    """
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        _apart(f"{cache}/cold", cores, name, True, seconds, False) as cold,
+    ):
+        shutil.copytree(f"{cache}/cold", f"{cache}/wait", ignore=shutil.ignore_patterns("tuning"))
+        with _apart(f"{cache}/wait", cores, name, True, 1, False, mode="wait") as waiting:
+            rounds = [(cold["ask"](), waiting["ask"]()) for _ in range(ROUNDS)]
+    later, tenths = cold["later"], collections.defaultdict(list)
+    for end, taken in zip(itertools.accumulate(later), later, strict=True):
+        tenths[end // 10].append(1e3 * taken)
+    medians = " ".join(f"{statistics.median(each):.1f}" for each in tenths.values())
+    ours, due = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
+    print(
+        f"{name}, {cores} cores: the first step takes {cold['first']:.1f} s, and the longest after "
+        f"it {max(later):.2f} s.\n  The median step of each 10 s, in ms: {medians}\n"
+        f"  Then a step takes {ours:.2f} ms, and {due:.2f} ms under HYBRIDOPS_AUTOTUNE=wait.",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -117,7 +135,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     if options.child:
-        return print(json.dumps(_measure(*options.child)))
+        return _measure(*options.child)
     print(torch.cuda.get_device_name(), flush=True)
     for name in options.names:
         for place, cores in enumerate(options.cores or [len(os.sched_getaffinity(0))]):

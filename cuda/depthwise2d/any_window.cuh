@@ -50,9 +50,11 @@ struct AnyWindow {
   }
 
   __device__ void forward() const {
+    const float2 affine = arguments.affine_of(channel);
     each_position(height, width, [&](Index sample, int row, int column) {
-      float sum[1] = {arguments.bias ? widen(arguments.bias[channel]) : 0.f};
+      float sum[1] = {};
       for (int tap = 0; tap < taps; ++tap) sum[0] += under(tap, sample, row, column) * weight(tap);
+      sum[0] = sum[0] * affine.x + affine.y;
       activate_all<Config::activation, Element>(sum);
       arguments.y[output(sample).place(row, column)] = narrow<Element>(sum[0]);
     });

@@ -74,7 +74,11 @@ struct Forward : Walk<Config> {
   }
 
   __device__ void run() {
-    unrolled<vector>([&](int e) { bias[e] = this->parameter(arguments.bias, e); });
+    unrolled<vector>([&](int e) {
+      const float2 affine = arguments.affine_of(min(this->channel, Base::vectors - 1) * vector + e);
+      unrolled<Base::taps>([&](int tap) { this->weight[tap][e] *= affine.x; });
+      bias[e] = affine.y;
+    });
     this->each_turn([&](typename Base::Turn turn) { walk(turn); });
     admit_next_launch();
   }

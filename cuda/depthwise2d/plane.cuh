@@ -16,10 +16,20 @@ struct Depthwise2dArguments {
   const typename Config::Weight* weight;
   const typename Config::Bias* bias;
   const typename Config::InputBias* input_bias;
+  const typename Config::Norm *mean, *variance, *gain, *offset;
+  float eps;
   typename Config::Weight* grad_weight;
   typename Config::Bias* grad_bias;
   typename Config::InputBias* grad_input_bias;
   float* partials;  // [member][sum][channel]; the sums are each tap's, the bias's, the input bias's
+
+  // The bias and any norm after it come to a factor for a channel's weights, and a term to add.
+  __device__ float2 affine_of(Index channel) const {
+    const float term = bias ? widen(bias[channel]) : 0.f;
+    if (!mean) return {1.f, term};
+    const float factor = widen(gain[channel]) * rsqrtf(widen(variance[channel]) + eps);
+    return {factor, (term - widen(mean[channel])) * factor + widen(offset[channel])};
+  }
 };
 
 // Calls visit(i) for each i below `count`, as a constant.

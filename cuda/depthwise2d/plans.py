@@ -99,9 +99,7 @@ def plan(problem: Depthwise2dProblem, config: Depthwise2dConfig, device: Device)
         steps.append(finish_step(problem.flat, team))
         workspaces["partials"] = partials(problem.flat, team)
     types = {"Element": problem.dtype, "Weight": problem.weight}
-    types |= {
-        "Bias": problem.bias or problem.dtype,
-        "InputBias": problem.input_bias or problem.dtype,
-    }
+    optional = {"Bias": problem.bias, "InputBias": problem.input_bias, "Norm": problem.norm}
+    types |= {name: dtype or problem.dtype for name, dtype in optional.items()}
     typed = (each._replace(constants=types | each.constants) for each in steps)
     return assemble("cuda", problem, typed, workspaces)

@@ -33,7 +33,10 @@ struct Walk {
     channel = blockIdx.x % sets * lanes + threadIdx.x % lanes;
     member = blockIdx.x / sets;
     is_active = channel < vectors && threadIdx.x < lanes * seats;
-    unrolled<vector>([&](int e) { input_bias[e] = parameter(arguments.input_bias, e); });
+    unrolled<vector>([&](int e) {
+      const bool is_given = arguments.input_bias && is_active;
+      input_bias[e] = is_given ? widen(arguments.input_bias[channel * vector + e]) : 0.f;
+    });
     read_weights();
   }
 
@@ -49,11 +52,6 @@ struct Walk {
     __syncthreads();
     unrolled<own>(
         [&](int i) { weight[i % taps][i / taps] = widen(shared[threadIdx.x % lanes * own + i]); });
-  }
-
-  template <class T>
-  __device__ float parameter(const T* tensor, int e) const {
-    return tensor && is_active ? widen(tensor[channel * vector + e]) : 0.f;
   }
 
   // The input bias goes only where x is.

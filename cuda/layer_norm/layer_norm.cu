@@ -11,7 +11,7 @@ enum class Kind { layer, rms, unit };
 // In backward, `Input` is the type of the total.
 template <class Config>
 struct LayerNormArguments : RowExtents<typename Config::Index> {
-  float eps;
+  float eps, factor = 1.f;
   const typename Config::Input* x;
   const typename Config::Residual* residual;
   const typename Config::InputBias* input_bias;
@@ -98,7 +98,7 @@ struct Forward : Columns<Config> {
       auto& total = totals[u][i];
 #pragma unroll
       for (int e = 0; e < vector; ++e) {
-        total[e] = this->biased(x.data[u][i][e], own_column(i, e));
+        total[e] = this->biased(x.data[u][i][e] * arguments.factor, own_column(i, e));
         if (arguments.residual) total[e] += residual.data[u][i][e];
       }
       if (!arguments.residual) return;
@@ -293,8 +293,10 @@ struct Backward : Columns<Config> {
         if (arguments.grad_total) grad_x[e] += flowing.data[u][i][e];
         drift[own] += grad_x[e];
       }
-      this->store(arguments.grad_x, u, i, grad_x);
       this->store(arguments.grad_residual, u, i, grad_x);
+#pragma unroll
+      for (float& each : grad_x) each *= arguments.factor;
+      this->store(arguments.grad_x, u, i, grad_x);
     });
   }
 

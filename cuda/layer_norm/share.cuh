@@ -140,7 +140,9 @@ struct Share {
     if constexpr (Config::crossed) return column(i - i % Config::run) < extents.length;
     return (is_whole && i < held - 1) || column(i) < extents.length;
   }
-  __device__ Index row_of_all(int u) const { return sample * extents.rows + (Config::hints & 4 ? extents.rows - 1 - row(u) : row(u)); }
+  __device__ Index row_of_all(int u) const {
+    return sample * extents.rows + (Config::hints & 4 ? extents.rows - 1 - row(u) : row(u));
+  }
   __device__ Index place(int u, int i) const {
     return origins[u] + column(i) * (Config::strided ? extents.inner : 1);
   }
@@ -175,7 +177,8 @@ struct Share {
     Tile<T> tile{};
     each_vector([&](int u, int i) {
       if (tensor && has_row(u) && has_column(i))
-        tile.data[u][i] = Vector<T, vector>::template load<(Config::hints & 1) != 0>(tensor, place(u, i));
+        tile.data[u][i] =
+            Vector<T, vector>::template load<(Config::hints & 1) != 0>(tensor, place(u, i));
     });
     return tile;
   }

@@ -9,7 +9,7 @@ import triton.language as tl
 from hybridops.triton_kernels.common.activation import activate
 from hybridops.triton_kernels.common.reduce import Pair, span
 from hybridops.triton_kernels.common.sweep import Area, read
-from hybridops.triton_kernels.depthwise2d.walk import take_seat
+from hybridops.triton_kernels.depthwise2d.walk import affine_of, take_seat
 
 
 @triton.jit
@@ -62,6 +62,11 @@ def depthwise2d_any_forward(
     bias: tl.tensor,
     input_bias: tl.tensor,
     y: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    gain: tl.tensor,
+    offset: tl.tensor,
+    eps: tl.tensor,
     batch: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -76,15 +81,14 @@ def depthwise2d_any_forward(
     tile, channel = take_seat(config)
     sample, row, column = positions(tile, of_y, config)
     total = tl.zeros([config.seats, config.lanes], tl.float32)
-    if bias is not None:
-        total += read(bias, channel, channel < channels, False)
     for tap in span(tl.zeros([], tl.int32), taps, 1):
         down, across = distances(tap, top, config)
         under = sample, row * config.stride_down + down, column * config.stride_across + across
         value = read_input(x, input_bias, locate(under, channel, of_x, config), channel, channels)
         total += value * read(weight, channel * taps + tap, channel < channels, False)
     place, valid = locate((sample, row, column), channel, of_y, config)
-    tl.store(y + place, activate(total, config.activation), mask=valid)
+    factor, term = affine_of(bias, mean, variance, gain, offset, eps, channel, config)
+    tl.store(y + place, activate(total * factor + term, config.activation), mask=valid)
 
 
 @triton.jit

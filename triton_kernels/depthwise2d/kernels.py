@@ -17,6 +17,7 @@ from hybridops.triton_kernels.depthwise2d.any_window import (  # noqa: F401
 from hybridops.triton_kernels.depthwise2d.walk import (
     Tiles,
     address,
+    affine_of,
     columns_of,
     has,
     parameter,
@@ -31,7 +32,12 @@ from hybridops.triton_kernels.depthwise2d.walk import (
 
 @triton.jit
 def convolve(
-    total: tl.tensor, rows: "Tiles", weights: "Tiles", down: tl.constexpr, i: tl.constexpr, config: tl.constexpr
+    total: tl.tensor,
+    rows: "Tiles",
+    weights: "Tiles",
+    down: tl.constexpr,
+    i: tl.constexpr,
+    config: tl.constexpr,
 ) -> tl.tensor:
     """Adds one row of taps to the sum for the strip's `i`-th column."""
     row: tl.constexpr = down * config.dilation_down % config.stride_down
@@ -64,6 +70,11 @@ def depthwise2d_forward(
     bias: tl.tensor,
     input_bias: tl.tensor,
     y: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    gain: tl.tensor,
+    offset: tl.tensor,
+    eps: tl.tensor,
     batch: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -76,13 +87,17 @@ def depthwise2d_forward(
     team: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Its strips and bands are those of y. One step reads a stride of rows, and ends one row of y."""
+    """Its strips and bands are those of y. A step reads a stride of rows, and ends a row of y."""
     stride: tl.constexpr = config.stride_down
     strip: tl.constexpr = config.strip
     lag: tl.constexpr = (config.taps_down - 1) * config.dilation_down // stride
     member, channel = take_seat(config)
-    weights, before = read_weights(weight, channel, config), parameter(input_bias, channel, config)
-    after = tl.broadcast_to(parameter(bias, channel, config), [config.seats, config.lanes])
+    factor, term = affine_of(bias, mean, variance, gain, offset, eps, channel, config)
+    weights, before = (
+        read_weights(weight, factor, channel, config),
+        parameter(input_bias, channel, config),
+    )
+    after = tl.broadcast_to(term, [config.seats, config.lanes])
     depth, above = steps.to(tl.int32), top.to(tl.int32)
     # With one band, the steps that would read only the padding above are left out.
     begin = tl.where(bands == 1, above // stride, 0)
@@ -102,13 +117,21 @@ def depthwise2d_forward(
             found = advance(sums, rows, weights, after, config)
             sums = found[: lag * strip]
             for i in tl.static_range(strip):
-                row, result = first + step - lag, activate(found[lag * strip + i], config.activation)
+                row, result = (
+                    first + step - lag,
+                    activate(found[lag * strip + i], config.activation),
+                )
                 tl.store(address(y, of_y, row, i, config), result, mask=has(of_y, row, i))
 
 
 @triton.jit
 def meet(
-    total: tl.tensor, gradients: "Tiles", factor: tl.tensor, i: tl.constexpr, across: tl.constexpr, config: tl.constexpr
+    total: tl.tensor,
+    gradients: "Tiles",
+    factor: tl.tensor,
+    i: tl.constexpr,
+    across: tl.constexpr,
+    config: tl.constexpr,
 ) -> tl.tensor:
     """Adds a product with the gradient of the window, if any, that has this tap on column `i`."""
     start: tl.constexpr = i + config.left - across * config.dilation_across
@@ -175,7 +198,10 @@ def depthwise2d_backward(
     # A step takes in a stride of rows of x, beside those that are `kept`.
     kept: tl.constexpr = reach + 1 - stride if reach >= stride else 0
     member, channel = take_seat(config)
-    weights, before = read_weights(weight, channel, config), parameter(input_bias, channel, config)
+    weights, before = (
+        read_weights(weight, 1.0, channel, config),
+        parameter(input_bias, channel, config),
+    )
     zero = tl.zeros([config.seats, config.lanes], tl.float32)
     totals, plain, drift = repeated(zero, len(weights)), zero, zero
     depth, above = steps.to(tl.int32), top.to(tl.int32)

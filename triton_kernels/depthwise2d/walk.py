@@ -1,6 +1,6 @@
-"""Who owns what in a depthwise convolution over images. cuda/depthwise2d/walk.cuh defines the words.
+"""Who owns what in a 2-D depthwise convolution. cuda/depthwise2d/walk.cuh defines the words.
 
-A tile has a program's seats by its channels. What a CUDA thread has in an array is a tuple of tiles.
+A tile has a program's seats by its channels. A CUDA thread's array is here a tuple of tiles.
 """
 
 import triton
@@ -24,7 +24,9 @@ def take_seat(config: tl.constexpr) -> "Pair":
 
 
 @triton.jit
-def take_turn(turn: tl.tensor, bands: tl.tensor, strips: tl.tensor, config: tl.constexpr) -> "Tiles":
+def take_turn(
+    turn: tl.tensor, bands: tl.tensor, strips: tl.tensor, config: tl.constexpr
+) -> "Tiles":
     """Each seat's sample, band and strip."""
     own = (turn * config.seats + tl.arange(0, config.seats))[:, None]
     return own // strips // bands, (own // strips % bands).to(tl.int32), (own % strips).to(tl.int32)
@@ -40,11 +42,36 @@ def parameter(tensor: tl.tensor, channel: tl.tensor, config: tl.constexpr) -> tl
 
 
 @triton.jit
-def read_weights(weight: tl.tensor, channel: tl.tensor, config: tl.constexpr) -> "Tiles":
+def affine_of(
+    bias: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    gain: tl.tensor,
+    offset: tl.tensor,
+    eps: tl.tensor,
+    channel: tl.tensor,
+    config: tl.constexpr,
+) -> "Pair":
+    """The bias and any norm after it come to a factor for the weights, and a term to add."""
+    factor, term = tl.full(channel.shape, 1.0, tl.float32), parameter(bias, channel, config)
+    if mean is not None:
+        factor = parameter(gain, channel, config) * tl.rsqrt(
+            parameter(variance, channel, config) + eps
+        )
+        term = (term - parameter(mean, channel, config)) * factor + parameter(
+            offset, channel, config
+        )
+    return factor, term
+
+
+@triton.jit
+def read_weights(
+    weight: tl.tensor, factor: tl.tensor, channel: tl.tensor, config: tl.constexpr
+) -> "Tiles":
     taps: tl.constexpr = config.taps_down * config.taps_across
     found = ()
     for tap in tl.static_range(taps):
-        found += (read(weight, channel * taps + tap, channel < config.channels, False),)
+        found += (read(weight, channel * taps + tap, channel < config.channels, False) * factor,)
     return found
 
 
@@ -60,7 +87,7 @@ def repeated(tile: tl.tensor, count: tl.constexpr) -> "Tiles":
 def columns_of(
     where: "Tiles", sizes: "Tiles", low: tl.tensor, high: tl.tensor, config: tl.constexpr
 ) -> "Columns":
-    """`where` has the samples, the channels and the first columns; `sizes` the batch and a plane's."""
+    """`where` has the samples, the channels and the first columns. `sizes` is (N, H, W)."""
     sample, channel, column = where
     batch, height, width = sizes
     wide = column.to(config.Index)

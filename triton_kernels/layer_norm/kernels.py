@@ -144,6 +144,13 @@ def merged_moments(
 
 
 @triton.jit
+def weighted_by(tile: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    if factor is not None:
+        tile *= factor
+    return tile
+
+
+@triton.jit
 def normal_of(total: tl.tensor, statistics: "Pair", config: tl.constexpr) -> tl.tensor:
     if config.kind == "layer":
         total -= statistics[0][:, None]
@@ -164,6 +171,7 @@ def layer_norm_forward(
     statistics: tl.tensor,
     partials: tl.tensor,
     eps: tl.tensor,
+    factor: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
     inner: tl.tensor,
@@ -177,7 +185,7 @@ def layer_norm_forward(
     count = tl.sum((column < values).to(tl.float32))
     for turn in span(part, tl.cdiv(rows, config.seats), parts):
         row, has_row, place, valid = locate(seat, turn, inner, config)
-        value = read(x, place, valid, False)
+        value = weighted_by(read(x, place, valid, False), factor)
         if input_bias is not None:
             value += read(input_bias, column, column < values, False)
         if residual is not None:
@@ -245,6 +253,7 @@ def layer_norm_backward(
     projections: tl.tensor,
     drifts: tl.tensor,
     partials: tl.tensor,
+    factor: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
     inner: tl.tensor,
@@ -290,7 +299,7 @@ def layer_norm_backward(
             result = (weighted - normal * tilt[:, None]) * known[1][:, None]
             if grad_total is not None:
                 result += flowing
-            tl.store(grad_x + place, result, mask=valid)
+            tl.store(grad_x + place, weighted_by(result, factor), mask=valid)
             if grad_residual is not None:
                 tl.store(grad_residual + place, result, mask=valid)
             if plains is not None:

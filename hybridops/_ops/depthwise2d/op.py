@@ -17,6 +17,9 @@ from hybridops._dispatch.operators import Results
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem, Window
 from hybridops._ops.layout.op import arranged
 
+# The running mean and variance, the weight, the bias and eps.
+Norm = tuple[Tensor, Tensor, Tensor, Tensor, float]
+
 
 def _problem(
     direction: Literal["forward", "backward"],
@@ -39,12 +42,18 @@ def _forward(
     geometry: Sequence[int],
     activation: str | None,
     setting: str,
+    norm: Norm | None = None,
 ) -> Results:
-    """An activation has no gradient here."""
+    """Neither an activation nor a norm has a gradient here."""
     x, parameters = dense(x), (weight, bias, input_bias)
     problem = _problem("forward", x, parameters, geometry)._replace(activation=activation)
     y = empty_in_layout(x, (*x.shape[:2], *problem.plane), problem.channels_last)
-    dispatcher.run(problem, setting, (x, *map(contiguous, parameters), y))
+    tensors = x, *map(contiguous, parameters), y
+    if norm is None:
+        dispatcher.run(problem, setting, tensors)
+    else:
+        tensors += tuple(map(contiguous, norm[:4]))
+        dispatcher.run(problem._replace(norm=norm[0].dtype), setting, tensors, norm[4:])
     return (y,)
 
 
@@ -59,7 +68,9 @@ def _backward(
 ) -> Results:
     x, parameters = dense(x), (weight, bias, input_bias)
     problem = _problem("backward", x, parameters, geometry)
-    gradients = torch.empty_like(x), *map(new_like, parameters)
+    # DistributedDataParallel compares even the stride of the weight's axis of size 1.
+    grad_weight = torch.empty_like(weight) if weight.is_contiguous() else new_like(weight)
+    gradients = torch.empty_like(x), grad_weight, new_like(bias), new_like(input_bias)
     grad_y = arranged(grad_y, problem.channels_last, setting)
     dispatcher.run(problem, setting, (x, *map(contiguous, parameters), grad_y, *gradients))
     return gradients

@@ -8,6 +8,8 @@ import torch
 from hybridops._base.plan import Operand, coarsely
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 
+NORM = "mean", "variance", "gain", "offset"
+
 
 class Window(NamedTuple):
     """Along one axis. `before` and `after` are the zeros at its ends."""
@@ -30,7 +32,8 @@ class Window(NamedTuple):
 class Depthwise2dProblem(NamedTuple):
     """`down` is the window along the height, and `across` that along the width.
 
-    Only a forward that gets no gradient has an activation.
+    Only a forward that gets no gradient has an activation. Before that it may have a BatchNorm with
+    known statistics, whose tensors are those of NORM, in the dtype `norm`.
     """
 
     direction: Literal["forward", "backward"]
@@ -46,6 +49,11 @@ class Depthwise2dProblem(NamedTuple):
     bias: torch.dtype | None
     input_bias: torch.dtype | None
     activation: str | None = None
+    norm: torch.dtype | None = None
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        return ("eps",) if self.norm else ()
 
     @property
     def plane(self) -> tuple[int, int]:
@@ -67,7 +75,8 @@ class Depthwise2dProblem(NamedTuple):
         planes, (height, width) = self.batch * self.channels, self.plane
         sizes = dict.fromkeys(["x", "grad_x"], planes * self.height * self.width)
         sizes |= dict.fromkeys(["y", "grad_y"], planes * height * width)
-        return {
+        found = {
             name: each._replace(elements=sizes[name]) if each and name in sizes else each
             for name, each in self.flat.operands().items()
         }
+        return found | (dict.fromkeys(NORM, Operand(self.norm, self.channels)) if self.norm else {})

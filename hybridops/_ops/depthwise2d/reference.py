@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hybridops._base.activations import activate
-from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
+from hybridops._ops.depthwise2d.problem import NORM, Depthwise2dProblem
 
 _POSITIONS = 0, 2, 3
 
 
-def expected(problem: Depthwise2dProblem, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def expected(problem: Depthwise2dProblem, given: Mapping[str, Tensor], eps: float = 0.1) -> dict[str, Tensor]:
     down, across, channels = problem.down, problem.across, problem.channels
     taps = list(itertools.product(range(down.taps), range(across.taps)))
 
@@ -41,6 +41,10 @@ def expected(problem: Depthwise2dProblem, given: Mapping[str, Tensor]) -> dict[s
         y += image(given["bias"], 1, 1) if problem.bias else 0
         for tap, weight in zip(taps, weights, strict=True):
             y.addcmul_(window(padded, *tap), weight)
+        if problem.norm:
+            given["variance"].abs_()
+            mean, variance, gain, offset = (image(given[name], 1, 1) for name in NORM)
+            y = (y - mean) * (variance + eps).rsqrt() * gain + offset
         return {"y": in_memory(activate(y, problem.activation))}
 
     gradient = image(given["grad_y"], *problem.plane)

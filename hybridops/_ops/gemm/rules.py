@@ -20,6 +20,8 @@ from hybridops._runtime.torch_private import has_bias, parameter
 
 # In elements of the result. For less, the host would lose more time than the GPU gains.
 _LEAST = 1 << 18
+# From here on, our sum for the bias's gradient is worth having even where nothing is fused.
+_LEAST_ALONE = 1 << 22
 
 
 class _Product(expression.Expression):
@@ -31,10 +33,9 @@ class _Product(expression.Expression):
         dtype = rules.autocast_dtype(x) if x.dtype.itemsize <= 4 else None
         super().__init__(x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype))
         self.op, self.arguments, self.options["shift"] = "linear", (x, weight, bias), bias
-        self.reads, self.absorbers = (
-            [x, weight, bias],
-            _SUMMING if wants_gradient(bias) else _ACTIVATING,
-        )
+        self.reads, sums = [x, weight, bias], wants_gradient(bias)
+        self.absorbers = _SUMMING if sums else _ACTIVATING
+        self._sums_faster = sums and self.x.numel() >= _LEAST_ALONE
 
     def is_ours(self) -> bool:
         return bool(self.fused)
@@ -70,13 +71,10 @@ class _Product(expression.Expression):
             self._multiply_out()
             return super().run()
         self.x = self.arguments[0]
-        if value is not None:
-            return gated(value, F.linear(*self.arguments), activation=activation)
-        return (
-            linear(*self.arguments, activation=activation)
-            if activation
-            else F.linear(*self.arguments)
-        )
+        if activation and value is None:
+            return linear(*self.arguments, activation=activation)
+        y: Tensor = (linear if self._sums_faster else F.linear)(*self.arguments)
+        return y if value is None else gated(value, y, activation=activation)
 
 
 def _activate(call: _Product, kind: str, options: dict[str, Any]) -> str | None:

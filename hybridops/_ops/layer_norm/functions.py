@@ -105,13 +105,14 @@ def normalize(
     activation: str | None = None,
     dtype: torch.dtype,
     crosses: bool = False,
+    factor: float = 1.0,
 ) -> tuple[Tensor, ...]:
     """For checked arguments whose factors fit. Gives y, and then any total."""
     setting, affine = dispatcher.kernel_setting(x), (weight, bias, *_alike(scale, shift))
     channels_last = not crosses and is_dense(x) and not x.is_contiguous()
     dtypes = dtype, x.dtype if residual is None else residual.dtype
     if setting is None or x.numel() == 0 or not set(dtypes) <= set(dispatcher.DTYPES):
-        total = op.total_of(x, residual, input_bias, axes)
+        total = op.total_of(x, residual, input_bias, axes, factor)
         found: Sequence[Tensor] = (
             op.compose(total, affine, axes, kind, eps, activation, dtype),
             total,
@@ -119,7 +120,7 @@ def normalize(
     else:
         small = (None if each is None else readable(each) for each in (input_bias, *affine))
         tensors = x if crosses or is_dense(x) else x.contiguous(), residual, *small
-        found = op.on_kernels(tensors, axes, kind, eps, activation, dtype, setting, crosses)
+        found = op.on_kernels(tensors, axes, kind, eps, activation, dtype, setting, crosses, factor)
     return tuple([in_layout(each, channels_last) for each in found[: 1 + (residual is not None)]])
 
 

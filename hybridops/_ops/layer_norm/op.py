@@ -3,7 +3,7 @@
 `axes` are the first of the normalised axes, and the one after the last. The `small` tensors are
 those of SMALL. Each has the normalised shape, but for axes of size 1 and for that of the samples.
 
-A call that `crosses` has no residual. It normalises the last axis of an x that `is_turned`, and
+Only a sum has a `factor` for x. A call that `crosses` has no residual. It normalises the last axis of an x that `is_turned`, and
 gives a contiguous y, as PyTorch does after a copy.
 """
 
@@ -82,6 +82,7 @@ def _forward(
     dtype: torch.dtype,
     setting: str,
     crosses: bool,
+    factor: float,
     saves: bool = True,
 ) -> Results:
     if crosses:
@@ -91,7 +92,7 @@ def _forward(
     small = _in_order((input_bias, weight, bias, scale, shift), x, axes)
     problem = _problem(x, small, axes, kind, activation)
     problem = problem._replace(
-        result=dtype, residual=dtype_of(residual), saves=saves, crossed=crosses
+        result=dtype, residual=dtype_of(residual), saves=saves, crossed=crosses, weighted=factor != 1
     )
     total = None
     if residual is not None:
@@ -100,7 +101,7 @@ def _forward(
     rows = problem.samples * problem.rows
     statistics = x.new_empty((rows, 2), dtype=torch.float32) if saves else None
     results = y, total, statistics
-    dispatcher.run(problem, setting, (x, residual, *small, *results), (eps,))
+    dispatcher.run(problem, setting, (x, residual, *small, *results), (eps, factor)[: len(problem.scalars)])
     return results
 
 
@@ -121,10 +122,11 @@ def _backward(
     residual: torch.dtype | None,
     channels_last: bool,
     crosses: bool,
+    factor: float,
     wanted: Sequence[bool],
     setting: str,
 ) -> Results:
-    """With a residual, x is the total. The residual gets no gradient of its own if it is like x."""
+    """With a residual, x is the total. The residual has no gradient of its own, if that of x will do."""
     if crosses:
         x, grad_y, axes = x.movedim(-1, 1), grad_y.movedim(-1, 1), (1, 2)
     x, given = in_layout(x, channels_last), (input_bias, weight, bias, scale, shift)
@@ -137,16 +139,17 @@ def _backward(
         flows=grad_total is not None,
         gradients=names,
         crossed=_can_cross(x, axes) and is_in_layout(grad_y, True),
+        weighted=factor != 1,
     )
     incoming = (
         arranged(grad_y, channels_last or problem.crossed, setting),
         None if grad_total is None else arranged(grad_total, channels_last, setting),
     )
-    grad_residual = None if residual in (None, dtype) else torch.empty_like(x, dtype=residual)
+    grad_residual = problem.grad_residual and torch.empty_like(x, dtype=residual)
     large = torch.empty_like(x, dtype=dtype), grad_residual
     found = _in_order([new_like(t) if wanted[i] else None for i, t in enumerate(given)], x, axes)
     inputs = *incoming, x, None if residual else small[0], *small[1:], statistics.contiguous()
-    dispatcher.run(problem, setting, (*inputs, *large, *found))
+    dispatcher.run(problem, setting, (*inputs, *large, *found), (factor,) * problem.weighted)
     if _turns_small_tensors(x, axes):
         pairs = zip(found, given, strict=True)
         found = [None if a is None or b is None else a.reshape(b.shape) for a, b in pairs]
@@ -161,9 +164,10 @@ def _spread(small: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def total_of(
-    x: Tensor, residual: Tensor | None, input_bias: Tensor | None, axes: Sequence[int]
+    x: Tensor, residual: Tensor | None, input_bias: Tensor | None, axes: Sequence[int], factor: float = 1.0
 ) -> Tensor:
-    total = x if input_bias is None else x + widened(_spread(input_bias, x, axes))
+    total = x if factor == 1 else widened(x) * factor
+    total = total if input_bias is None else total + widened(_spread(input_bias, x, axes))
     if residual is None:
         return total
     return (total + residual).to(torch.promote_types(x.dtype, residual.dtype))
@@ -193,16 +197,16 @@ def compose(
 
 def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
     x, residual, *small = inputs[:7]
-    axes, kind, eps, activation, dtype, setting, crosses = inputs[7:14]
+    axes, kind, eps, activation, dtype, setting, crosses, factor = inputs[7:15]
     ctx.save_for_backward(x if residual is None else results[1], *small, results[2])
     channels_last = not (crosses or _readable(x, axes).is_contiguous())
     ctx.options = axes, kind, activation, x.dtype, dtype_of(residual), channels_last, crosses
-    ctx.others = eps, dtype, setting
+    ctx.others = eps, dtype, setting, factor
 
 
 def _composed_gradients(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | None) -> Results:
     x, input_bias, *affine, _ = ctx.saved_tensors
-    (axes, kind, activation, dtype, residual, *_), (eps, result, _) = ctx.options, ctx.others
+    (axes, kind, activation, dtype, residual, *_), (eps, result, _, factor) = ctx.options, ctx.others
 
     def whole(total: Tensor, *affine: Tensor) -> Tensor:
         return compose(total, affine, axes, kind, eps, activation, result)
@@ -220,17 +224,17 @@ def _composed_gradients(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | No
     if ctx.needs_input_grad[2]:
         summed = widened(gradient).sum_to_size(_spread(input_bias, x, axes).shape)
         of_bias = summed.reshape(input_bias.shape).to(input_bias.dtype)
-    return gradient.to(dtype), gradient.to(residual) if residual else None, of_bias, *found
+    return (gradient * factor).to(dtype), gradient.to(residual) if residual else None, of_bias, *found
 
 
 def _gradients(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | None) -> Results:
-    dtype, residual = ctx.options[3:5]
+    residual, (setting, factor) = ctx.options[4], ctx.others[2:]
     grad_total = grad_total if residual else None
     if grad_y is None or operators.composes_backward():
         return _composed_gradients(ctx, grad_y, grad_total)
-    options = *ctx.options, list(ctx.needs_input_grad[2:7]), ctx.others[2]
+    options = *ctx.options, factor, list(ctx.needs_input_grad[2:7]), setting
     grad_x, own, *small = _layer_norm.backward(grad_y, grad_total, *ctx.saved_tensors, *options)
-    return grad_x, grad_x if residual == dtype else own, *small
+    return grad_x, grad_x if residual and own is None else own, *small
 
 
 _layer_norm = operators.Operator(

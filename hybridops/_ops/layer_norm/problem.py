@@ -13,7 +13,7 @@ SMALL = "input_bias", "weight", "bias", "scale", "shift"
 
 class LayerNormProblem(NamedTuple):
     """`activation((norm(total) * weight + bias) * scale + shift)`, for each row of the total
-    `x + input_bias + residual`.
+    `x * factor + input_bias + residual`. The factor is 1, unless the sum is `weighted`.
 
     Each of the `samples` has so many `rows`, whose `length` values lie `inner` apart. The `kind` of
     norm is "layer", "rms", or "unit", which divides by a row's Euclidean length. Where it is
@@ -45,14 +45,20 @@ class LayerNormProblem(NamedTuple):
     flows: bool = False
     gradients: tuple[str, ...] = ()
     crossed: bool = False
+    weighted: bool = False
 
     @property
     def scalars(self) -> tuple[str, ...]:
-        return ("eps",) if self.direction == "forward" else ()
+        return ("eps",) * (self.direction == "forward") + ("factor",) * self.weighted
 
     @property
     def total(self) -> torch.dtype:
         return torch.promote_types(self.dtype, self.residual or self.dtype)
+
+    @property
+    def grad_residual(self) -> torch.dtype | None:
+        """Its dtype, unless the gradient of x serves the residual too."""
+        return self.residual if self.weighted or self.residual != self.dtype else None
 
     @property
     def strided(self) -> bool:
@@ -67,7 +73,7 @@ class LayerNormProblem(NamedTuple):
     @property
     def sums(self) -> tuple[str, ...]:
         """What backward adds up in each column: the gradient before the activation, its product
-        with the normalised value, and the gradient of x.
+        with the normalised value, and the gradient of the total.
         """
         wanted = set(self.gradients)
         needs = {
@@ -114,6 +120,6 @@ class LayerNormProblem(NamedTuple):
             **found | ({"input_bias": None} if self.residual else {}),
             "statistics": statistics,
             "grad_x": full(self.dtype, "output"),
-            "grad_residual": full(self.residual if self.residual != self.dtype else None, "output"),
+            "grad_residual": full(self.grad_residual, "output"),
             **{f"grad_{n}": small(n, "output") if n in self.gradients else None for n in SMALL},
         }

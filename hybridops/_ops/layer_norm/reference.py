@@ -23,7 +23,7 @@ def _statistics(total: Tensor, kind: str, eps: float) -> tuple[Tensor, Tensor]:
 
 
 def expected(
-    problem: LayerNormProblem, given: Mapping[str, Tensor], eps: float = 0.1
+    problem: LayerNormProblem, given: Mapping[str, Tensor], eps: float = 0.1, factor: float = 1.0
 ) -> dict[str, Tensor]:
     def whole(name: str) -> Tensor:
         if problem.crossed and name == "grad_y":
@@ -34,13 +34,13 @@ def expected(
         given[name].float().view(-1, 1, problem.length, 1) if name in given else float(i % 2)
         for i, name in enumerate(SMALL)
     )
-    total, found = whole("x").float() + input_bias, {}
+    total, found = whole("x").float() * (factor if "residual" in given else 1) + input_bias, {}
     if "residual" in given:
         found["total"] = total.add_(whole("residual")).to(problem.total)
         total = found["total"].float()
-    first, factor = _statistics(total, problem.kind, eps)
-    found["statistics"] = torch.stack([first, factor], -1)
-    normal = (total - first if problem.kind == "layer" else total) * factor
+    first, inverse = _statistics(total, problem.kind, eps)
+    found["statistics"] = torch.stack([first, inverse], -1)
+    normal = (total - first if problem.kind == "layer" else total) * inverse
     del total
     before = (normal * weight + bias) * scale + shift
     if problem.direction == "forward":
@@ -56,11 +56,11 @@ def expected(
     if problem.kind == "layer":
         gradient -= gradient.mean(_LENGTH, True)
     gradient -= normal * (tilt * problem.length * first if problem.kind == "unit" else tilt)
-    gradient *= factor
+    gradient *= inverse
     if problem.flows:
         gradient += whole("grad_total")
     return {
-        "grad_x": gradient,
+        "grad_x": gradient * factor,
         "grad_residual": gradient,
         "grad_input_bias": gradient.sum((0, *_ROWS)),
         "grad_weight": (projected * scale).sum(0),

@@ -77,6 +77,7 @@ class RowNorm(Call):
         if taken is not None:
             assert isinstance(taken.call, Expression)
             x, given["input_bias"], given["residual"] = taken.call.terms()
+            given["factor"] = taken.call.numbers[0]
         elif (inner := before_casts(self.source)) is not None:
             x = inner.run()
         self._result, *total = self._normalize(x, given)

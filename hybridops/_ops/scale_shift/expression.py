@@ -91,10 +91,11 @@ class Expression(Call):
     def is_a_source(self, is_shared: bool) -> bool:
         """A sum, of which a norm writes the result anyway; or a bias."""
         residual = self.options.get("residual")
-        if self.numbers != NO_NUMBERS or not self.options.keys() <= {"shift", "residual"}:
+        if self.numbers[1:] != NO_NUMBERS[1:] or not self.options.keys() <= {"shift", "residual"}:
             return False
         if residual is None:
-            return self.dtype == self.x.dtype and not (self.is_exposed and torch.is_grad_enabled())
+            is_a_bias = self.numbers == NO_NUMBERS and self.dtype == self.x.dtype
+            return is_a_bias and not (self.is_exposed and torch.is_grad_enabled())
         return bool(self.dtype == torch.promote_types(self.x.dtype, residual.dtype))
 
     def terms(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
