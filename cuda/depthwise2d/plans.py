@@ -22,8 +22,13 @@ _ANY_WINDOW = Depthwise2dConfig(1, 1, _THREADS, 0, _THREADS, _MAX_RESIDENT)
 
 def _runs(problem: Depthwise2dProblem, strip: int) -> tuple[int, int]:
     """The columns of x, and of y, that one access moves."""
-    stride, widest = problem.across.stride, 1 if problem.channels_last else 16 // problem.dtype.itemsize
-    of_x, of_y = (strip * stride, strip) if problem.direction == "forward" else (strip, strip // stride)
+    stride, widest = (
+        problem.across.stride,
+        1 if problem.channels_last else 16 // problem.dtype.itemsize,
+    )
+    of_x, of_y = (
+        (strip * stride, strip) if problem.direction == "forward" else (strip, strip // stride)
+    )
     return math.gcd(widest, of_x, problem.width), math.gcd(widest, of_y, problem.plane[1])
 
 
@@ -50,7 +55,9 @@ def _lanes(problem: Depthwise2dProblem, vector: int) -> int:
     return max(range(min(most, 16), most + 1), key=busy)
 
 
-def _tile(problem: Depthwise2dProblem, vector: int, strip: int, device: Device) -> Depthwise2dConfig:
+def _tile(
+    problem: Depthwise2dProblem, vector: int, strip: int, device: Device
+) -> Depthwise2dConfig:
     resident = min(_REGISTERS // (_registers(problem, vector, strip) * _THREADS), _MAX_RESIDENT)
     lanes, (height, width) = _lanes(problem, vector), schedule.extent(problem)
     # A few turns for each thread even out the last.

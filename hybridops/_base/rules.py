@@ -25,6 +25,8 @@ class Site(NamedTuple):
     is_spent: bool
     # For a rule that `takes_source`: what gives the input, of which x is then only a likeness.
     source: "Source | None" = None
+    # For an operator: the stand-ins for x, if it has any.
+    fork: "Fork | None" = None
 
 
 class Wish(NamedTuple):
@@ -47,6 +49,8 @@ class Call:
     successor: "Call | None" = None
     # What gives its input, if that has not run yet. x is then only like that input.
     source: "Source | None" = None
+    # The stand-ins for x that it has used up.
+    fork: "Fork | None" = None
     # Whether backward must not rely on one of its large inputs, as the model may yet change that.
     is_exposed = False
     writes: Sequence[Tensor | None] = ()
@@ -109,6 +113,10 @@ class Call:
         """Whether a later op could do its work along the way."""
         return False
 
+    def with_norm(self, norm: Sequence[Any]) -> "Call":
+        """Of a source that BatchNorm takes: both in one, for a mean, variance, weight, bias, eps."""
+        raise NotImplementedError
+
     def is_due(self) -> bool:
         """Whether it can wait no longer, as what it would have computed along the way has run."""
         return self.source is not None and self.source.is_due()
@@ -146,17 +154,26 @@ class Source(Call):
 
 
 class Fork(Call):
-    """Stand-ins for x, which is float32: in autocast's dtype for products, and as it is for an add.
+    """Stand-ins for x, through which the gradients of its several readers meet in one of our ops.
 
-    It waits like an op, and so ends before any code that might change x.
+    A product may read the one that is `narrow`, and an add the one that is `wide`. It waits like an
+    op, and so ends before any code that might change x.
     """
 
     def __init__(self, x: Tensor, narrow: Tensor, wide: Tensor) -> None:
-        super().__init__("cast", lambda x: x, x, (), {})
+        super().__init__("fork", lambda x: x, x, (), {})
         self.narrow, self.wide = narrow, wide
 
     def is_ours(self) -> bool:
         return False
+
+
+class Forked(NamedTuple):
+    """An op that has run at once, and has left stand-ins for its input, if that has a gradient."""
+
+    op: str
+    result: Tensor
+    fork: Fork | None
 
 
 class Declined(NamedTuple):
@@ -167,7 +184,7 @@ class Declined(NamedTuple):
 
 
 # `start(x, module or options, site)`, for a plain tensor x. None leaves the call to PyTorch.
-Start = Callable[[Tensor, Any, Site], Call | Declined | None]
+Start = Callable[[Tensor, Any, Site], Call | Forked | Declined | None]
 
 
 class Rule(NamedTuple):
@@ -188,6 +205,8 @@ class Rule(NamedTuple):
     # Whether it starts from a module, if not from all. Of a kind's rules, the first that suits
     # serves a module, or else the last.
     suits: Callable[[Any], bool] | None = None
+    # The same for a function's options. One without it serves no function, unless it is the last.
+    suits_call: Callable[[dict[str, Any]], bool] | None = None
     calls: str = ""
     # Whether all ops that wait must run before it starts.
     is_ordered: bool = False

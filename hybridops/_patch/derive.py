@@ -68,8 +68,11 @@ def _derive_helper(function: FunctionType) -> None:
         return function.__code__ is code and function.__defaults__ is defaults
 
     with contextlib.suppress(source.NotUnderstood):
-        body = source.changed(function, Rewrite(function, is_method=False))
+        body = source.changed(function, rewrite := Rewrite(function, is_method=False))
         rules.HELPERS[function] = rules.StandIn(function, body, is_current)
+        for each in rewrite.helpers.values():
+            if each not in rules.HELPERS:
+                _derive_helper(each)
 
 
 class Derived:

@@ -88,9 +88,11 @@ def _is_helper(function: FunctionType) -> bool:
     return bool(named) or _scales(definition, input_of(definition, is_method=False))
 
 
-def helpers_of(function: FunctionType, definition: ast.FunctionDef) -> dict[str, FunctionType]:
-    """The functions that a method hands its input to, and in which an op may start or go on."""
-    called = _given_the_input(function, definition, input_of(definition, is_method=True))
+def helpers_of(
+    function: FunctionType, definition: ast.FunctionDef, is_method: bool = True
+) -> dict[str, FunctionType]:
+    """The functions that this one hands its input to, and in which an op may start or go on."""
+    called = _given_the_input(function, definition, input_of(definition, is_method))
     return {name: each for name, each in called if _is_helper(each)}
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hybridops._dispatch import dispatcher
 from hybridops._ops.depthwise.rules import is_depthwise
+from hybridops._ops.depthwise2d.rules import NO_FAST_KERNEL
 from hybridops._patch import holders, rules, subclass, survey
 from hybridops._patch.frame import guards
 from hybridops._patch.frame.guards import Note, Notes
@@ -78,9 +79,9 @@ def _sites(model: nn.Module, notes: list[Note]) -> Iterator[PatchSite]:
             yield PatchSite(name, own[-1].op, False, (), _reason(own[-1], names))
         elif op:
             yield PatchSite(name, op, False, (), _unseen(module, owner, model))
-        if isinstance(module, nn.Conv2d | nn.Conv3d) and is_depthwise(module):
+        if isinstance(module, nn.Conv2d | nn.Conv3d) and is_depthwise(module) and not op:
             op = f"depthwise_conv{len(module.kernel_size)}d"
-            yield PatchSite(name, op, False, (), "only one-dimensional ones have a kernel")
+            yield PatchSite(name, op, False, (), NO_FAST_KERNEL)
 
 
 def _lends_bias(module: nn.Module) -> bool:

@@ -46,9 +46,8 @@ class Rewrite(Expressions):
         assigned = frozenset(filter(None, [first, *map(liveness.target_of, nodes)]))
         self._lazy = assigned - liveness.captured(definition)
         self._inner_reads = escapes.inner_reads(definition.body, self._lazy)
-        if self._is_a_method:
-            found = patterns.helpers_of(self._function, definition)
-            self.helpers = {name: each for name, each in found.items() if name not in self._locals}
+        found = patterns.helpers_of(self._function, definition, self._is_a_method)
+        self.helpers = {name: each for name, each in found.items() if name not in self._locals}
         body = self._block(definition.body, frozenset(), frozenset(), returns_lazily=True)
         definition.body = [*self._opening(definition, first), *body]
         definition.args.kwonlyargs.append(ast.arg(FRAME))

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hybridops._base.activations import ACTIVATIONS
 from hybridops._base.rules import Rule
 from hybridops._ops.common.modules import is_computed, is_torchs, stock_forward
 from hybridops._ops.common.rules import autocast_dtype
@@ -90,7 +91,9 @@ STARTING_ALONE = {
 # And those for whose sake a helper function is entered: also the layers that are only absorbed.
 TELLING = STARTING | {rule.kind for rule in _CALLABLE if rule.modules}
 # The activations that may turn out to be a gate.
-GATES = {rule.kind: rule.modules for rule in _DECLARED if rule.of_module and not rule.is_a_reason}
+GATES = {
+    rule.kind: rule.modules for rule in _DECLARED if rule.of_module and rule.kind in ACTIVATIONS
+}
 # The methods that start an op even where nothing waits.
 STARTING_METHODS = {rule.kind for rule in _CALLABLE if rule.of_call} & METHODS
 # Those that run alone in a short call, and those that keep any call of a module from being short.
@@ -171,6 +174,13 @@ def rule_of(kind: str, module: nn.Module) -> tuple[Rule, bool]:
         if rule.suits is None or rule.suits(module):
             return rule, True
     return rule, False
+
+
+def rule_of_call(kind: str, options: dict[str, Any]) -> Rule:
+    for rule in RULES[kind]:
+        if rule.suits_call is not None and rule.suits_call(options):
+            break
+    return rule
 
 
 def suited_rule(module: nn.Module) -> Rule | None:

@@ -3,15 +3,17 @@
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hybridops._base.activations import activate
 from hybridops._base.family import Family
-from hybridops._base.workload import Model, Tensors
+from hybridops._base.workload import Model, Tensors, Workload
 from hybridops._ops.depthwise2d.function import depthwise_conv2d
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.depthwise2d.reference import expected
+from hybridops._ops.depthwise2d.rules import RULES
 
 
 def _depthwise(
@@ -39,11 +41,33 @@ def _depthwise(
     return partial(ours, activation=activation), stock
 
 
+def _workload(
+    name: str,
+    shape: tuple[int, ...],
+    side: int,
+    crossings: tuple[float, float] = (2, 5),
+    **given: Any,
+) -> Workload:
+    options = {"dtype": torch.bfloat16, "layout": "channels_last", "bias": side == 7} | given
+    return Workload.of(
+        name, _depthwise, shape, crossings, kernel_size=side, padding=side // 2, **options
+    )
+
+
 FAMILY = Family(
     "depthwise2d",
     Depthwise2dProblem,
     expected,
     backward=lambda problem: [problem._replace(direction="backward")],
     ops={"depthwise_conv2d": _depthwise},
+    rules=RULES,
+    workloads=(
+        _workload("dw2-3", (256, 144, 56, 56), 3),
+        _workload("dw2-3-s2", (256, 96, 112, 112), 3, (1.25, 3.5), stride=2),
+        _workload("dw2-5", (256, 672, 14, 14), 5),
+        _workload("dw2-7", (128, 96, 56, 56), 7),
+        _workload("dw2-7-small", (128, 384, 14, 14), 7),
+        _workload("dw2-3-nchw", (256, 144, 56, 56), 3, layout="contiguous"),
+    ),
     samples=["depthwise_conv2d shape=2x8x4x6 kernel_size=2 padding=1 input_bias=yes"],
 )

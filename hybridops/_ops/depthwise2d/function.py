@@ -130,7 +130,12 @@ def depthwise_conv2d(
 
 @replayed
 def convolve_and_normalize(
-    x: Tensor, weight: Tensor, bias: Tensor | None, norm: op.Norm, activation: str | None, **options: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: op.Norm,
+    activation: str | None = None,
+    **options: Any,
 ) -> Tensor:
     """With a BatchNorm in evaluation after it. For checked tensors that want no gradient."""
     x, weight, bias = autocast(x), autocast_parameter(weight), autocast_parameter(bias)

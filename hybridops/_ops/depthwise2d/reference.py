@@ -16,7 +16,9 @@ from hybridops._ops.depthwise2d.problem import NORM, Depthwise2dProblem
 _POSITIONS = 0, 2, 3
 
 
-def expected(problem: Depthwise2dProblem, given: Mapping[str, Tensor], eps: float = 0.1) -> dict[str, Tensor]:
+def expected(
+    problem: Depthwise2dProblem, given: Mapping[str, Tensor], eps: float = 0.1
+) -> dict[str, Tensor]:
     down, across, channels = problem.down, problem.across, problem.channels
     taps = list(itertools.product(range(down.taps), range(across.taps)))
 

@@ -70,7 +70,9 @@ def _shared(problem: Depthwise2dProblem) -> tuple[dict[str, Any], dict[str, str 
     constants |= {"channels": problem.channels, "activation": problem.activation or "none"}
     sizes = {name: getattr(problem, name) for name in ("batch", "height", "width")}
     sizes |= dict(zip(("output_height", "output_width"), problem.plane, strict=True))
-    return constants, by_name(*problem.operands(), *problem.scalars, "partials") | sizes | {"top": problem.down.before}
+    return constants, by_name(*problem.operands(), *problem.scalars, "partials") | sizes | {
+        "top": problem.down.before
+    }
 
 
 def step(problem: Depthwise2dProblem, config: Depthwise2dConfig, device: Device) -> Step:

@@ -115,7 +115,6 @@ RULES = (
         "pow", (), ("exponent",), None, _of_power, takes_source=rules.ELEMENTWISE, is_a_reason=False
     ),
     Rule("square", (), (), None, _of_square, takes_source=rules.ELEMENTWISE, is_a_reason=False),
-    Rule("mean", (), ("dim", "keepdim", "dtype")),
     # It starts nothing, but tells of a method that may have such a norm.
     Rule("rsqrt", (), (), of_call=lambda *_: None, of_rows=True),
 )

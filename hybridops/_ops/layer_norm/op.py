@@ -92,7 +92,11 @@ def _forward(
     small = _in_order((input_bias, weight, bias, scale, shift), x, axes)
     problem = _problem(x, small, axes, kind, activation)
     problem = problem._replace(
-        result=dtype, residual=dtype_of(residual), saves=saves, crossed=crosses, weighted=factor != 1
+        result=dtype,
+        residual=dtype_of(residual),
+        saves=saves,
+        crossed=crosses,
+        weighted=factor != 1,
     )
     total = None
     if residual is not None:
@@ -101,7 +105,9 @@ def _forward(
     rows = problem.samples * problem.rows
     statistics = x.new_empty((rows, 2), dtype=torch.float32) if saves else None
     results = y, total, statistics
-    dispatcher.run(problem, setting, (x, residual, *small, *results), (eps, factor)[: len(problem.scalars)])
+    dispatcher.run(
+        problem, setting, (x, residual, *small, *results), (eps, factor)[: len(problem.scalars)]
+    )
     return results
 
 
@@ -164,7 +170,11 @@ def _spread(small: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def total_of(
-    x: Tensor, residual: Tensor | None, input_bias: Tensor | None, axes: Sequence[int], factor: float = 1.0
+    x: Tensor,
+    residual: Tensor | None,
+    input_bias: Tensor | None,
+    axes: Sequence[int],
+    factor: float = 1.0,
 ) -> Tensor:
     total = x if factor == 1 else widened(x) * factor
     total = total if input_bias is None else total + widened(_spread(input_bias, x, axes))
@@ -206,7 +216,10 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
 
 def _composed_gradients(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | None) -> Results:
     x, input_bias, *affine, _ = ctx.saved_tensors
-    (axes, kind, activation, dtype, residual, *_), (eps, result, _, factor) = ctx.options, ctx.others
+    (axes, kind, activation, dtype, residual, *_), (eps, result, _, factor) = (
+        ctx.options,
+        ctx.others,
+    )
 
     def whole(total: Tensor, *affine: Tensor) -> Tensor:
         return compose(total, affine, axes, kind, eps, activation, result)
@@ -224,7 +237,12 @@ def _composed_gradients(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | No
     if ctx.needs_input_grad[2]:
         summed = widened(gradient).sum_to_size(_spread(input_bias, x, axes).shape)
         of_bias = summed.reshape(input_bias.shape).to(input_bias.dtype)
-    return (gradient * factor).to(dtype), gradient.to(residual) if residual else None, of_bias, *found
+    return (
+        (gradient * factor).to(dtype),
+        gradient.to(residual) if residual else None,
+        of_bias,
+        *found,
+    )
 
 
 def _gradients(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | None) -> Results:

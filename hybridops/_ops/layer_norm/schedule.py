@@ -60,7 +60,9 @@ def steps(problem: LayerNormProblem, config: LayerNormConfig, device: Device) ->
         "vector": problem.vector,
         "activation": problem.activation or "none",
     }
-    constants |= {n: getattr(config, n) for n in ("lanes", "held", "seats", "unroll", "prefetches", "hints")}
+    constants |= {
+        n: getattr(config, n) for n in ("lanes", "held", "seats", "unroll", "prefetches", "hints")
+    }
     constants["admits_late"] = problem.direction == "backward"
     launch = f"layer_norm_{problem.direction}", problem.samples * parts * chunks, config.threads
     sizes = in_vectors(problem) | {"chunks": chunks}

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hybridops._base.rules import Absorber, Call, Declined, Rule, Site
+from hybridops._base.rules import Absorber, Call, Declined, Rule, Site, Source
+from hybridops._dispatch.operators import wants_gradient
 from hybridops._ops.common import rules, strides
 from hybridops._ops.common.rules import ACTIVATING, NO_PLACE, NUMBERS, present
 from hybridops._ops.norm import factors
@@ -17,6 +18,7 @@ from hybridops._ops.norm.group_norm import group_norm
 from hybridops._ops.norm.instance_norm import arguments_of, instance_norm
 from hybridops._ops.pool.functions import norm_and_pool
 from hybridops._ops.pool.rules import POOLING
+from hybridops._runtime.replay import remembered
 from hybridops._runtime.torch_private import (
     AnyBatchNorm,
     AnyInstanceNorm,
@@ -126,9 +128,30 @@ def _batch_norm_or_pool(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
     return batch_norm(x, *arguments, **options)
 
 
-def of_batch_module(x: Tensor, module: Any, _: Site, op: str = "batch_norm") -> Call | Declined:
+@remembered
+def _can_join(x: Tensor, dtype: torch.dtype, *arguments: Any) -> bool:
+    """Whether the op before it, which gives this dtype, can do its work. x is like its input."""
+    *tensors, training, _, _ = arguments
+    is_known = training is False and len(present(*tensors)) == 4 and _fits_batch_norm(x, *arguments)
+    is_typed = is_known and tensors[0].dtype in (dtype, torch.float32)
+    return is_typed and not wants_gradient(*tensors)
+
+
+def _joined(source: Source, arguments: Sequence[Any]) -> Call | None:
+    if not _can_join(source.x, source.dtype, *arguments):
+        return None
+    call = source.call.with_norm((*arguments[:4], arguments[6] * 1.0))
+    call.source = source
+    return call
+
+
+def of_batch_module(x: Tensor, module: Any, site: Site, op: str = "batch_norm") -> Call | Declined:
     check_rank(module, x)
     state = State(module)
+    if site.source is not None:
+        if state.counter is None and (call := _joined(site.source, state.arguments)):
+            return call
+        x = site.source.run()
     if obstacle := _batch_obstacle(x, *state.arguments):
         return rules.declined(obstacle, module, lambda x: state.step(x, F.batch_norm))
     how = state.step, x, (_batch_norm_or_pool,), _AFTER_BATCH
@@ -139,8 +162,12 @@ def _filled(defaults: dict[str, Any], options: dict[str, Any]) -> tuple[Any, ...
     return tuple(options.get(name, default) for name, default in defaults.items())
 
 
-def _of_batch_call(x: Tensor, options: dict[str, Any], _: Site) -> Call | Declined:
+def _of_batch_call(x: Tensor, options: dict[str, Any], site: Site) -> Call | Declined:
     given = _filled(_OF_BATCH, options)
+    if site.source is not None:
+        if call := _joined(site.source, given):
+            return call
+        x = site.source.run()
     if obstacle := _batch_obstacle(x, *given):
         return Declined(obstacle)
     return waiting_norm("batch_norm", _batch_norm_or_pool, x, given, _AFTER_BATCH, given)
@@ -194,6 +221,7 @@ def _rule(op: str, modules: Sequence[Any], defaults: dict[str, Any], *starts: An
         is_ordered=True,
         is_traced=True,
         takes_bias=rules.is_per_channel if op == "batch_norm" else factors.fits,
+        takes_source=("depthwise_conv2d",) * (op == "batch_norm"),
         keeps_layout=op != "batch_norm",
     )
 

@@ -20,6 +20,7 @@ from hybridops._ops.pool.rules import UNUSUAL_POOL, pooling_of
 from hybridops._ops.scale_shift.fork import fork, is_worth_a_fork
 from hybridops._ops.scale_shift.function import fused
 from hybridops._ops.scale_shift.op import NO_NUMBERS
+from hybridops._ops.scale_shift.squeezing import Squeezed
 
 _OPERATORS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv}
 # In elements. One operator on less is bound by the host, and is left to PyTorch.
@@ -66,12 +67,17 @@ class Expression(Call):
                 shift = self._own_shift()
             if weight is not None and not wants_gradient(residual):
                 weight = weight.clone()
+        is_plain = copy is None and self.numbers == NO_NUMBERS and self.dtype == x.dtype
+        if is_plain and isinstance(self.fork, Squeezed):
+            if (y := self.fork.excite(self.options)) is not None:
+                return y
         options = self.numbers, activation, self.dtype, self.owns_x
         return fused(x, scale, shift, residual, *options, copy, weight)
 
     def run_and_fork(self) -> tuple[Tensor, Fork | None]:
         """What ends a residual block will likely go to the next one's convolution, and its add."""
-        x, ends_a_block = self.x, "residual" in self.options and "activation" in self.options
+        x, held = self.x, self.options
+        ends_a_block = "residual" in held and ("activation" in held or x.dim() == 4)
         widens = ends_a_block and self.dtype == torch.float32 and x.dtype == rules.autocast_dtype(x)
         if not (widens and is_worth_a_fork(x) and not operators.is_traced(*self.reads)):
             return self.run(), None

@@ -74,7 +74,7 @@ def forward(
     return y, tensors["mask"]
 
 
-def _backward(
+def backward(
     grad_y: Tensor,
     x: Tensor | None,
     scale: Tensor | None,
@@ -195,12 +195,13 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
         if not (operators.is_traced(grad_y) or is_dense(grad_y)):
             grad_y = in_layout(grad_y, channels_last)  # so that what it is passed to needs no copy
         options = *numbers, activation, dtype, residual_dtype, channels_last, wanted, setting
-        found = _scale_shift.backward(grad_y, *saved, *options)
+        found = on_backward(grad_y, *saved, *options)
     of_residual = found[3] if wanted[3] else found[0] if shares else grad_y
     return found[0] if "x" in own else grad_y, *found[1:3], of_residual if needed[3] else None
 
 
-_scale_shift = operators.Operator("scale_shift", (forward, 2), (_backward, 4), _save, _gradients)
+_scale_shift = operators.Operator("scale_shift", (forward, 2), (backward, 4), _save, _gradients)
+on_backward = _scale_shift.backward
 
 
 def on_kernels(
@@ -234,5 +235,5 @@ def before_product(
     wanted = gates, False, bias is not None, False
     options = "relu" if gates else None, grad_y.dtype, None, False, wanted, setting, gates
     inputs = *tensors, *NO_NUMBERS, *options
-    gated, _, summed, _ = _backward(grad_y, *inputs)
+    gated, _, summed, _ = backward(grad_y, *inputs)
     return grad_y if gated is None else gated, None if summed is None else summed.view(-1)

@@ -13,12 +13,13 @@ from hybridops._base.tensors import is_dense
 from hybridops._ops.common import rules
 from hybridops._ops.convolution import padding
 from hybridops._ops.norm.arithmetic import spread
+from hybridops._ops.scale_shift import squeezing
 from hybridops._ops.scale_shift.expression import Expression
 from hybridops._ops.scale_shift.fork import fork_of
 from hybridops._runtime.replay import remembered
 from hybridops._runtime.torch_private import convolution_of, has_bias, parameter
 
-_OF_CONVOLUTION = "weight", "bias", "stride", "padding", "dilation", "groups"
+OF_CONVOLUTION = "weight", "bias", "stride", "padding", "dilation", "groups"
 _OF_TRANSPOSED = "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"
 
 
@@ -77,7 +78,7 @@ def _of_module(x: Tensor, conv: Any, site: Site) -> Call | Declined | None:
         return Declined("", convolve)
     if site.source is None or conv.padding_mode != "zeros":
         return _waiting_bias(convolve(site.source.run() if site.source else x, None), bias)
-    given = {name: getattr(conv, name) for name in _OF_CONVOLUTION[2:]} | {"weight": weight}
+    given = {name: getattr(conv, name) for name in OF_CONVOLUTION[2:]} | {"weight": weight}
     return _after_margins(getattr(F, f"conv{x.dim() - 2}d"), site.source, given, bias)
 
 
@@ -101,7 +102,7 @@ def _convolution(rank: int, is_transposed: bool) -> Rule:
     return Rule(
         kind,
         (getattr(nn, f"ConvTranspose{rank}d" if is_transposed else f"Conv{rank}d"),),
-        _OF_TRANSPOSED if is_transposed else _OF_CONVOLUTION,
+        _OF_TRANSPOSED if is_transposed else OF_CONVOLUTION,
         _of_module,
         functools.partial(_of_call, getattr(torch, kind), is_transposed),
         suits=has_bias,
@@ -119,11 +120,16 @@ def _of_operator(kind: str, x: Tensor, options: dict[str, Any], site: Site) -> C
         return None
     call = Expression(x)
     call.is_exposed = not site.is_spent
-    return call if x.is_floating_point() and call.start(kind, options) else None
+    if not (x.is_floating_point() and call.start(kind, options)):
+        return None
+    if isinstance(site.fork, squeezing.Squeezed) and "scale" in call.options:
+        call.fork, call.started = site.fork, None
+    return call
 
 
 RULES = (
     *padding.RULES,
+    *squeezing.RULES,
     *(_convolution(rank, is_transposed) for rank in (1, 2, 3) for is_transposed in (False, True)),
     *(
         Rule(kind, (), ("other",), of_call=functools.partial(_of_operator, kind), is_a_reason=False)

@@ -99,7 +99,7 @@ class Arithmetic(Guards):
             return x
         other = self.operand(self.value(other, NEXT_OP, x.module), self._line)
         options = {"other": other, "is_spent": self._is_spent(other, is_spent), "is_left": is_left}
-        if (fork := self._fork_of(other)) is not None:
+        if (fork := self._fork_of(other)) is not None and fork.call.wide is not other:
             options["other"] = fork.call.wide
             self._release(fork)
         subject = f"the {kind} at {self._line}"
@@ -125,7 +125,10 @@ class Arithmetic(Guards):
             if purity.is_plain(x):
                 self.operand((x, other), self._line)
                 options = {"other": other, "is_spent": self._is_spent(other, second.is_spent)}
-                call = start(x, options, Site(True, self._is_spent(x, first.is_spent)))
-                if isinstance(call, Call):
+                held = self._fork_of(x)
+                site = Site(True, self._is_spent(x, first.is_spent), None, held and held.call)
+                if isinstance(call := start(x, options, site), Call):
+                    if call.fork is not None:
+                        self._release(held)
                     return self._hold(self._owner, call)
         return None

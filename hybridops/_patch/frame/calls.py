@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hybridops._base.rules import Call, Fork, Rule, Site, Start
+from hybridops._base.rules import Call, Fork, Forked, Rule, Site, Start
 from hybridops._patch import purity, rules
 from hybridops._patch.frame.arithmetic import NEXT_OP, OPERATORS, Arithmetic, is_tensor
 from hybridops._patch.frame.guards import Note
@@ -20,6 +20,7 @@ from hybridops._runtime.torch_private import is_observed, submodules
 
 _HOOKED = "{} has hooks, or a forward of its own"
 _CONSUMED = "its result goes to {}"
+_TAKEN = "{} runs it along the way"
 _UNKNOWN = "the call of {} might change its input"
 
 # Each is told of a module that has hooks, before that is called.
@@ -122,8 +123,7 @@ class Frame(Arithmetic):
     def _function(self, name: str, x: Any, is_spent: bool, args: Any, kwargs: Any) -> Any:
         """What stands for the result; or None, once PyTorch's function may be called."""
         kind = name.removesuffix("_")
-        rule = rules.RULES[kind][-1]
-        options = rules.bind(rule, args, kwargs)
+        options = rules.bind(rules.RULES[kind][-1], args, kwargs)
         if options is None:
             self._for_unknown_code(x, kind)
             return None
@@ -134,7 +134,7 @@ class Frame(Arithmetic):
             self.operand(given, kind)
         if waits(x) and kind in x.call.absorbers and self._absorbs(x, kind, options, kind):
             return x
-        in_place = name != kind or options.get("inplace")
+        rule, in_place = rules.rule_of_call(kind, options), name != kind or options.get("inplace")
         if rule.of_call is not None and not in_place:
             return self._begin(rule, rule.of_call, options, x, is_spent, given)
         x = self._input(rule, x, kind, given)
@@ -177,6 +177,8 @@ class Frame(Arithmetic):
             bias = x.call.bias()
         if source is not None:
             tensor, self._has_sources = source.x, True
+            if rule.is_ordered:
+                self.flush(NEXT_OP, subject, spared=x)
         elif bias is not None and rule.takes_bias is not None and rule.takes_bias(bias, x.call.x):
             self.flush(NEXT_OP, subject, spared=x)
             tensor = x.call.x
@@ -199,13 +201,22 @@ class Frame(Arithmetic):
             elif source is not None and outcome.source is not source:
                 self.value(x, _CONSUMED, subject)
             elif source is not None and not x.shared:
-                self._release(x)
+                self._noted(x, _TAKEN, subject)
             return self._hold(module, outcome)
+        if isinstance(outcome, Forked):
+            return self._keep(module, outcome)
         tensor = self.value(x, _CONSUMED, subject)
         if outcome is None:
             return None
         self._decline(module, rule, outcome.reason, tensor)
         return None if outcome.run is None else outcome.run(tensor)
+
+    def _keep(self, module: Module, outcome: Forked) -> Tensor:
+        if self._notes is not None:
+            self._notes.calls.append(Note(module, outcome.op, (), "", None))
+        if outcome.fork is not None:
+            self._hold_fork(outcome.fork)
+        return outcome.result
 
     def _narrowed(self, fork: Callable[[Tensor], Fork | None], x: Any, module: Module) -> Any:
         """What a layer may read in the place of x, which autocast would cast for it."""

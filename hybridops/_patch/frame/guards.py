@@ -228,6 +228,8 @@ class Guards:
         for each in self.waiting:
             if each is result or not each.waits:
                 continue
+            if isinstance(each.call, Fork) and each.call.x is given:
+                continue  # the caller may have a use for it
             is_own = not any(each is one for one in earlier)
             if not isinstance(each.call, Source):
                 if is_own or each is given:
