@@ -34,15 +34,15 @@ struct Forward : Walk<Config> {
     });
   }
 
-  __device__ void walk(typename Base::Turn turn) const {
-    const int top = arguments.top, first = turn.band * arguments.steps;
-    const int last = min(first + int(arguments.steps), int(arguments.output_height));
+  __device__ void walk(typename Base::Leg leg) const {
+    const int top = arguments.top, first = leg.first;
+    const int last = min(leg.last, int(arguments.output_height));
     // The steps that would read only padding are left out.
     const int begin = max(first, top / stride);
     const int end = min(last + begun - 1, (int(arguments.height) + top - 1) / stride + 1);
     const auto row_of = [&](int step, int r) { return step * stride - top + r; };
-    const Input x(this->input(turn), turn.strip * own_columns, 0, row_of(end, 0));
-    const Output y(this->output(turn), turn.strip * strip, first, last);
+    const Input x(this->input(leg), leg.strip * own_columns, 0, row_of(end, 0));
+    const Output y(this->output(leg), leg.strip * strip, first, last);
 
     typename Input::Row next[depth];
     float rows[depth][span][vector], sums[begun][size];
@@ -79,7 +79,7 @@ struct Forward : Walk<Config> {
       unrolled<Base::taps>([&](int tap) { this->weight[tap][e] *= affine.x; });
       bias[e] = affine.y;
     });
-    this->each_turn([&](typename Base::Turn turn) { walk(turn); });
+    this->each_leg([&](typename Base::Leg leg) { walk(leg); });
     admit_next_launch();
   }
 };
@@ -100,14 +100,14 @@ struct Backward : Walk<Config> {
 
   float totals[taps + 2][vector] = {};
 
-  __device__ void walk(typename Base::Turn turn) {
-    const int top = arguments.top, first = top / stride + turn.band * arguments.steps;
-    const int last = first + int(arguments.steps), end = min(last, int(arguments.output_height));
+  __device__ void walk(typename Base::Leg leg) {
+    const int top = arguments.top, first = top / stride + leg.first;
+    const int last = top / stride + leg.last, end = min(last, int(arguments.output_height));
     // Windows that begin above the band reach into it.
     const int begin = min(max(first - Base::reach / stride, 0), end);
     const auto row_of = [&](int step, int r) { return step * stride - top + r; };
-    const Input x(this->input(turn), turn.strip * strip, row_of(first, 0), row_of(last, 0));
-    const Output y(this->output(turn), turn.strip * own_columns, 0, end);
+    const Input x(this->input(leg), leg.strip * strip, row_of(first, 0), row_of(last, 0));
+    const Output y(this->output(leg), leg.strip * own_columns, 0, end);
 
     typename Output::Row incoming;
     typename Input::Row entering[stride];
@@ -150,8 +150,8 @@ struct Backward : Walk<Config> {
         },
         [&](int step) {
           if (arguments.grad_bias)
-            add_to_bias(gradient, step >= first || turn.band == 0,
-                        turn.strip == arguments.strips - 1);
+            add_to_bias(gradient, step >= first || leg.first == 0,
+                        leg.strip == arguments.strips - 1);
           multiply(gradient, values, sums);
           unrolled<stride>([&](int r) { write(row_of(step, r), sums[r]); });
         });
@@ -214,7 +214,7 @@ struct Backward : Walk<Config> {
   }
 
   __device__ void run() {
-    this->each_turn([&](typename Base::Turn turn) { walk(turn); });
+    this->each_leg([&](typename Base::Leg leg) { walk(leg); });
     admit_next_launch();
     write_totals();
   }

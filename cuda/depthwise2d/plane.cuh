@@ -9,7 +9,8 @@ struct Depthwise2dArguments {
   using Element = typename Config::Element;
 
   Index batch, height, width, output_height, output_width, top;
-  Index strips, bands, steps;  // a band has so many steps, each of one stride
+  Index strips, bands;
+  Index steps, steps_of_sample;  // each is one stride
   Index team;
   const Element *x, *grad_y;
   Element *y, *grad_x;

@@ -13,7 +13,7 @@ from hybridops._ops.depthwise2d import schedule
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.depthwise2d.schedule import Depthwise2dConfig
 
-_THREADS, _REGISTERS, _MAX_THREAD_REGISTERS, _SPARE_REGISTERS = 128, 65536, 248, 40
+_THREADS, _REGISTERS, _MAX_THREAD_REGISTERS, _SPARE_REGISTERS = 128, 65536, 272, 28
 _MAX_RESIDENT, _MAX_SHARED_WEIGHTS, _MAX_SPAN = 8, 8192, 31
 # A band's first steps only fill its window, so it should have several times as many.
 _MIN_WINDOWS_IN_A_BAND = 4

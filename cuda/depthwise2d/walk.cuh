@@ -3,7 +3,8 @@
 // A thread has `vector` channels, whose weights stay in registers. In each turn it walks down a
 // band of rows, over a `strip` of columns. For that it reads `span` columns of each row, once, from
 // the `first` on. A block has `lanes` threads side by side along the channels, for each of its
-// `seats`. The turns of a set of channels go round its blocks, which are a `team`.
+// `seats`. The turns of a set of channels go round its blocks, which are a `team`. A band may go on
+// from one sample into the next, so that all seats can have equally many steps.
 #pragma once
 
 #include "depthwise2d/plane.cuh"
@@ -18,9 +19,10 @@ struct Walk {
 
   static constexpr Index vectors = Config::channels / vector;
 
-  struct Turn {
+  // The part of a turn that lies in one sample, from its `first` step to before its `last`.
+  struct Leg {
     Index sample;
-    int band, strip;
+    int first, last, strip;
   };
 
   const Depthwise2dArguments<Config>& arguments;
@@ -59,21 +61,26 @@ struct Walk {
     return arguments.input_bias && is_inside ? value + input_bias[e] : value;
   }
 
-  __device__ Plane<Config> input(Turn turn) const {
-    return {turn.sample, channel * vector, int(arguments.height), int(arguments.width)};
+  __device__ Plane<Config> input(Leg leg) const {
+    return {leg.sample, channel * vector, int(arguments.height), int(arguments.width)};
   }
-  __device__ Plane<Config> output(Turn turn) const {
+  __device__ Plane<Config> output(Leg leg) const {
     const int height = arguments.output_height, width = arguments.output_width;
-    return {turn.sample, channel * vector, height, width};
+    return {leg.sample, channel * vector, height, width};
   }
 
   template <class Visit>
-  __device__ void each_turn(Visit visit) const {
-    const Index count = is_active ? arguments.batch * arguments.bands * arguments.strips : 0;
+  __device__ void each_leg(Visit visit) const {
+    const Index count = is_active ? arguments.bands * arguments.strips : 0;
+    const Index length = arguments.steps_of_sample;
 #pragma unroll 1
     for (Index i = member * seats + threadIdx.x / lanes; i < count; i += arguments.team * seats) {
-      const Index rest = i / arguments.strips;
-      visit(Turn{rest / arguments.bands, int(rest % arguments.bands), int(i % arguments.strips)});
+      const Index start = i / arguments.strips * arguments.steps;
+      Index sample = start / length;
+      int first = start % length, left = arguments.steps;
+#pragma unroll 1
+      for (; left > 0 && sample < arguments.batch; left -= length - first, first = 0, ++sample)
+        visit(Leg{sample, first, min(first + left, int(length)), int(i % arguments.strips)});
     }
   }
 

@@ -1,6 +1,7 @@
 // Replays what an eager call did the last time that it had the same signature: its allocations, its
 // launches and its autograd nodes. No op is known here: the recorder in Python writes the tapes.
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/Dtype.h>
@@ -105,7 +106,25 @@ struct Launch {
   size_t workspace_bytes;
 };
 
-// Anything else, such as one of torch's ops.
+// One of torch's ops. `tensors` has a place among the arguments, and the slot that fills it.
+struct Dispatch {
+  c10::OperatorHandle op;
+  std::vector<c10::IValue> arguments;
+  std::vector<std::pair<int, int>> tensors;
+  Slots outputs;
+  bool grad_mode;
+};
+
+c10::IValue boxed(py::handle value) {
+  if (value.is_none()) return {};
+  if (PyBool_Check(value.ptr())) return value.cast<bool>();
+  if (PyLong_Check(value.ptr())) return value.cast<int64_t>();
+  if (PyFloat_Check(value.ptr())) return value.cast<double>();
+  if (THPDtype_Check(value.ptr())) return reinterpret_cast<THPDtype*>(value.ptr())->scalar_type;
+  return value.cast<Sizes>();
+}
+
+// Anything else, by way of Python.
 struct Call {
   std::shared_ptr<PyObject> function;
   Slots inputs, outputs;
@@ -150,7 +169,7 @@ struct Backward : torch::autograd::Function<Backward> {
 
 class Tape {
  public:
-  using Step = std::variant<Allocate, View, Launch, Call, Attach, Drop>;
+  using Step = std::variant<Allocate, View, Launch, Dispatch, Call, Attach, Drop>;
 
   // `single` says that the result is a tensor, and no tuple.
   Tape(size_t slots, Slots results, bool single, int device)
@@ -208,6 +227,16 @@ class Tape {
     }
     step.runner->run(addresses.data(), addresses.size(), step.scalars, uint64_t(workspace.get()),
                      uint64_t(stream));
+  }
+
+  void take(const Dispatch& step, Tensors& tensors) const {
+    const c10::AutoGradMode mode(step.grad_mode);
+    std::vector<c10::IValue> stack = step.arguments;
+    for (const auto& [place, slot] : step.tensors) stack[place] = tensors[slot];
+    step.op.callBoxed(stack);
+    for (size_t i = 0; i < step.outputs.size(); ++i) {
+      tensors[step.outputs[i]] = std::move(stack.at(i)).toTensor();
+    }
   }
 
   void take(const Call& step, Tensors& tensors) const {
@@ -303,6 +332,14 @@ void bind_replay(py::module_& module) {
            [](Tape& tape, std::shared_ptr<Runner> runner,
               std::vector<std::pair<int, int64_t>> operands, std::vector<float> scalars,
               size_t bytes) { tape.steps.emplace_back(Launch{runner, operands, scalars, bytes}); })
+      .def("dispatch",
+           [](Tape& tape, const char* name, const char* overload, py::list arguments,
+              std::vector<std::pair<int, int>> tensors, Slots outputs, bool grad_mode) {
+             const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+             Dispatch step{op, {}, tensors, outputs, grad_mode};
+             for (const py::handle each : arguments) step.arguments.push_back(boxed(each));
+             tape.steps.emplace_back(std::move(step));
+           })
       .def("call",
            [](Tape& tape, py::object function, Slots inputs, Slots outputs, bool grad_mode) {
              tape.steps.emplace_back(Call{hold(function), inputs, outputs, grad_mode});

@@ -47,7 +47,7 @@ struct Columns : Share<Config> {
   // The first turn's data is on its way while the weights are.
   __device__ Columns(const LayerNormArguments<Config>& arguments)
       : Base(arguments), arguments(arguments) {
-    if (!(Config::hints & 8)) prefetch(this->turn);
+    if constexpr (Config::prefetches) prefetch(this->turn);
     float scale[columns], shift[columns];
     this->read_columns(arguments.input_bias, 0, 0.f, input_bias);
     this->read_columns(arguments.weight, 0, 1.f, weight);

@@ -17,7 +17,7 @@ from hybridops._ops.layer_norm.schedule import LayerNormConfig
 
 _REGISTERS, _MAX_THREAD_REGISTERS = 65536, 168
 _MIN_THREADS, _MAX_THREADS, _MAX_RESIDENT_THREADS = 128, 512, 1536
-_MAX_HELD, _MAX_UNROLL, _TURNS = 8, 4, 4
+_MAX_HELD, _MAX_UNROLL, _TURNS = 8, 4, 2
 # For each multiprocessor. With as much again being prefetched, more gains nothing.
 _ENOUGH_BYTES = 32 << 10
 
@@ -59,7 +59,7 @@ def _tile(
     if threads > _MAX_THREADS or registers > _MAX_THREAD_REGISTERS or not resident:
         return None
     # A block that sums leaves its sums at its end, and any other reads its weights at its start.
-    turns = 0 if problem.sums else _TURNS
+    turns = 0 if problem.sums or problem.strided else _TURNS
     return LayerNormConfig(lanes, held, seats, unroll, threads, resident, turns, prefetches=True)
 
 
@@ -68,6 +68,9 @@ def _tiles(problem: LayerNormProblem) -> Iterator[LayerNormConfig]:
     length = schedule.in_vectors(problem)["length"]
     every_lanes = [1 << i for i in range(_MAX_THREADS.bit_length())]
     whole = [(n, divide_up(length, n)) for n in every_lanes if n <= power_of_two_above(length)]
+    if not problem.strided:  # so many warps may leave fewer lanes idle
+        fitted = ((round_up(divide_up(length, held), 32), held) for held in (1, 2, 3))
+        whole += [each for each in fitted if each[0] > 64]
     if problem.crossed:  # a thread's columns should make wide runs
         whole = [(lanes, power_of_two_above(held)) for lanes, held in whole]
     chunked = [(32, 8), (32, 4), (16, 8)] if problem.strided else [(256, 1), (256, 2), (256, 4)]
@@ -134,6 +137,7 @@ def plan(problem: LayerNormProblem, config: LayerNormConfig, device: Device) -> 
     types["Input"] = problem.dtype if problem.direction == "forward" else problem.total
     run = math.gcd(config.held, problem.length, 16 // problem.result.itemsize)
     own = types | {"run": run if problem.crossed else 1}
+    own |= dict.fromkeys(["is_backward", "admits_late"], problem.direction == "backward")
     steps = schedule.steps(problem, config, device)
     typed = (each._replace(constants=own | each.constants) for each in steps)
     return assemble("cuda", problem, typed, schedule.workspaces(problem, config, device))

@@ -95,6 +95,9 @@ struct Share {
   };
 
   static constexpr bool is_whole = Config::stage == Stage::whole;
+  // Backward starts at the end, which L2 may still hold from forward, and reads nothing again.
+  static constexpr bool reversed = Config::is_backward && Config::stage != Stage::apply;
+  static constexpr bool last_use = Config::is_backward && Config::stage != Stage::measure;
 
   const RowExtents<Index>& extents;
   Index chunk, part, sample, turn;
@@ -141,7 +144,7 @@ struct Share {
     return (is_whole && i < held - 1) || column(i) < extents.length;
   }
   __device__ Index row_of_all(int u) const {
-    return sample * extents.rows + (Config::hints & 4 ? extents.rows - 1 - row(u) : row(u));
+    return sample * extents.rows + (reversed ? extents.rows - 1 - row(u) : row(u));
   }
   __device__ Index place(int u, int i) const {
     return origins[u] + column(i) * (Config::strided ? extents.inner : 1);
@@ -177,8 +180,7 @@ struct Share {
     Tile<T> tile{};
     each_vector([&](int u, int i) {
       if (tensor && has_row(u) && has_column(i))
-        tile.data[u][i] =
-            Vector<T, vector>::template load<(Config::hints & 1) != 0>(tensor, place(u, i));
+        tile.data[u][i] = Vector<T, vector>::template load<last_use>(tensor, place(u, i));
     });
     return tile;
   }
@@ -186,7 +188,7 @@ struct Share {
   template <class T>
   __device__ void store(T* tensor, int u, int i, const float (&values)[vector]) const {
     if (tensor && has_row(u) && has_column(i))
-      Vector<T, vector>::pack(values).template store<(Config::hints & 2) != 0>(tensor, place(u, i));
+      Vector<T, vector>::pack(values).template store<false>(tensor, place(u, i));
   }
 
   // Calls visit(e, i, place) for each run of a crossed tensor in the thread's `u`-th set of

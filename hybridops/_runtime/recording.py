@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybridops._runtime import torch_private
+from hybridops._runtime import calls, torch_private
 
 Tensors = Sequence[Tensor | None]
 
@@ -53,23 +53,6 @@ thread = _Thread()
 def current() -> "Recorder | None":
     recorder = thread.recorder
     return recorder if recorder is not None and recorder.listening else None
-
-
-def _caller(op: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
-    """`op` as a function of the tensors among its arguments, which it does not keep alive."""
-
-    def blank(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return list(map(blank, value))
-        return Tensor if isinstance(value, Tensor) else value
-
-    def fill(value: Any, tensors: Iterator[Tensor]) -> Any:
-        if type(value) is list:
-            return [fill(each, tensors) for each in value]
-        return next(tensors) if value is Tensor else value
-
-    template = blank(arguments)
-    return lambda *tensors: op(*fill(template, iter(tensors)), **options)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
@@ -117,7 +100,9 @@ class Recorder(torch_private.QuietMode):
         self._aliases.clear()
 
     def spoil(self, may_retry: bool = False) -> None:
-        self.listening, self.spoiled, self.may_retry = False, True, may_retry
+        """The first cause decides whether another try could succeed. Later ones follow from it."""
+        if not self.spoiled:
+            self.listening, self.spoiled, self.may_retry = False, True, may_retry
 
     def _slot(self, tensor: Tensor | None) -> int:
         if tensor is not None and id(tensor) not in self._slots:
@@ -161,8 +146,11 @@ class Recorder(torch_private.QuietMode):
             self._aliases.append(result)
             return
         outputs = list(map(self._enter, made))
-        call = self._call(_caller(op, args, options), inputs, outputs)
-        if torch_private.name_of(op) in _ALLOCATING:
+        if (boxed := calls.boxed(op, args, options, inputs)) is None:
+            call = self._call(calls.caller(op, args, options), inputs, outputs)
+        else:
+            call = _Step("dispatch", (*boxed, outputs, torch.is_grad_enabled()), inputs, outputs)
+        if torch_private.schema_of(op).name in _ALLOCATING:
             layout = result.shape, result.stride(), result.dtype
             self._note(_Step("allocate", (*outputs, *layout), (), outputs, pure=True))
         # Ops such as `contiguous` may copy, or return their argument.

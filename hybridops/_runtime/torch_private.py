@@ -231,8 +231,8 @@ def is_autocast_to_float32(op: str, device_type: str) -> bool:
 assertion: Callable[[bool, str], None] = torch._assert
 
 
-def name_of(op: Any) -> str:
-    return str(op._schema.name)
+def schema_of(op: Any) -> Any:
+    return op._schema
 
 
 def keep_in_order(op: Any) -> None:

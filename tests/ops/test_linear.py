@@ -234,6 +234,23 @@ def test_autocast(backend, op, dtype):
     assert {each.dtype for each in torch.autograd.grad(y.sum(), (x, weight))} == {dtype}
 
 
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+def test_autocast_with_a_float32_weight(backend, activation):
+    def results(op):
+        weight = start.clone().requires_grad_()
+        with torch.autocast(DEVICE, torch.float16):
+            loss = op(x, weight).float().square().sum()
+        weight.detach().add_(1)  # which autocast's own copy does not see either
+        first = torch.autograd.grad(loss, (x, weight), retain_graph=True)
+        (again,) = torch.autograd.grad(loss, x, create_graph=True)
+        return *first, *torch.autograd.grad(again.float().square().sum(), (x, weight))
+
+    x, start = sample((2, 3, 8), torch.float16).requires_grad_(), vector((4, 8)) / 4
+    ours = results(lambda x, weight: hybridops.linear(x, weight, activation=activation))
+    stock = results(lambda x, weight: STOCK_ACTIVATIONS[activation](F.linear(x, weight)))
+    torch.testing.assert_close(ours, stock, atol=0.05, rtol=0.01)
+
+
 @pytest.mark.parametrize(
     ("op", "change", "message"),
     [

@@ -119,6 +119,16 @@ class Causal(nn.Conv2d):
         return super().forward(x)
 
 
+class AfterBlanks(nn.Conv3d):
+    def forward(self, x):
+        return super().forward(F.pad(x.cos(), (1, 1, 1, 1, 2, 0)))
+
+
+def test_blank_frames_before_a_video_are_all_that_is_copied(fusing_anywhere):
+    x = torch.randn(2, 4, 3, 4, 5, dtype=torch.float64)
+    assert "aten::pad" not in ops_of(assert_patch_keeps(AfterBlanks(4, 4, 3).double(), x), x)
+
+
 @torch.no_grad()
 def test_a_subclass_that_pads_and_calls_its_base(fusing_anywhere):
     patched = assert_patch_keeps(Causal(4, 4, 3).double(), x := data())

@@ -84,6 +84,7 @@ def depthwise2d_forward(
     strips: tl.tensor,
     bands: tl.tensor,
     steps: tl.tensor,
+    steps_of_sample: tl.tensor,
     team: tl.tensor,
     config: tl.constexpr,
 ) -> None:
@@ -100,9 +101,9 @@ def depthwise2d_forward(
     after = tl.broadcast_to(term, [config.seats, config.lanes])
     depth, above = steps.to(tl.int32), top.to(tl.int32)
     # With one band, the steps that would read only the padding above are left out.
-    begin = tl.where(bands == 1, above // stride, 0)
-    for turn in span(member, tl.cdiv(batch * bands * strips, config.seats), team):
-        sample, band, own = take_turn(turn, bands, strips, config)
+    begin = tl.where(steps_of_sample == steps, above // stride, 0)
+    for turn in span(member, tl.cdiv(bands * strips, config.seats), team):
+        sample, band, own = take_turn(turn, steps_of_sample // steps, strips, config)
         first = band * depth
         start = first * stride - above
         where = sample, channel, own * strip * config.stride_across + config.first
@@ -188,6 +189,7 @@ def depthwise2d_backward(
     strips: tl.tensor,
     bands: tl.tensor,
     steps: tl.tensor,
+    steps_of_sample: tl.tensor,
     team: tl.tensor,
     config: tl.constexpr,
 ) -> None:
@@ -205,8 +207,8 @@ def depthwise2d_backward(
     zero = tl.zeros([config.seats, config.lanes], tl.float32)
     totals, plain, drift = repeated(zero, len(weights)), zero, zero
     depth, above = steps.to(tl.int32), top.to(tl.int32)
-    for turn in span(member, tl.cdiv(batch * bands * strips, config.seats), team):
-        sample, band, own = take_turn(turn, bands, strips, config)
+    for turn in span(member, tl.cdiv(bands * strips, config.seats), team):
+        sample, band, own = take_turn(turn, steps_of_sample // steps, strips, config)
         first = above // stride + band * depth
         start = first * stride - above
         where = sample, channel, own * strip

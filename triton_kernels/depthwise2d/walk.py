@@ -25,11 +25,15 @@ def take_seat(config: tl.constexpr) -> "Pair":
 
 @triton.jit
 def take_turn(
-    turn: tl.tensor, bands: tl.tensor, strips: tl.tensor, config: tl.constexpr
+    turn: tl.tensor, of_sample: tl.tensor, strips: tl.tensor, config: tl.constexpr
 ) -> "Tiles":
-    """Each seat's sample, band and strip."""
+    """Each seat's sample, band and strip. No band goes on into another sample."""
     own = (turn * config.seats + tl.arange(0, config.seats))[:, None]
-    return own // strips // bands, (own // strips % bands).to(tl.int32), (own % strips).to(tl.int32)
+    return (
+        own // strips // of_sample,
+        (own // strips % of_sample).to(tl.int32),
+        (own % strips).to(tl.int32),
+    )
 
 
 @triton.jit

@@ -106,7 +106,12 @@ def affine_of(
 def moments(total: tl.tensor, valid: tl.tensor, count: tl.tensor, config: tl.constexpr) -> "Pair":
     """Each row's mean, and the sum of its squared distances from that."""
     if config.kind == "layer":
-        mean, squares = merge_moments(valid.to(tl.float32), total, 0.0, count, 1)
+        # Most rows have a mean that is smaller than their spread, and need only this round.
+        plain, raw = tl.sum(total, 1), tl.sum(total * total, 1)
+        mean = plain * (1.0 / count)
+        squares = raw - plain * mean
+        if tl.min((plain * mean <= squares).to(tl.int32)) == 0:
+            mean, squares = merge_moments(valid.to(tl.float32), total, 0.0, count, 1)
     else:
         squares = tl.sum(total * total, 1)
         mean = tl.zeros_like(squares)
@@ -205,7 +210,7 @@ def layer_norm_forward(
                 size = tl.sqrt(squares)
                 known = tl.where(size < eps, 0.0, 1.0), 1.0 / tl.where(size < eps, eps, size)
             else:
-                known = mean, tl.rsqrt(squares / values.to(tl.float32) + eps)
+                known = mean, tl.rsqrt(squares * (1.0 / values.to(tl.float32)) + eps)
             before = normal_of(value, known, config) * times + plus
             target = y + place_in_y(row, place, seat, config)
             tl.store(target, activate(before, config.activation), mask=valid)
@@ -215,15 +220,13 @@ def layer_norm_forward(
 
 @triton.jit
 def zero_sums(column: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    return tl.zeros([1 if config.hints & 2 else config.seats, column.shape[1]], tl.float32)
+    return tl.zeros([config.seats, column.shape[1]], tl.float32)
 
 
 @triton.jit
 def for_sums(tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """The rows of a vector are one thread's, and are summed at once; all others at the end."""
-    if config.hints & 2:
-        tile = tl.sum(tile, 0)[None, :]
-    elif config.strided:
+    if config.strided:
         tile = tl.sum(tl.reshape(tile, [config.seats, config.vector, tile.shape[1]]), 1)
     return tile
 

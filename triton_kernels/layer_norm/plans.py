@@ -35,5 +35,10 @@ def configs(problem: LayerNormProblem, device: Device) -> list[LayerNormConfig]:
 def plan(problem: LayerNormProblem, config: LayerNormConfig, device: Device) -> Plan:
     # A limit on the registers would only make these kernels spill.
     steps = schedule.steps(problem, config, device)
-    free = (compiler.in_order(each._replace(blocks_per_multiprocessor=1)) for each in steps)
+    free = (
+        compiler.in_order(
+            each._replace(blocks_per_multiprocessor=config.resident if config.prefetches else 1)
+        )
+        for each in steps
+    )
     return assemble("triton", problem, free, schedule.workspaces(problem, config, device))

@@ -1,5 +1,6 @@
 """Under `patch`, margins of zeros before a convolution become its padding."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ class _Margins(Call):
     """`widths` is as `F.pad` has them, for all axes of the positions."""
 
     def __init__(self, x: Tensor, pad: Sequence[int]) -> None:
-        super().__init__("pad", F.pad, x, (tuple(pad),), {})
+        op = "pad" if pad[::2] == pad[1::2] else "uneven pad"
+        super().__init__(op, F.pad, x, (tuple(pad),), {})
         self.widths = (*pad, *[0] * (2 * (x.dim() - 2) - len(pad)))
 
     def is_ours(self) -> bool:
@@ -35,13 +37,20 @@ def widths_of(source: Source) -> tuple[int, ...]:
 
 
 def padding_with(source: Source, own: Any) -> list[int] | None:
-    """That of one of torch's convolutions, if it can take the margins beside its `own`."""
-    before, after = widths_of(source)[-2::-2], widths_of(source)[::-2]
+    """That of a convolution which takes even margins, if it has its `own` as numbers."""
+    before = widths_of(source)[::-2]
     own = [own] * len(before) if type(own) is int else own
-    if before != after or type(own) not in (tuple, list) or len(own) != len(before):
+    if type(own) not in (tuple, list) or len(own) != len(before):
         return None
     is_valid = all(type(each) is int and each >= 0 for each in own)
     return [a + b for a, b in zip(own, before, strict=True)] if is_valid else None
+
+
+def _after_blank_frames(video: Tensor, count: int) -> Tensor:
+    """A convolution cannot take these. As rows they are copied in half the time of `F.pad`."""
+    (batch, channels, _, *frame), rows = video.shape, video.flatten(2)
+    blank = rows.new_zeros(batch, channels, count * math.prod(frame))
+    return torch.cat((blank, rows), 2).unflatten(2, (-1, *frame))
 
 
 def _of_call(x: Tensor, options: dict[str, Any], site: Site) -> Call | None:
@@ -55,7 +64,12 @@ def _of_call(x: Tensor, options: dict[str, Any], site: Site) -> Call | None:
         return None
     if x.dim() < 3 or len(pad) > 2 * (x.dim() - 2) or len(pad) % 2:
         return None
-    return _Margins(x, pad) if rules.is_covered(x) else None
+    if not rules.is_covered(x):
+        return None
+    is_causal = len(pad) == 6 and pad[4] > pad[5] and pad[:4:2] == pad[1:4:2]
+    if is_causal and x.dim() == 5 and x.is_contiguous():
+        x, pad = _after_blank_frames(x, pad[4] - pad[5]), (*pad[:4], pad[5], pad[5])
+    return _Margins(x, pad)
 
 
 def _of_module(x: Tensor, module: Any, site: Site) -> Call | None:

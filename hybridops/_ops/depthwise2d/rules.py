@@ -158,7 +158,7 @@ RULES = (
         _suits,
         _suits_call,
         is_traced=True,
-        takes_source=("pad",),
+        takes_source=("pad", "uneven pad"),
         wish=rules.wish_of_product,
         fork=fork_of,
     ),

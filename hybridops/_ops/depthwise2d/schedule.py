@@ -1,18 +1,19 @@
 """How both backends cut a 2-D depthwise convolution. cuda/depthwise2d/walk.cuh defines the words."""
 
+import math
 from typing import Any, NamedTuple
 
-from hybridops._base.plan import Device, Step, by_name, divide_up
+from hybridops._base.plan import Device, Step, by_name, divide_up, round_up
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 
-_MAX_STRIDE = 4
+_MAX_STRIDE, _MAX_STEPS = 4, 1 << 20
 
 
 class Depthwise2dConfig(NamedTuple):
     """A multiprocessor holds `resident` blocks, and the grid has up to so many `waves` of them.
 
-    A band has about `depth` steps, and L2 fetches the rows that lie so many steps `ahead`. Without
-    a `strip`, the kernels for any window run.
+    A band has about `depth` steps; with 0, each seat has one band, of an equal share. L2 fetches
+    the rows that lie so many steps `ahead`. Without a `strip`, the kernels for any window run.
     """
 
     lanes: int
@@ -30,7 +31,8 @@ class Depthwise2dConfig(NamedTuple):
         if not self.strip:
             return f"{tile}, any window"
         grid = f"{self.waves} waves of {self.resident}"
-        return f"{tile}x{self.strip}, {self.depth} deep, {grid}, {self.ahead} ahead"
+        bands = f"{self.depth} deep" if self.depth else "equal shares"
+        return f"{tile}x{self.strip}, {bands}, {grid}, {self.ahead} ahead"
 
 
 def can_walk(problem: Depthwise2dProblem) -> bool:
@@ -75,21 +77,35 @@ def _shared(problem: Depthwise2dProblem) -> tuple[dict[str, Any], dict[str, str 
     }
 
 
+def _bands(problem: Depthwise2dProblem, config: Depthwise2dConfig, seats: int) -> dict[str, int]:
+    """For a team with so many seats."""
+    height, width = extent(problem)
+    strips = divide_up(width, config.strip)
+    if config.depth:
+        steps = divide_up(height, divide_up(height, config.depth))
+        height = round_up(height, steps)
+    else:
+        steps = min(divide_up(problem.batch * height, max(seats // strips, 1)), _MAX_STEPS)
+    bands = divide_up(problem.batch * height, steps)
+    return {"strips": strips, "bands": bands, "steps": steps, "steps_of_sample": height}
+
+
 def step(problem: Depthwise2dProblem, config: Depthwise2dConfig, device: Device) -> Step:
     """Its argument `team` is the number of members that leave sums in backward."""
     sets = divide_up(problem.channels, config.lanes * config.vector)
-    (constants, arguments), (height, width) = _shared(problem), extent(problem)
+    most = max(device.multiprocessors * config.resident * config.waves // sets, 1)
+    constants, arguments = _shared(problem)
     constants |= {name: getattr(config, name) for name in ("lanes", "vector", "seats")}
-    name, places = f"depthwise2d_any_{problem.direction}", height * width
+    name, places = (
+        f"depthwise2d_any_{problem.direction}",
+        problem.batch * math.prod(extent(problem)),
+    )
     if config.strip:
-        steps = divide_up(height, divide_up(height, config.depth))
-        bands, strips = divide_up(height, steps), divide_up(width, config.strip)
-        name, places = f"depthwise2d_{problem.direction}", bands * strips
+        arguments |= (sizes := _bands(problem, config, most * config.seats))
+        name, places = f"depthwise2d_{problem.direction}", sizes["bands"] * sizes["strips"]
         first, span = columns_read(problem, config.strip)
         constants |= {"strip": config.strip, "first": first, "span": span, "ahead": config.ahead}
-        arguments |= {"strips": strips, "bands": bands, "steps": steps}
-    turns = divide_up(problem.batch * places, config.seats)
-    most = max(device.multiprocessors * config.resident * config.waves // sets, 1)
+    turns = divide_up(places, config.seats)
     arguments["team"] = team = divide_up(turns, divide_up(turns, most))
     launch = name, sets * team, config.threads
     return Step("depthwise2d", *launch, constants, arguments, config.resident)

@@ -51,9 +51,11 @@ def _forward(
     return (y,)
 
 
-def _weight_gradient(grad_y: Tensor, x: Tensor, tf32: bool, setting: str) -> Tensor:
+def _weight_gradient(
+    grad_y: Tensor, x: Tensor, tf32: bool, setting: str, dtype: torch.dtype | None = None
+) -> Tensor:
     if x.dim() == 2:
-        return products.matmul(grad_y.mT, x, tf32, setting)
+        return products.matmul(grad_y.mT, x, tf32, setting, dtype=dtype)
     outputs, (inputs, length) = grad_y.shape[1], x.shape[1:]
     # One product for each sample, unless those would be larger than copies of the factors.
     if outputs * inputs <= length * (outputs + inputs):
@@ -72,15 +74,18 @@ def _backward(
     convolution: bool,
     setting: str,
     addend: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Results:
-    """`rectified` is the output, if it passed a ReLU. `addend` is added to the gradient of x."""
+    """`rectified` is the output, if it passed a ReLU. `addend` is added to the gradient of x, and
+    `dtype` is that of the weight's.
+    """
     tf32, grad_y, grad_bias = allows_tf32(convolution), grad_y.contiguous(), None
     if rectified is not None or (bias is not None and wanted[2]):
         grad_y, grad_bias = scale_shift.before_product(grad_y, contiguous(rectified), bias, setting)
     factors = (grad_y, weight) if x.dim() == 2 else (weight.mT, grad_y)
     return (
         products.matmul(*factors, tf32, setting, addend) if wanted[0] else None,
-        _weight_gradient(grad_y, x, tf32, setting) if wanted[1] else None,
+        _weight_gradient(grad_y, x, tf32, setting, dtype) if wanted[1] else None,
         grad_bias,
     )
 
@@ -138,6 +143,40 @@ def _fork_backward(ctx: Any, grad_y: Tensor | None, addend: Tensor | None) -> Re
 _fork = Node("Fork", _fork_forward, _fork_backward)
 
 
+def _casting_forward(ctx: Any, x: Tensor, weight: Tensor, *others: Any) -> Sequence[Tensor]:
+    """The cast weight is an output, so that a second derivative can reach the weight through it."""
+    narrow = weight.to(x.dtype)
+    results = _forward(x, narrow, *others)
+    _save(ctx, (x, narrow, *others), results)
+    return cast(Tensor, results[0]), narrow
+
+
+def _casting_backward(ctx: Any, grad_y: Tensor | None, grad_narrow: Tensor | None) -> Results:
+    if grad_y is None:
+        return None, grad_narrow
+    if grad_narrow is None and not (operators.composes_backward() or operators.is_traced(grad_y)):
+        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad
+        return _backward(grad_y, *tensors, wanted, *ctx.options, dtype=torch.float32)
+    grad_x, grad_weight, grad_bias, _ = _gradients(ctx, grad_y)
+    return grad_x, grad_weight if grad_narrow is None else grad_narrow + grad_weight, grad_bias
+
+
+# The op for a float32 weight beside 16 bits. Its product writes that weight's gradient in float32.
+_casting = Node("CastingProject", _casting_forward, _casting_backward)
+
+
+def _project_rows(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, setting: str
+) -> Tensor:
+    options = bias, None, activation, False, setting
+    is_wide = weight.itemsize > rows.itemsize and operators.wants_gradient(weight)
+    if is_wide and not operators.is_traced(rows, weight, bias):
+        return _casting(rows, weight, *options)[0]
+    return _project(
+        operators.wants_gradient(rows, weight, bias), rows, weight.to(rows.dtype), *options
+    )
+
+
 def _check(x: Tensor, channels: int, weight: Tensor, bias: Tensor | None, *ending: int) -> None:
     check_parameter("weight", weight, x)
     if weight.dim() < 2 or weight.shape[1] != channels or weight.shape[2:] not in ((), ending):
@@ -178,16 +217,16 @@ def linear(
             return activate(F.linear(x, weight, bias), activation)
     x, weight, bias = autocast(x), autocast_parameter(weight), autocast_parameter(bias)
     _check(x, x.shape[-1], weight, bias)
-    setting, weight = dispatcher.kernel_setting(x), weight.to(x.dtype)
+    setting = dispatcher.kernel_setting(x)
     if setting is None or x.numel() == 0 or weight.numel() == 0:
-        return activate(F.linear(x, weight, None if bias is None else bias.to(x.dtype)), activation)
+        bias = None if bias is None else bias.to(x.dtype)
+        return activate(F.linear(x, weight.to(x.dtype), bias), activation)
 
     rows, differentiable = x.reshape(-1, x.shape[-1]), operators.wants_gradient(x, weight, bias)
     if _fits_epilogue(activation, x, differentiable):
-        y = _project(differentiable, rows, weight, bias, None, activation, False, setting)
+        y = _project_rows(rows, weight, bias, activation, setting)
     else:
-        differentiable = operators.wants_gradient(x, weight)
-        y = _project(differentiable, rows, weight, None, None, None, False, setting)
+        y = _project_rows(rows, weight, None, None, setting)
         tensors, numbers = (y, None, bias, None, None), scale_shift.NO_NUMBERS
         y = scale_shift.on_kernels(tensors, numbers, activation, y.dtype, setting)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])

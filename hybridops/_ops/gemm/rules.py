@@ -3,6 +3,7 @@
 A bias that nothing takes is cheapest inside torch's product. So the product itself waits.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -20,7 +21,8 @@ from hybridops._runtime.torch_private import has_bias, parameter
 
 # In elements of the result. For less, the host would lose more time than the GPU gains.
 _LEAST = 1 << 18
-# From here on, our sum for the bias's gradient is worth having even where nothing is fused.
+# From here on, `linear` is worth having even where nothing is fused: it sums the bias's gradient
+# sooner, and writes the weight's with no cast.
 _LEAST_ALONE = 1 << 22
 
 
@@ -35,7 +37,9 @@ class _Product(expression.Expression):
         self.op, self.arguments, self.options["shift"] = "linear", (x, weight, bias), bias
         self.reads, sums = [x, weight, bias], wants_gradient(bias)
         self.absorbers = _SUMMING if sums else _ACTIVATING
-        self._sums_faster = sums and self.x.numel() >= _LEAST_ALONE
+        self._linear: Callable[..., Tensor] = (
+            linear if sums and self.x.numel() >= _LEAST_ALONE else F.linear
+        )
 
     def is_ours(self) -> bool:
         return bool(self.fused)
@@ -56,7 +60,7 @@ class _Product(expression.Expression):
 
     def _multiply_out(self) -> None:
         self.x = self.arguments[0]  # so that the product can have the empty one's memory
-        self.x = F.linear(*self.arguments[:2])
+        self.x = self._linear(*self.arguments[:2])
 
     def terms(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         self._multiply_out()
@@ -73,7 +77,7 @@ class _Product(expression.Expression):
         self.x = self.arguments[0]
         if activation and value is None:
             return linear(*self.arguments, activation=activation)
-        y: Tensor = (linear if self._sums_faster else F.linear)(*self.arguments)
+        y = self._linear(*self.arguments)
         return y if value is None else gated(value, y, activation=activation)
 
 

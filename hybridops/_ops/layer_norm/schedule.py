@@ -24,7 +24,6 @@ class LayerNormConfig(NamedTuple):
     resident: int
     turns: int
     prefetches: bool = False
-    hints: int = 0
 
     def __str__(self) -> str:
         turns = f"{self.turns} turns" if self.turns else f"a wave of {self.resident}"
@@ -60,10 +59,7 @@ def steps(problem: LayerNormProblem, config: LayerNormConfig, device: Device) ->
         "vector": problem.vector,
         "activation": problem.activation or "none",
     }
-    constants |= {
-        n: getattr(config, n) for n in ("lanes", "held", "seats", "unroll", "prefetches", "hints")
-    }
-    constants["admits_late"] = problem.direction == "backward"
+    constants |= {n: getattr(config, n) for n in ("lanes", "held", "seats", "unroll", "prefetches")}
     launch = f"layer_norm_{problem.direction}", problem.samples * parts * chunks, config.threads
     sizes = in_vectors(problem) | {"chunks": chunks}
     found = [
