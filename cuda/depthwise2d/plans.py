@@ -13,7 +13,7 @@ from hybridops._ops.depthwise2d import schedule
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.depthwise2d.schedule import Depthwise2dConfig
 
-_THREADS, _REGISTERS, _MAX_THREAD_REGISTERS, _SPARE_REGISTERS = 128, 65536, 272, 28
+_THREADS, _REGISTERS, _MAX_THREAD_REGISTERS, _SPARE_REGISTERS = 128, 65536, 248, 28
 _MAX_RESIDENT, _MAX_SHARED_WEIGHTS, _MAX_SPAN = 8, 8192, 31
 # A band's first steps only fill its window, so it should have several times as many.
 _MIN_WINDOWS_IN_A_BAND = 4
@@ -72,7 +72,7 @@ def _tiles(problem: Depthwise2dProblem, device: Device) -> Iterator[Depthwise2dC
     widest = 16 // problem.dtype.itemsize if problem.channels_last else 1
     vectors = [n for n in (1, 2, 4, 8) if n <= widest and problem.channels % n == 0]
     multiple = problem.across.stride if problem.direction == "backward" else 1
-    strips = dict.fromkeys(round_up(each, multiple) for each in (1, 2, 4, 7, 8, 14))
+    strips = dict.fromkeys(round_up(each, multiple) for each in (1, 2, 4, 5, 7, 8, 14))
     for vector, strip in itertools.product(vectors, strips):
         is_narrow = schedule.columns_read(problem, strip)[1] <= _MAX_SPAN
         if is_narrow and _registers(problem, vector, strip) <= _MAX_THREAD_REGISTERS:

@@ -17,6 +17,7 @@ from hybridops._ops.gated.rules import why_no_value
 from hybridops._ops.gemm.op import linear
 from hybridops._ops.scale_shift import expression
 from hybridops._ops.scale_shift.fork import fork_of
+from hybridops._runtime.replay import remembered
 from hybridops._runtime.torch_private import has_bias, parameter
 
 # In elements of the result. For less, the host would lose more time than the GPU gains.
@@ -33,7 +34,7 @@ class _Product(expression.Expression):
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor) -> None:
         dtype = rules.autocast_dtype(x) if x.dtype.itemsize <= 4 else None
-        super().__init__(x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype))
+        super().__init__(x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype))
         self.op, self.arguments, self.options["shift"] = "linear", (x, weight, bias), bias
         self.reads, sums = [x, weight, bias], wants_gradient(bias)
         self.absorbers = _SUMMING if sums else _ACTIVATING
@@ -109,6 +110,7 @@ def _is_large(x: Tensor, outputs: Any) -> bool:
     return x.dim() > 1 and type(outputs) is int and x.numel() * outputs >= _LEAST * x.shape[-1] > 0
 
 
+@remembered
 def _fits(x: Tensor, weight: Any, bias: Any) -> bool:
     if not (rules.is_plain(weight) and rules.is_plain(bias) and rules.is_covered(x)):
         return False
@@ -132,7 +134,7 @@ def _of_module(x: Tensor, module: Any, _: Site) -> Call | Declined | None:
 
 def _of_call(x: Tensor, options: dict[str, Any], _: Site) -> Call | None:
     weight, bias = options.get("weight"), options.get("bias")
-    if x.dim() == 0 or not (_fits(x, weight, bias) and _is_large(x, len(options["weight"]))):
+    if x.dim() == 0 or not (_fits(x, weight, bias) and _is_large(x, options["weight"].shape[0])):
         return None
     return _Product(x, options["weight"], options["bias"])
 
