@@ -13,11 +13,10 @@ from hybridops._ops.depthwise2d import schedule
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.depthwise2d.schedule import Depthwise2dConfig
 
-_THREADS, _REGISTERS, _MAX_THREAD_REGISTERS, _SPARE_REGISTERS = 128, 65536, 248, 28
-_MAX_RESIDENT, _MAX_SHARED_WEIGHTS, _MAX_SPAN = 8, 8192, 31
-# A band's first steps only fill its window, so it should have several times as many.
-_MIN_WINDOWS_IN_A_BAND = 4
-_ANY_WINDOW = Depthwise2dConfig(1, 1, _THREADS, 0, _THREADS, _MAX_RESIDENT)
+_REGISTERS, _MAX_THREAD_REGISTERS, _SPARE_REGISTERS = 65536, 248, 28
+_MAX_RESIDENT_THREADS, _MAX_SHARED_WEIGHTS, _MAX_SPAN = 1024, 8192, 31
+_AHEAD = 2
+_ANY_WINDOW = Depthwise2dConfig(1, 1, 128, 0, 128, 8)
 
 
 def _runs(problem: Depthwise2dProblem, strip: int) -> tuple[int, int]:
@@ -44,56 +43,82 @@ def _registers(problem: Depthwise2dProblem, vector: int, strip: int) -> int:
     return round_up(_SPARE_REGISTERS + floats * vector + words // min(_runs(problem, strip)), 8)
 
 
-def _lanes(problem: Depthwise2dProblem, vector: int) -> int:
-    """As many as leave the fewest threads idle, if that is at least half a warp."""
-    vectors = problem.channels // vector if problem.channels_last else 1
-    most = min(vectors, 64, _MAX_SHARED_WEIGHTS // (vector * problem.flat.width))
-
-    def busy(lanes: int) -> tuple[float, int]:
-        return vectors / round_up(vectors, lanes) * (_THREADS // lanes * lanes), lanes
-
-    return max(range(min(most, 16), most + 1), key=busy)
+def _filled(problem: Depthwise2dProblem, config: Depthwise2dConfig) -> float:
+    """The share of a block's work that lies inside the tensor."""
+    channels, columns = problem.channels, schedule.extent(problem)[1]
+    inside = channels * columns * config.lanes * config.seats / config.threads
+    return (
+        inside / round_up(channels, config.lanes * config.vector) / round_up(columns, config.strip)
+    )
 
 
-def _tile(
-    problem: Depthwise2dProblem, vector: int, strip: int, device: Device
-) -> Depthwise2dConfig:
-    resident = min(_REGISTERS // (_registers(problem, vector, strip) * _THREADS), _MAX_RESIDENT)
-    lanes, (height, width) = _lanes(problem, vector), schedule.extent(problem)
-    # A few turns for each thread even out the last.
-    walks = problem.batch * divide_up(width, strip) * problem.channels // vector
-    bands = divide_up(4 * device.multiprocessors * resident * _THREADS, walks)
-    shortest = _MIN_WINDOWS_IN_A_BAND * (problem.down.reach // problem.down.stride + 1)
-    depth = divide_up(height, min(bands, max(height // shortest, 1)))
-    return Depthwise2dConfig(lanes, vector, _THREADS // lanes, strip, _THREADS, resident, depth)
-
-
-def _tiles(problem: Depthwise2dProblem, device: Device) -> Iterator[Depthwise2dConfig]:
+def _tiles(problem: Depthwise2dProblem) -> Iterator[Depthwise2dConfig]:
     widest = 16 // problem.dtype.itemsize if problem.channels_last else 1
     vectors = [n for n in (1, 2, 4, 8) if n <= widest and problem.channels % n == 0]
     multiple = problem.across.stride if problem.direction == "backward" else 1
     strips = dict.fromkeys(round_up(each, multiple) for each in (1, 2, 4, 5, 7, 8, 14))
-    for vector, strip in itertools.product(vectors, strips):
-        is_narrow = schedule.columns_read(problem, strip)[1] <= _MAX_SPAN
-        if is_narrow and _registers(problem, vector, strip) <= _MAX_THREAD_REGISTERS:
-            yield _tile(problem, vector, strip, device)
+    for vector, strip, threads in itertools.product(vectors, strips, (128, 256)):
+        registers = _registers(problem, vector, strip)
+        if (
+            registers > _MAX_THREAD_REGISTERS
+            or schedule.columns_read(problem, strip)[1] > _MAX_SPAN
+        ):
+            continue
+        # Forward makes do with fewer, if that lets in another block.
+        registers -= 16 * (problem.direction == "forward")
+        resident = min(_REGISTERS // registers, _MAX_RESIDENT_THREADS) // threads
+        every = problem.channels // vector if problem.channels_last else 1
+        most = min(threads, _MAX_SHARED_WEIGHTS // (vector * problem.flat.width))
+        for lanes in dict.fromkeys(n for n in (every, 32, 16) if n <= min(every, most)):
+            tile = lanes, vector, threads // lanes, strip
+            yield Depthwise2dConfig(*tile, threads, resident, ahead=_AHEAD)
 
 
-def _cost(problem: Depthwise2dProblem, config: Depthwise2dConfig) -> float:
-    """A guess of the instructions for each element, and more where few warps hide their waits."""
-    across, columns = problem.across, schedule.extent(problem)[1]
-    accesses = 2 + across.reach / config.strip + (problem.direction == "backward")
-    run = min(_runs(problem, config.strip))
-    # The threads of a planar warp lie a strip apart.
-    each = 6 / config.vector if problem.channels_last else (6 + config.strip / run) / run
-    products = problem.flat.width * (1 + (problem.direction == "backward"))
-    waste = round_up(columns, config.strip) / columns
-    return (products + accesses * (1 + each)) * waste * (1 + 1 / config.resident)
+def _cost(problem: Depthwise2dProblem, config: Depthwise2dConfig) -> tuple[float, ...]:
+    """A guess of the time for each element. Its numbers are fitted to the layers of usual models."""
+    is_backward, run = problem.direction == "backward", min(_runs(problem, config.strip))
+    strides = problem.down.stride * problem.across.stride
+    products = problem.flat.width * (1 + is_backward) / strides
+    accesses = 2 + problem.across.reach / config.strip + is_backward
+    elements = config.vector * config.strip
+    instructions = products + accesses * (2 + 3 / (config.vector * run)) + 40 / elements
+    block = config.lanes * config.vector
+    is_short = block < problem.channels and block * problem.dtype.itemsize < 128
+    # Short runs of channels slow down what memory bounds, and few warps hide few waits.
+    losses = 3.4 * is_short / products + 128 / (config.resident * config.threads)
+    time = instructions * (1 + losses + 0.04 * (config.threads > 128)) / _filled(problem, config)
+    # The threads of a planar warp should read neighbouring runs.
+    return 0 if problem.channels_last else config.strip / run, time
+
+
+def _ranked(problem: Depthwise2dProblem) -> list[Depthwise2dConfig]:
+    tiles = _tiles(problem) if schedule.can_walk(problem) else ()
+    return sorted(tiles, key=lambda each: _cost(problem, each))
+
+
+def _grids(problem: Depthwise2dProblem, tile: Depthwise2dConfig) -> list[Depthwise2dConfig]:
+    """The seats of a planar warp need bands that end together. Short ones suit a short window."""
+    is_forward, tall = problem.direction == "forward", schedule.in_bands(problem, tile, 56)
+    if problem.channels_last:
+        return [tile, tall if is_forward else tall._replace(waves=1)]
+    if problem.down.taps > 3:
+        return [tall, tall._replace(waves=1), schedule.in_bands(problem, tile, 14)]
+    return [
+        schedule.in_bands(problem, tile, each) for each in ((4, 7, 14), (7, 14, 28))[not is_forward]
+    ]
 
 
 def configs(problem: Depthwise2dProblem, device: Device) -> list[Depthwise2dConfig]:
-    tiles = _tiles(problem, device) if schedule.can_walk(problem) else ()
-    return sorted(tiles, key=lambda each: _cost(problem, each))[:6] or [_ANY_WINDOW]
+    """The best few ways to hold a window."""
+    ranked = _ranked(problem)
+    ways = {(each.vector, each.strip): each for each in reversed(ranked)}.values()
+    best = sorted(ways, key=ranked.index)[: 4 if problem.channels_last else 2]
+    return list(dict.fromkeys(e for tile in best for e in _grids(problem, tile))) or [_ANY_WINDOW]
+
+
+def extra_configs(problem: Depthwise2dProblem, device: Device) -> list[Depthwise2dConfig]:
+    tiles = [tile._replace(ahead=n) for tile in _ranked(problem)[:12] for n in (_AHEAD, 2 * _AHEAD)]
+    return [each for tile in tiles for each in _grids(problem, tile)]
 
 
 def plan(problem: Depthwise2dProblem, config: Depthwise2dConfig, device: Device) -> Plan:

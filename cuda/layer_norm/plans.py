@@ -19,7 +19,7 @@ _REGISTERS, _MAX_THREAD_REGISTERS = 65536, 168
 _MIN_THREADS, _MAX_THREADS, _MAX_RESIDENT_THREADS = 128, 512, 1536
 _MAX_HELD, _MAX_UNROLL, _TURNS = 8, 4, 2
 # For each multiprocessor. With as much again being prefetched, more gains nothing.
-_ENOUGH_BYTES = 32 << 10
+_ENOUGH_BYTES = {"forward": 32 << 10, "backward": 48 << 10}
 
 
 def _bytes_read(problem: LayerNormProblem) -> int:
@@ -98,12 +98,15 @@ def _merit(problem: LayerNormProblem, config: LayerNormConfig) -> tuple[float, .
         1 - filled,
         2 * is_narrow,
         run < 64,
-        run < 128,
+        2 * (run < 128),
+        problem.strided and run < 256,
         config.lanes > 32,
         config.resident < 3,
         config.resident < 2,
     )
-    merit = min(on_its_way / _ENOUGH_BYTES, 1) - sum(losses) / 16 - (1 - filled) / 2
+    merit = (
+        min(on_its_way / _ENOUGH_BYTES[problem.direction], 1) - sum(losses) / 16 - (1 - filled) / 2
+    )
     return merit, -config.held * config.unroll, config.resident
 
 
@@ -120,12 +123,14 @@ def configs(problem: LayerNormProblem, device: Device) -> list[LayerNormConfig]:
     """The best few, and the best of each way to share out a row."""
     ranked = _ranked(problem)
     ways = {(each.lanes, each.held): each for each in reversed(ranked)}.values()
-    best = [*ranked[:3], *sorted(ways, key=ranked.index)[:3]]
+    best = [*ranked[:3], *sorted(ways, key=ranked.index)[:4]]
+    if problem.strided and not problem.sums:
+        best += [each._replace(turns=_TURNS) for each in best]
     return list(dict.fromkeys([*best, *map(_otherwise, ranked[:2])]))
 
 
 def extra_configs(problem: LayerNormProblem, device: Device) -> list[LayerNormConfig]:
-    best = _ranked(problem)[:12]
+    best = _ranked(problem)[:16]
     return [*best, *map(_otherwise, best)]
 
 

@@ -172,6 +172,25 @@ def project(totals: "Tiles", gradients: "Tiles", values: "Tiles", config: tl.con
 
 
 @triton.jit
+def write_rows(
+    grad_x: tl.tensor,
+    sums: "Tiles",
+    columns: "Tiles",
+    first: tl.tensor,
+    drift: tl.tensor,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """Adds them to the `drift`, which is the input bias's gradient."""
+    for row in tl.static_range(len(sums) // config.strip):
+        for i in tl.static_range(config.strip):
+            result, valid = sums[row * config.strip + i], has(columns, first + row, i)
+            tl.store(address(grad_x, columns, first + row, i, config), result, mask=valid)
+            if config.biases_input:
+                drift += tl.where(valid, result, 0.0)
+    return drift
+
+
+@triton.jit
 def depthwise2d_backward(
     x: tl.tensor,
     weight: tl.tensor,
@@ -207,6 +226,10 @@ def depthwise2d_backward(
     zero = tl.zeros([config.seats, config.lanes], tl.float32)
     totals, plain, drift = repeated(zero, len(weights)), zero, zero
     depth, above = steps.to(tl.int32), top.to(tl.int32)
+    # Windows that begin above a band reach into it. With one band, only those that exist are taken.
+    is_whole = steps_of_sample == steps
+    begin = 0 - tl.where(is_whole, above // stride, reach // stride)
+    end = tl.where(is_whole, output_height.to(tl.int32) - above // stride, depth)
     for turn in span(member, tl.cdiv(bands * strips, config.seats), team):
         sample, band, own = take_turn(turn, steps_of_sample // steps, strips, config)
         first = above // stride + band * depth
@@ -215,12 +238,15 @@ def depthwise2d_backward(
         of_x = columns_of(where, (batch, height, width), start, start + depth * stride, config)
         where = sample, channel, own * (strip // config.stride_across) + config.first
         of_y = columns_of(where, (batch, output_height, output_width), 0, first + depth, config)
-        values, sums = repeated(zero, kept * strip), repeated(zero, kept * strip)
-        # Windows that begin above the band reach into it.
-        begin = tl.zeros([], tl.int32) - reach // stride
+        row, sums = start + begin * stride, repeated(zero, kept * strip)
+        values = sums
+        if kept > 0:
+            for r in span(tl.zeros([], tl.int32), kept, 1):
+                loaded = read_rows(x, of_x, row + r, 1, strip, config)
+                values = values[strip:] + widened(loaded, before, of_x, row + r, strip, config)
         incoming = read_rows(grad_y, of_y, first + begin, 1, config.span, config)
-        entering = read_rows(x, of_x, start + begin * stride + kept, stride, strip, config)
-        for step in span(begin, depth, 1):
+        entering = read_rows(x, of_x, row + kept, stride, strip, config)
+        for step in span(begin, end, 1):
             row = start + step * stride
             gradients = [each.to(tl.float32) for each in incoming]
             held = values + widened(entering, before, of_x, row + kept, strip, config)
@@ -229,12 +255,7 @@ def depthwise2d_backward(
             found = spread(sums + repeated(zero, stride * strip), gradients, weights, config)
             totals = project(totals, gradients, held, config)
             values, sums = held[stride * strip :], found[stride * strip :]
-            for r in tl.static_range(stride):
-                for i in tl.static_range(strip):
-                    result, valid = found[r * strip + i], has(of_x, row + r, i)
-                    tl.store(address(grad_x, of_x, row + r, i, config), result, mask=valid)
-                    if input_bias is not None:
-                        drift += tl.where(valid, result, 0.0)
+            drift = write_rows(grad_x, found[: stride * strip], of_x, row, drift, config)
             if grad_bias is not None:
                 # The first band also counts the windows above it, and the last strip those after.
                 counts = tl.where(band == 0, 0, step) >= 0
@@ -242,6 +263,11 @@ def depthwise2d_backward(
                     if i == strip // config.stride_across:
                         counts &= own == strips - 1
                     plain += tl.where(counts, gradients[i - config.first], 0.0)
+        # No window lies on the rows after those that are kept.
+        last = sums + repeated(zero, strip)
+        for r in span(tl.zeros([], tl.int32), kept + stride - 1, 1):
+            drift = write_rows(grad_x, last[:strip], of_x, start + end * stride + r, drift, config)
+            last = last[strip:] + repeated(zero, strip)
     every = totals + (plain, drift)  # noqa: RUF005
     for i in tl.static_range(len(every)):
         place = (member * len(every) + i) * config.channels + channel

@@ -6,7 +6,7 @@ A tile has a program's seats by its channels. A CUDA thread's array is here a tu
 import triton
 import triton.language as tl
 
-from hybridops.triton_kernels.common.reduce import Pair
+from hybridops.triton_kernels.common.reduce import Pair, span
 from hybridops.triton_kernels.common.sweep import read
 
 Tiles = tuple[tl.tensor, ...]
@@ -72,10 +72,12 @@ def affine_of(
 def read_weights(
     weight: tl.tensor, factor: tl.tensor, channel: tl.tensor, config: tl.constexpr
 ) -> "Tiles":
+    """The time to compile soars with the number of loads, so a loop moves the tuple along."""
     taps: tl.constexpr = config.taps_down * config.taps_across
-    found = ()
-    for tap in tl.static_range(taps):
-        found += (read(weight, channel * taps + tap, channel < config.channels, False) * factor,)
+    found = repeated(tl.zeros(channel.shape, tl.float32), taps)
+    for tap in span(tl.zeros([], tl.int32), taps, 1):
+        value = read(weight, channel * taps + tap, channel < config.channels, False)
+        found = found[1:] + (value * factor,)  # noqa: RUF005
     return found
 
 

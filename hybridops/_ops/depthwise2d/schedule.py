@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from hybridops._base.plan import Device, Step, by_name, divide_up, round_up
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 
-_MAX_STRIDE, _MAX_STEPS = 4, 1 << 20
+_MAX_STRIDE, _MAX_STEPS, _MAX_WAVES = 4, 1 << 20, 128
 
 
 class Depthwise2dConfig(NamedTuple):
@@ -47,6 +47,11 @@ def extent(problem: Depthwise2dProblem) -> tuple[int, int]:
         return problem.plane
     down = problem.down
     return divide_up(problem.height + down.before % down.stride, down.stride), problem.width
+
+
+def in_bands(problem: Depthwise2dProblem, tile: Depthwise2dConfig, depth: int) -> Depthwise2dConfig:
+    """With a block for each turn, unless there are very many."""
+    return tile._replace(depth=min(depth, extent(problem)[0]), waves=_MAX_WAVES)
 
 
 def columns_read(problem: Depthwise2dProblem, strip: int) -> tuple[int, int]:

@@ -24,7 +24,7 @@ from hybridops._runtime.torch_private import has_bias, parameter
 _LEAST = 1 << 18
 # From here on, `linear` is worth having even where nothing is fused: it sums the bias's gradient
 # sooner, and writes the weight's with no cast.
-_LEAST_ALONE = 1 << 22
+_LEAST_ALONE = 1 << 20
 
 
 class _Product(expression.Expression):
