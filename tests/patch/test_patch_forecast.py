@@ -5,6 +5,7 @@ import torch
 
 import hybridops
 from hybridops._dispatch import dispatcher, precompile
+from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.norm.problem import NormProblem
 from hybridops._runtime import backends, building
 from hybridops.tune import search
@@ -38,6 +39,7 @@ def test_most_layers_compile_ahead(first_step, name, surprises):
     unforeseen = [each for each, asked in first_step.items() if not asked]
     assert all(each.direction == "forward" for each in unforeseen)
     assert sum(isinstance(each, NormProblem) for each in unforeseen) <= surprises
+    assert sum(isinstance(each, Depthwise2dProblem) for each in unforeseen) <= 1
 
 
 def test_a_slow_first_step_gets_generic_kernels_ready_too(first_step, monkeypatch, tmp_path):

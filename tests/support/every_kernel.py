@@ -20,6 +20,7 @@ TRAITS = (
     *("stage", "meeting", "relays", "rereads", "takes_turns", "ragged", "records"),
     *("has_prologue", "slope", "writes_mask", "window_x", "measures", "selects", "job", "taps"),
     *("crossed", "biased", "spreads", "kind", "prefetches", "halves"),
+    *("channels_last", "input_run", "strip"),
 )
 
 
@@ -71,6 +72,7 @@ def traits_of(plan):
         taken = {each.name for each in launch.kernel.parameters}
         yield kind, "totals" in taken, "population" in taken
         yield kind, "any group", constants.get("group") == 0 and constants["per_sample"]
+        yield kind, "whole warps", constants.get("lanes", 0) % 96 == 0
         yield kind, "held", bool(constants.get("held"))
         yield from ((kind, name, constants.get(name)) for name in TRAITS)
 

@@ -62,22 +62,32 @@ def elementwise_problems():
 def layer_norm_problems():
     """Whole and long rows, dense and strided, with every operand."""
     half, wide = torch.bfloat16, torch.float32
-    cases = ("layer", 96, 1), ("rms", 20_000, 1), ("unit", 40, 8), ("layer", 1100, 8)
+    cases = (
+        ("layer", 96, 1),
+        ("rms", 20_000, 1),
+        ("unit", 40, 8),
+        ("layer", 1100, 8),
+        ("rms", 768, 1),
+    )
     for kind, length, inner in cases:
         sizes, dtypes = (2, 3 * inner, length, inner), (half, half, wide, *[half] * 5)
-        forward = LayerNormProblem("forward", kind, *sizes, *dtypes, "silu")
+        forward = LayerNormProblem("forward", kind, *sizes, *dtypes, "silu", weighted=kind == "rms")
         yield from (forward, forward.backward())
-    crossed = forward._replace(length=40, residual=None, crossed=True)
+    crossed = forward._replace(
+        rows=24, length=40, inner=8, residual=None, crossed=True, weighted=False
+    )
     yield from (crossed, crossed.backward())
 
 
 def depthwise2d_problems():
-    """With a stride, and with a window that no registers hold."""
+    """With a stride, and with a window that no registers hold; with a norm; in both layouts."""
     half, wide = torch.bfloat16, torch.float32
-    for window in (Taps(3, 2, 1, 1, 1), Taps(17, 1, 1, 8, 8)):
-        sizes = 3, 40, 19, 14, True, window, window
+    windows = Taps(3, 2, 1, 1, 1), Taps(5, 1, 1, 1, 3), Taps(17, 1, 1, 8, 8)
+    for window, channels_last in zip(windows, (True, False, True), strict=True):
+        sizes = 3, 40, 19, 12, channels_last, window, window
         forward = Depthwise2dProblem("forward", *sizes, half, wide, wide, wide)
-        yield from (forward._replace(activation="silu"), forward._replace(direction="backward"))
+        yield forward._replace(activation="silu", norm=wide)
+        yield forward._replace(direction="backward")
 
 
 def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):

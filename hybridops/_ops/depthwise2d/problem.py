@@ -20,6 +20,12 @@ class Window(NamedTuple):
     before: int
     after: int
 
+    @classmethod
+    def centred(cls, taps: int, stride: int, dilation: int) -> "Window":
+        """With as many zeros as it reaches."""
+        reach = dilation * (taps - 1)
+        return cls(taps, stride, dilation, reach // 2, reach - reach // 2)
+
     @property
     def reach(self) -> int:
         """The distance from the first tap to the last."""

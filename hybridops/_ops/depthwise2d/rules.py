@@ -42,7 +42,7 @@ def _is_small(taps: Sequence[int], stride: Any, dilation: Any) -> bool:
     return taps[0] * taps[1] <= _MAX_TAPS and reach <= _MAX_REACH and max(steps) <= _MAX_STRIDE
 
 
-def _suits(conv: Any) -> bool:
+def has_fast_kernel(conv: Any) -> bool:
     is_plain = is_depthwise(conv) and conv.out_channels == conv.groups
     is_plain = is_plain and conv.padding_mode == "zeros"
     return is_plain and _is_small(conv.kernel_size, conv.stride, conv.dilation)
@@ -155,7 +155,7 @@ RULES = (
         _of_module,
         _of_call,
         _OP,
-        _suits,
+        has_fast_kernel,
         _suits_call,
         is_traced=True,
         takes_source=("pad", "uneven pad"),
