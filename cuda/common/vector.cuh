@@ -15,6 +15,13 @@ constexpr bool same_type<A, A> = true;
 
 constexpr int log2_of(int n) { return n < 2 ? 0 : 1 + log2_of(n / 2); }
 
+// Calls visit(i) for each i below `count`, as a constant.
+template <int count, class Visit>
+__device__ void unrolled(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < count; ++i) visit(i);
+}
+
 // Only for their types.
 int as_signed(unsigned);
 long long as_signed(unsigned long long);

@@ -3,6 +3,7 @@
 // A thread holds the sums of all rows that its windows have begun, so every tensor crosses memory
 // once. Backward also sums for the parameters, and a small second launch adds the blocks' sums up.
 #include "common/activation.cuh"
+#include "common/totals.cuh"
 #include "depthwise2d/any_window.cuh"
 #include "depthwise2d/walk.cuh"
 
@@ -185,38 +186,10 @@ struct Backward : Walk<Config> {
     });
   }
 
-  // Adds up all seats' totals, a `batch` of them at a time. Each result has some `helpers`.
-  __device__ void write_totals() const {
-    constexpr int count = (taps + 2) * vector, batch = 8, items = batch * lanes;
-    constexpr int helpers = at_most(32, floor_power_of_two(Config::threads / items));
-    __shared__ float shared[batch][Config::threads];
-    unrolled<(count + batch - 1) / batch>([&](int round) {
-      __syncthreads();
-      unrolled<batch>([&](int i) {
-        const int own = round * batch + i;
-        if (own < count) shared[i][threadIdx.x] = totals[own / vector][own % vector];
-      });
-      __syncthreads();
-#pragma unroll 1
-      for (int first = 0; first < items; first += Config::threads / helpers) {
-        const int item = first + threadIdx.x / helpers, own = round * batch + item / lanes;
-        const Index channel = this->channel - threadIdx.x % lanes + item % lanes;
-        const bool exists = item < items && own < count && channel < this->vectors;
-        float sum = 0.f;
-        for (int seat = threadIdx.x % helpers; exists && seat < seats; seat += helpers)
-          sum += shared[item / lanes][seat * lanes + item % lanes];
-        sum = merge_in_warp<helpers>(Sums{sum, 0.f}).plain;
-        const Index row = this->member * (taps + 2) + own / vector;
-        if (exists && threadIdx.x % helpers == 0)
-          arguments.partials[row * Config::channels + channel * vector + own % vector] = sum;
-      }
-    });
-  }
-
   __device__ void run() {
     this->each_leg([&](typename Base::Leg leg) { walk(leg); });
     admit_next_launch();
-    write_totals();
+    write_totals<Config>(totals, arguments.partials, this->member, this->channel);
   }
 };
 

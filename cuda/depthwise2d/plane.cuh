@@ -33,13 +33,6 @@ struct Depthwise2dArguments {
   }
 };
 
-// Calls visit(i) for each i below `count`, as a constant.
-template <int count, class Visit>
-__device__ void unrolled(Visit visit) {
-#pragma unroll
-  for (int i = 0; i < count; ++i) visit(i);
-}
-
 // One vector of channels of one sample.
 template <class Config>
 struct Plane {
