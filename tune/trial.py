@@ -85,7 +85,7 @@ class Bench:
         operands = {name: each for name, each in problem.operands().items() if each}
         generator = torch.Generator(device).manual_seed(seed)
         inputs = {
-            n: _scratch(each, generator) for n, each in operands.items() if each.role == "input"
+            n: _scratch(each, generator) for n, each in operands.items() if each.role != "output"
         }
         results = family.expected(problem, inputs, **dict.fromkeys(scalars_of(problem), _SCALAR))
         tolerance = tolerance_for(*(each.dtype for each in operands.values()))
@@ -93,13 +93,14 @@ class Bench:
         self._expected = {
             name: Expectation(results.pop(name).to(each.dtype), tolerance)
             for name, each in operands.items()
-            if name not in inputs
+            if each.role != "input"
         }
         del results
         self.outputs = {
             name: torch.empty(operands[name].elements, dtype=operands[name].dtype, device=device)
             for name in self._expected
         }
+        self._before = {name: inputs[name] for name in self.outputs if name in inputs}
         self._tensors = [(inputs | self.outputs).get(name) for name in problem.operands()]
         self._scalars = [_SCALAR] * len(scalars_of(problem))
 
@@ -110,6 +111,8 @@ class Bench:
         """Poison leaves nothing of an earlier candidate's work for this one to pass with."""
         for output in self.outputs.values():
             output.fill_(torch.nan if output.is_floating_point() else 0xFF)
+        for name, values in self._before.items():
+            self.outputs[name].copy_(values)
         with runnable.poisoning():
             self.call(runnable)()
         wrong = [n for n, each in self.outputs.items() if not self._expected[n].is_met_by(each)]

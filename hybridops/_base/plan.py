@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
-Role = Literal["input", "output"]
+# A kernel both reads and writes an operand that is updated.
+Role = Literal["input", "output", "updated"]
 
 
 class BackendError(RuntimeError):

@@ -80,28 +80,32 @@ def _restore_absent(results: Sequence[Tensor]) -> Results:
     return [None if each.numel() == 0 else each for each in results]
 
 
-def _arguments_of(function: Callable[..., Results]) -> str:
+def _arguments_of(function: Callable[..., Results], mutated: Sequence[str]) -> str:
     """Its parameters as a schema writes them. Those with a default are for eager calls alone."""
     parameters = inspect.signature(function).parameters.values()
-    return ", ".join(f"{_TYPES[p.annotation]} {p.name}" for p in parameters if p.default is p.empty)
+    types = {p.name: _TYPES[p.annotation] for p in parameters if p.default is p.empty}
+    types |= {name: f"Tensor({name}!)" for name in mutated}
+    return ", ".join(f"{kind} {name}" for name, kind in types.items())
 
 
 class Registered:
     """`function`, which gives so many `results`, as the op `hybridops::name`.
 
     Exported programs hold the name and the schema. So once it is released, neither the names nor
-    the types of the function's parameters can change.
+    the types of the function's parameters can change. One that `mutates` some has no gradient.
     """
 
-    def __init__(self, name: str, function: Callable[..., Results], results: int) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Results], results: int, mutates: Sequence[str] = ()
+    ) -> None:
         def kernel(*inputs: Any) -> Tensor | tuple[Tensor, ...]:
             found = [inputs[0].new_empty(0) if each is None else each for each in function(*inputs)]
             return found[0] if results == 1 else tuple(found)
 
-        schema = f"({_arguments_of(function)}) -> ({', '.join(['Tensor'] * results)})"
-        self.function = function
+        schema = f"({_arguments_of(function, mutates)}) -> ({', '.join(['Tensor'] * results)})"
+        self.function, self._mutates = function, bool(mutates)
         self.op = torch.library.custom_op(
-            f"hybridops::{name}", kernel, mutates_args=(), schema=schema
+            f"hybridops::{name}", kernel, mutates_args=mutates, schema=schema
         )
         self.op.register_fake(kernel)
 
@@ -110,6 +114,8 @@ class Registered:
             if not torch.compiler.is_compiling():
                 flops.enter_formulas()
                 inputs = tuple(map(_filled, inputs))
+            if self._mutates:
+                inputs = tuple(each.detach() if isinstance(each, Tensor) else each for each in inputs)
             found = self.op(*inputs)
             return (found,) if isinstance(found, Tensor) else _restore_absent(found)
         return self.function(*inputs)

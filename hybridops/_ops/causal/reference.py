@@ -63,10 +63,12 @@ def expected(problem: CausalProblem, given: dict[str, Tensor]) -> dict[str, Tens
 
     with torch.enable_grad():
         optional = leaves.get("bias"), leaves.get("initial")
-        y = in_order(compose(leaves["x"], leaves["weight"], *optional, ids, problem.activation))
+        total = _convolve(leaves["x"], leaves["weight"], *optional, ids)
+        y = in_order(_finish(total, ids, problem.activation))
     if problem.direction == "forward":
         return {"y": y.detach()}
-    grad_y = given["grad_y"].view(y.shape).float()
-    gradients = torch.autograd.grad(y, list(leaves.values()), grad_y)
+    kinks = activations.near_kinks(in_order(total.detach()), problem.activation)
+    grad_y = given["grad_y"].view(y.shape).masked_fill_(kinks, 0)
+    gradients = torch.autograd.grad(y, list(leaves.values()), grad_y.float())
     found = {f"grad_{name}": each for name, each in zip(leaves, gradients, strict=True)}
     return found | {"grad_x": in_order(found["grad_x"])}

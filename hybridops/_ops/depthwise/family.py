@@ -41,7 +41,8 @@ def _depthwise(
     return partial(depthwise_conv1d, weight=weight, bias=after, input_bias=before, **options), stock
 
 
-_CAUSAL: dict[str, Any] = {"dtype": torch.bfloat16, "padding": "causal", "activation": "silu"}
+_CAUSAL: dict[str, Any] = {"dtype": torch.bfloat16, "kernel_size": 4}
+_CAUSAL |= {"padding": "causal", "activation": "silu"}
 
 
 def _backward(problem: DepthwiseProblem) -> list[DepthwiseProblem]:
@@ -58,7 +59,8 @@ FAMILY = Family(
     workloads=(
         Workload.of("dw-9-gelu", _depthwise, (32, 1024, 2048), kernel_size=9, activation="gelu"),
         Workload.of("dw-31", _depthwise, (64, 512, 1000), dtype=torch.bfloat16, kernel_size=31),
-        Workload.of("dw-4-causal", _depthwise, (8, 4096, 2048), kernel_size=4, **_CAUSAL),
+        Workload.of("dw-4-causal", _depthwise, (8, 4096, 2048), **_CAUSAL),
+        Workload.of("dw-4-last", _depthwise, (8, 4096, 2048), layout="channels_last", **_CAUSAL),
     ),
     samples=[
         "depthwise_conv1d shape=2x8x20 kernel_size=3 padding=causal input_bias=yes activation=tanh"

@@ -23,6 +23,7 @@ from hybridops._base.tensors import (
 )
 from hybridops._dispatch import dispatcher, flops, operators
 from hybridops._dispatch.operators import Results
+from hybridops._ops.causal import op as causal
 from hybridops._ops.common import strides
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 from hybridops._ops.layout.op import arranged
@@ -30,6 +31,8 @@ from hybridops._runtime.replay import replayed
 
 # Kernels count positions, the padding's included, in 32 bits.
 _MAX_LENGTH = 2**29
+# Up to this width, a causal convolution of a channels-last x has faster kernels of its own.
+_MAX_WALKED = 4
 
 
 def _problem(
@@ -200,7 +203,11 @@ def depthwise_conv1d(
     check_per_channel(x, bias=bias, input_bias=input_bias)
     activation = name_of(activation)
     geometry = _geometry(x.shape[2], weight.shape[-1], padding, dilation)
-    setting, x = dispatcher.kernel_setting(x), strides.for_convolution(x)
+    setting, width = dispatcher.kernel_setting(x), weight.shape[-1]
+    is_causal = geometry == [1, width - 1, 0] and width <= _MAX_WALKED and input_bias is None
+    if setting and is_causal and causal.is_channels_last(x) and x.shape[0] > 0 and x.shape[2] > 1:
+        return causal.convolve(x, weight, bias, None, None, activation, setting)
+    x = strides.for_convolution(x)
     if setting is None or x.numel() == 0:
         return reference(x, weight, bias, input_bias, geometry, activation)
     tensors = x, weight, bias, input_bias
