@@ -11,8 +11,7 @@ template <class Config, int sums, int vector, class Index>
 __device__ void write_totals(const float (&totals)[sums][vector], float* partials, Index member,
                              Index own_channel) {
   constexpr int lanes = Config::lanes, count = sums * vector, batch = 8, items = batch * lanes;
-  constexpr int helpers =
-      at_most(32, floor_power_of_two(at_least(Config::threads / items, 1)));
+  constexpr int helpers = at_most(32, floor_power_of_two(at_least(Config::threads / items, 1)));
   __shared__ float shared[batch][Config::threads];
   unrolled<(count + batch - 1) / batch>([&](int round) {
     __syncthreads();

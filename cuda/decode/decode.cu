@@ -34,7 +34,8 @@ struct decode_step {
     const Index sample = own / a.channels, channel = own % a.channels;
     if (sample >= a.batch) return;
     const Index y_position = Config::channels_last ? a.channels : 1;
-    Element* y = a.y + sample * a.channels * a.tokens + channel * (Config::channels_last ? 1 : a.tokens);
+    Element* y =
+        a.y + sample * a.channels * a.tokens + channel * (Config::channels_last ? 1 : a.tokens);
     // A negative index is a very large row.
     const Index row = a.indices ? Index(int(a.indices[sample])) : sample;
     if (row >= a.rows) {
@@ -44,7 +45,9 @@ struct decode_step {
     const Element* x = a.x + sample * a.x_sample + channel * a.x_channel;
     State* state = a.state + row * a.state_sample + channel * a.state_channel;
     const Index head = head_of(a, sample);
-    const auto slot = [&](Index i) -> State& { return state[(head + i) % a.kept * a.state_position]; };
+    const auto slot = [&](Index i) -> State& {
+      return state[(head + i) % a.kept * a.state_position];
+    };
     // The state's positions from the oldest on, and then x's.
     const auto joined = [&](Index i) {
       return i < a.kept ? widen(slot(i)) : widen(x[(i - a.kept) * a.x_position]);

@@ -115,7 +115,9 @@ class Registered:
                 flops.enter_formulas()
                 inputs = tuple(map(_filled, inputs))
             if self._mutates:
-                inputs = tuple(each.detach() if isinstance(each, Tensor) else each for each in inputs)
+                inputs = tuple(
+                    each.detach() if isinstance(each, Tensor) else each for each in inputs
+                )
             found = self.op(*inputs)
             return (found,) if isinstance(found, Tensor) else _restore_absent(found)
         return self.function(*inputs)

@@ -20,7 +20,7 @@ TRAITS = (
     *("stage", "meeting", "relays", "rereads", "takes_turns", "ragged", "records"),
     *("has_prologue", "slope", "writes_mask", "window_x", "measures", "selects", "job", "taps"),
     *("crossed", "biased", "spreads", "kind", "prefetches", "halves"),
-    *("channels_last", "input_run", "strip"),
+    *("channels_last", "input_run", "strip", "packed"),
 )
 
 

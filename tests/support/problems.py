@@ -9,9 +9,12 @@ import torch
 from contract import OPS
 from hybridops._dispatch import dispatcher
 from hybridops._ops.bernoulli.problem import BernoulliProblem
+from hybridops._ops.causal.problem import CausalProblem
+from hybridops._ops.decode.problem import DecodeProblem
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.depthwise2d.problem import Window as Taps
+from hybridops._ops.last_tokens.problem import LastTokensProblem
 from hybridops._ops.layer_norm.problem import LayerNormProblem
 from hybridops._ops.layout.problem import LayoutProblem
 from hybridops._ops.merge.problem import MergeProblem
@@ -90,6 +93,21 @@ def depthwise2d_problems():
         yield forward._replace(direction="backward")
 
 
+def sequence_problems():
+    """Slices in both layouts, packed or continued; a state that shifts, and a ring."""
+    half, wide = torch.bfloat16, torch.float32
+    for channels_last, packed in itertools.product((True, False), repeat=2):
+        memory = channels_last, 12_800, 64 if channels_last else 208, 8
+        options = half, wide, wide, "silu", packed, not packed
+        forward = CausalProblem("forward", 3, 40, 200, *memory, 4, *options)
+        yield from (forward, forward._replace(direction="backward"))
+    for ring in (False, True):
+        memory = (200, 1, 64), (240, 5, 1), ring
+        options = half, wide, half, half, "silu", ring, ring
+        yield DecodeProblem("forward", 4, 40, 3, 4, 5, *memory, 4, *options)
+    yield LastTokensProblem("forward", 9, 4, 30, 40, 64, 1, half)
+
+
 def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):
     square = Window(*(each for each in window for _ in range(2)))
     shared = *shape, layout == "channels_last", dtype, square, mode == "eval"
@@ -137,6 +155,7 @@ def kernel_problems():
             ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)
         )
     problems += [*elementwise_problems(), *layer_norm_problems(), *depthwise2d_problems()]
+    problems += sequence_problems()
     crossing = modulated_problems((3, 48, 24, 24), torch.bfloat16, "channels_last", 4)[1]
     problems.append(crossing._replace(crossed=True))
     problems += [LayoutProblem(4, 64, 289, torch.bfloat16), MergeProblem(5, 70, torch.float32)]

@@ -70,7 +70,9 @@ def load(
 
 
 @triton.jit
-def in_state(sample: tl.tensor, at: tl.tensor, channel: tl.tensor, config: tl.constexpr) -> tl.tensor:
+def in_state(
+    sample: tl.tensor, at: tl.tensor, channel: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
     """Where a state has a position below zero."""
     reach: tl.constexpr = config.width - 1
     return (sample * reach + at + reach) * config.channels + channel
