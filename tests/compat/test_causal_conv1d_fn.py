@@ -14,7 +14,6 @@ from parity import (
     DTYPES,
     LAYOUTS,
     WARM,
-    assert_identical,
     assert_ran,
     assert_values,
     compare,
@@ -23,7 +22,7 @@ from parity import (
     tensor,
     vector,
 )
-from sequences import stock_convolution
+from sequences import assert_equal, stock_convolution
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -62,7 +61,8 @@ def test_whole_sequences(backend, launches, dtype, layout):
 
 @pytest.mark.parametrize("width", [1, 2, 3, 9, 70])
 def test_widths(backend, launches, width):
-    check(arguments((2, 6, 11), width) | {"initial_states": sample((2, 6, width - 1))})
+    initial_states = sample((2, 6, width - 1)) if width > 1 else None
+    check(arguments((2, 6, 11), width) | {"initial_states": initial_states})
     assert_ran(launches, backend)
 
 
@@ -79,7 +79,7 @@ def test_slices_are_read_in_place(backend, launches, layout):
         expected = causal_conv1d_fn(**given | {"x": x})
         assert launches[-1].problem.strides == x.stride()
         for _ in range(WARM):
-            assert_identical(causal_conv1d_fn(**given | {"x": x}), expected)
+            assert_equal(causal_conv1d_fn(**given | {"x": x}), expected)
 
 
 def sliced(function, start):
@@ -111,7 +111,7 @@ def test_the_final_states_may_replace_the_initial_ones(backend):
         **given, initial_states=state, return_final_states=True, final_states_out=state
     )
     assert final is state
-    assert_identical(state, torch.cat((before[..., 2:], given["x"]), -1))
+    assert_equal(state, torch.cat((before[..., 2:], given["x"]), -1))
     expected = stock_convolution(**given, initial_states=before)
     torch.testing.assert_close(*(torch.autograd.grad(e.sum(), weight) for e in (y, expected)))
 
@@ -122,7 +122,7 @@ def test_the_final_states_are_a_copy_with_zeros_before_it(length):
     _, final = causal_conv1d_fn(**given, return_final_states=True)
     expected = F.pad(given["x"], (3, 0))[..., -3:].clone()
     given["x"].zero_()
-    assert_identical(final, expected)
+    assert_equal(final, expected)
     assert final.stride(1) == 1
 
 
@@ -162,7 +162,7 @@ def test_what_padding_holds_reaches_nothing(backend):
         found.append(
             torch.cat([each.flatten() for each in (y, *torch.autograd.grad(y.sum(), (x, weight)))])
         )
-    assert_identical(*found)
+    assert_equal(*found)
 
 
 @pytest.mark.gpu
@@ -215,10 +215,13 @@ def test_it_compiles_whole(backend, dynamic):
     def model(x, **given):
         return torch.cat(causal_conv1d_fn(x[:, 2:], return_final_states=True, **given), -1)
 
+    def stock(x, **given):
+        return torch.cat((stock_convolution(x[:, 2:], **given), x[:, 2:, -3:]), -1)
+
     given = arguments((2, 8, 9), 4) | {"x": sample((2, 10, 9), layout="channels_last")}
     given["initial_states"] = sample((2, 8, 3))
     compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    check(given, compiled, model)
+    check(given, compiled, stock)
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 5), (2, 4, 0)])
@@ -260,7 +263,7 @@ def test_the_states_of_packed_sequences(backend, launches, dtype, kept):
     bounds, x = [0, 6, 6, 8, 13], sample((14, 50), dtype)[:, 3:44]
     found = causal_conv1d_varlen_states(x, tensor(bounds, torch.int64), kept)
     pieces = (F.pad(x[a:b].T, (kept, 0))[:, b - a :] for a, b in itertools.pairwise(bounds))
-    assert_identical(found, torch.stack(list(pieces)))
+    assert_equal(found, torch.stack(list(pieces)))
     assert families(launches) == ({"LastTokensProblem"} if kept else set())
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hybridops.compat.causal_conv1d import causal_conv1d_update
-from parity import DEVICE, DTYPES, LAYOUTS, WARM, assert_accurate, assert_identical, sample, vector
-from sequences import stock_convolution
+from parity import DEVICE, DTYPES, LAYOUTS, WARM, assert_accurate, sample, vector
+from sequences import assert_equal, stock_convolution
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -36,7 +36,7 @@ def test_token_by_token(backend, dtype, kept):
     before = state.clone()
     y = [causal_conv1d_update(token, state, **given) for token in x.unbind(-1)]
     assert_continues(torch.stack(y, -1), x, before, given)
-    assert_identical(state, x[..., -kept:])
+    assert_equal(state, x[..., -kept:])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -48,7 +48,7 @@ def test_several_tokens_take_one_launch(backend, launches, layout, width, kept, 
     before = state.clone()
     assert_continues(causal_conv1d_update(x, state, **given), x, before, given)
     expected[:, 1:7, 1:] = torch.cat((before, x), -1)[..., tokens:]
-    assert_identical(wider, expected)
+    assert_equal(wider, expected)
     assert [len(each.plan.launches) for each in launches] == [1]
 
 
@@ -61,7 +61,7 @@ def test_a_ring(backend, kept):
         counts += piece.shape[-1]
     assert_continues(torch.cat(y, -1), x, torch.zeros_like(state), given)
     for own, whole, count in zip(state, x, counts.tolist(), strict=True):
-        assert_identical(own.roll(-count, -1), whole[:, -kept:])
+        assert_equal(own.roll(-count, -1), whole[:, -kept:])
 
 
 def test_indices_pick_rows_and_one_outside_picks_none(backend):
@@ -71,7 +71,7 @@ def test_indices_pick_rows_and_one_outside_picks_none(backend):
     assert_continues(y[[0, 2]], x[[0, 2]], before[[3, 0]], given)
     assert not y[[1, 3]].any()
     expected[[3, 0]] = torch.cat((before[[3, 0]], x[[0, 2]]), -1)[..., 2:]
-    assert_identical(state, expected)
+    assert_equal(state, expected)
 
 
 def test_the_state_may_be_wider_than_x(backend):
@@ -79,7 +79,7 @@ def test_the_state_may_be_wider_than_x(backend):
     state = sample((2, 6, 3), torch.bfloat16).float()
     before = state.clone()
     assert_continues(causal_conv1d_update(x, state, **given), x, before, given)
-    assert_identical(state, torch.cat((before[..., 1:], x), -1))
+    assert_equal(state, torch.cat((before[..., 1:], x), -1))
 
 
 def test_autograd_learns_of_every_change(backend):
@@ -97,7 +97,7 @@ def test_it_compiles_whole(backend):
     before = state.clone()
     compiled = torch.compile(causal_conv1d_update, fullgraph=True, backend="aot_eager")
     assert_continues(compiled(x, state, **given), x, before, given)
-    assert_identical(state, torch.cat((before[..., 1:], x), -1))
+    assert_equal(state, torch.cat((before[..., 1:], x), -1))
 
 
 @pytest.mark.gpu
@@ -119,7 +119,7 @@ def test_tuning_leaves_the_state_alone(backend, monkeypatch):
     x, given, state = sample((2, 70, 1)), parameters(70), sample((2, 70, 6))
     expected = torch.cat((state[..., 1:], x), -1)
     causal_conv1d_update(x, state, **given)
-    assert_identical(state, expected)
+    assert_equal(state, expected)
 
 
 @pytest.mark.parametrize(
@@ -142,4 +142,4 @@ def test_bad_arguments_leave_the_state_alone(backend, change, message):
     before, given = state.clone(), parameters() | {"x": sample((2, 6)), "conv_state": state}
     with pytest.raises(RuntimeError, match=message):
         causal_conv1d_update(**given | change(state))
-    assert_identical(state, before)
+    assert_equal(state, before)

@@ -128,7 +128,7 @@ def _evaluate(function, arguments, gradient, exact):
     """Runs on copies, and returns the output, the gradients and the running statistics."""
     copies = {}
     for name, value in arguments.items():
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
             state = name.startswith("running")
             value = value.double().contiguous() if exact else value
             value = value.detach().clone() if state else value.detach().requires_grad_()
@@ -139,7 +139,8 @@ def _evaluate(function, arguments, gradient, exact):
     gradient = gradient.double().contiguous() if exact else gradient
     found = torch.autograd.grad(y, list(leaves.values()), gradient)
     results = {f"gradient of {name}": each for name, each in zip(leaves, found, strict=True)}
-    return results | {"y": y.detach()} | {n: t for n, t in tensors.items() if n not in leaves}
+    states = {name: each for name, each in tensors.items() if name.startswith("running")}
+    return results | {"y": y.detach()} | states
 
 
 def compare(op, composition, arguments, gradient):
