@@ -156,6 +156,8 @@ class Expressions(abc.ABC):
                 return not any(isinstance(e, _NO_TENSORS) for e in (left, right)) and any(operands)
             case ast.IfExp(_, left, right):
                 return self._may_wait(left) or self._may_wait(right)
+            case ast.Subscript(value, index, ast.Load()):
+                return patterns.cut_of(index) is not None and self._may_wait(value)
         return isinstance(node, ast.Call) and (self._is_routed(node) or self._is_method(node))
 
     def _is_method(self, call: ast.Call) -> bool:
@@ -213,6 +215,9 @@ class Expressions(abc.ABC):
                 spent = self._is_spent(left), self._is_spent(right)
                 operands, self._last = (self._lazily(left), self._lazily(right)), last
                 return on_frame("arithmetic", node, line, OPERATORS[type(op)], *operands, spent)
+            case ast.Subscript(value, index) if cut := patterns.cut_of(index):
+                axis, end = cut
+                return on_frame("cut", node, line, self._lazily(value), axis, self._index(end))
             case ast.Call(ast.Attribute(x, name), arguments, keywords) if self._is_method(node):
                 receiver = self._is_spent(x), self._lazily(x), name
                 call = on_frame("method", node, line, *receiver, *map(self._forced, arguments))

@@ -136,3 +136,15 @@ def passes_input_on(method: FunctionType) -> bool:
         case [ast.Return(ast.Call(_, [x, *_]) | (ast.Name() as x))]:
             return _is_named(x, name)
     return False
+
+
+def cut_of(index: ast.expr) -> tuple[int, ast.expr] | None:
+    """The axis and the end, of an index such as `..., :end` or `:, :, :end`."""
+    match index:
+        case ast.Tuple([*before, ast.Slice(None, ast.expr() as end, None)]) if before:
+            written = [ast.unparse(each) for each in before]
+            if written == ["..."]:
+                return -1, end
+            if set(written) == {":"}:
+                return len(before), end
+    return None

@@ -129,14 +129,14 @@ _depthwise = operators.Operator("depthwise", (_forward, 1), (_backward, 4), _sav
 _depthwise.count_flops(_flops, _backward_flops)
 
 
-def _single(value: Any) -> Any:
+def single(value: Any) -> Any:
     """A `Conv1d` holds each of its sizes as a tuple of one."""
     return value[0] if isinstance(value, tuple | list) and len(value) == 1 else value
 
 
 def _geometry(length: int, width: int, padding: str | int, dilation: int) -> list[int]:
     """The dilation, and the zeros on the left and on the right."""
-    padding, dilation = _single(padding), _single(dilation)
+    padding, dilation = single(padding), single(dilation)
     if not hasattr(dilation, "__index__"):
         raise TypeError(f"dilation must be an integer, not {type(dilation).__name__}")
     if dilation < 1:

@@ -107,6 +107,14 @@ class Frame(Arithmetic):
             return found
         return getattr(self.value(x, ""), name)(*args, **kwargs)
 
+    def cut(self, line: str, x: Any, axis: int, end: Any) -> Any:
+        """`x[..., :end]`, where the axis is -1; or else `x[:, :end]` with so many colons."""
+        if waits(x) and "cut" in x.call.absorbers and class_of(end) is int:
+            if self._absorbs(x, "cut", {"axis": axis, "end": end}, f"the slice at {line}"):
+                return x
+        x = self.container(self.value(x, "its result is needed at {}", line), line)
+        return x[..., :end] if axis == -1 else x[(*[slice(None)] * axis, slice(end))]
+
     def _for_unknown_code(self, x: Any, callee: object) -> Any:
         if self.waiting or self._copies:
             self.flush(_UNKNOWN, callee, spared=x if waits(x) else None)
