@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from hybridops._base.plan import Device, Plan, assemble, divide_up, round_up
+from hybridops._base.plan import Device, Plan, assemble, round_up
 from hybridops._ops.depthwise.problem import finish_step, partials
 from hybridops._ops.depthwise2d import schedule
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
@@ -75,7 +75,7 @@ def _tiles(problem: Depthwise2dProblem) -> Iterator[Depthwise2dConfig]:
 
 
 def _cost(problem: Depthwise2dProblem, config: Depthwise2dConfig) -> tuple[float, ...]:
-    """A guess of the time for each element. Its numbers are fitted to the layers of usual models."""
+    """A guess of the time for each element. Its numbers are fitted to usual models' layers."""
     is_backward, run = problem.direction == "backward", min(_runs(problem, config.strip))
     strides = problem.down.stride * problem.across.stride
     products = problem.flat.width * (1 + is_backward) / strides

@@ -114,7 +114,7 @@ class Call:
         return False
 
     def with_norm(self, norm: Sequence[Any]) -> "Call":
-        """Of a source that BatchNorm takes: both in one, for a mean, variance, weight, bias, eps."""
+        """Of a source that BatchNorm takes: both in one. `norm` has its tensors and its eps."""
         raise NotImplementedError
 
     def is_due(self) -> bool:

@@ -1,5 +1,6 @@
 """The interface of the package `causal_conv1d`, version 1.6. docs/causal-conv1d.md describes it."""
 
+import inspect
 import operator
 import sys
 import warnings
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hybridops._base.tensors import dtype_of
 from hybridops._dispatch import dispatcher
 from hybridops._ops.causal import op as causal
 from hybridops._ops.causal.reference import compose
@@ -50,9 +52,8 @@ def _as_depthwise(
     x: Tensor, weight: Tensor, bias: Tensor | None, initial: Tensor | None, activation: str | None
 ) -> Tensor:
     """Those kernels take any width, and are the faster for dense rows of positions."""
-    weight, bias = (
-        each if each is None or each.dtype == x.dtype else each.float() for each in (weight, bias)
-    )
+    if weight.dtype != x.dtype or dtype_of(bias) not in (None, x.dtype):
+        weight, bias = weight.float(), None if bias is None else bias.float()
     x, padding = (x, "causal") if initial is None else (torch.cat((initial.mT, x), -1), "valid")
     with torch.autocast(x.device.type, enabled=False):
         return depthwise_conv1d(x, weight, bias, padding=padding, activation=activation)
@@ -163,12 +164,12 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
 
 def _bound_already() -> list[str]:
     """The modules that have chosen their convolution. Each has a global of the function's name."""
+    ours = causal_conv1d_fn
     return sorted(
         name
         for name, module in list(sys.modules.items())
         if name.partition(".")[0] not in (_NAME, "hybridops")
-        and getattr(module, "__dict__", {}).get("causal_conv1d_fn", causal_conv1d_fn)
-        is not causal_conv1d_fn
+        and inspect.getattr_static(module, "causal_conv1d_fn", ours) is not ours
     )
 
 

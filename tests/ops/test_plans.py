@@ -183,6 +183,9 @@ def test_kernels_compile(name, architecture):
         "upsample_backward",
         "layer_norm_gradients",
         "gated_backward",
+        "causal_backward",
+        "decode_step",
+        "last_tokens_gather",
     }
 
 

@@ -1,5 +1,9 @@
 """A causal depthwise convolution along a sequence, with its bias and activation."""
 
+# Triton can neither unpack a tuple into another, nor take the annotation of one that grows.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -17,7 +21,7 @@ def _load_strip(
     """All of a step's loads come before its stores, which the compiler would not move them past."""
     strip = ()
     for i in tl.static_range(config.strip):
-        strip += (walk.load(tensor, place, first + i, channel, config),)  # type: ignore[assignment]
+        strip += (walk.load(tensor, place, first + i, channel, config),)
     return strip
 
 
@@ -27,7 +31,7 @@ def _load_ids(
 ) -> "Tiles":
     strip = ()
     for i in tl.static_range(config.strip):
-        strip += (walk.id_at(ids, sample, first + i, length),)  # type: ignore[assignment]
+        strip += (walk.id_at(ids, sample, first + i, length),)
     return strip
 
 
@@ -85,8 +89,8 @@ def _hand_back(
     for tap in tl.static_range(config.width):
         own = walk.counted(g, window_ids, tap, config)
         product = walk.counted(window[tap] * g, window_ids, tap, config)
-        new_pending += (pending[tap] + parameters[tap] * own,)  # type: ignore[assignment]
-        new_totals += (tl.where(is_ours, totals[tap] + product, totals[tap]),)  # type: ignore[assignment]
+        new_pending += (pending[tap] + parameters[tap] * own,)
+        new_totals += (tl.where(is_ours, totals[tap] + product, totals[tap]),)
     return new_pending, new_totals + (totals[config.width] + tl.where(is_ours, g, 0.0),)
 
 

@@ -3,6 +3,10 @@
 A tile has a program's seats by its channels. A CUDA thread's array is here a tuple of tiles.
 """
 
+# Triton can neither unpack a tuple into another, nor take the annotation of one that grows.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -97,7 +101,7 @@ def read_parameters(
     exists = channel < config.channels
     found = ()
     for tap in tl.static_range(config.width):
-        found += (read(weight, channel * config.width + tap, exists, False),)  # type: ignore[assignment]
+        found += (read(weight, channel * config.width + tap, exists, False),)
     if bias is None:
         term = tl.zeros(channel.shape, tl.float32)
     else:
@@ -127,8 +131,8 @@ def before_band(
         if initial is not None:
             early = (begin + i < 0) & (place[2] > 0) & (channel < config.channels)
             values += read(initial, in_state(sample, begin + i, channel, config), early, False)
-        window += (values,)  # type: ignore[assignment]
-        window_ids += (id_at(ids, sample, begin + i, place[2]),)  # type: ignore[assignment]
+        window += (values,)
+        window_ids += (id_at(ids, sample, begin + i, place[2]),)
     return window, window_ids
 
 

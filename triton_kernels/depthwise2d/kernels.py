@@ -5,6 +5,10 @@ In backward each program leaves its sums as [member][sum][channel]: each tap's, 
 input bias's.
 """
 
+# Triton can neither unpack a tuple into another, nor take the annotation of one that grows.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -268,7 +272,7 @@ def depthwise2d_backward(
         for r in span(tl.zeros([], tl.int32), kept + stride - 1, 1):
             drift = write_rows(grad_x, last[:strip], of_x, start + end * stride + r, drift, config)
             last = last[strip:] + repeated(zero, strip)
-    every = totals + (plain, drift)  # noqa: RUF005
+    every = totals + (plain, drift)
     for i in tl.static_range(len(every)):
         place = (member * len(every) + i) * config.channels + channel
         tl.store(partials + place, tl.sum(every[i], 0)[None, :], mask=channel < config.channels)

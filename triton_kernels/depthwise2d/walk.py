@@ -3,6 +3,10 @@
 A tile has a program's seats by its channels. A CUDA thread's array is here a tuple of tiles.
 """
 
+# Triton can neither unpack a tuple into another, nor take the annotation of one that grows.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -77,7 +81,7 @@ def read_weights(
     found = repeated(tl.zeros(channel.shape, tl.float32), taps)
     for tap in span(tl.zeros([], tl.int32), taps, 1):
         value = read(weight, channel * taps + tap, channel < config.channels, False)
-        found = found[1:] + (value * factor,)  # noqa: RUF005
+        found = found[1:] + (value * factor,)
     return found
 
 

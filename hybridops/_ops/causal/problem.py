@@ -53,9 +53,10 @@ class CausalProblem(NamedTuple):
         def small(prefix: str, role: Role) -> dict[str, Operand | None]:
             wide = role == "input"
             state = Operand(self.dtype, self.batch * (self.width - 1) * self.channels, role)
+            bias = Operand(self.bias, self.channels, role, wide) if self.bias else None
             return {
                 f"{prefix}weight": Operand(self.weight, self.channels * self.width, role, wide),
-                f"{prefix}bias": self.bias and Operand(self.bias, self.channels, role, wide),
+                f"{prefix}bias": bias,
                 f"{prefix}initial": state if self.continued else None,
             }
 

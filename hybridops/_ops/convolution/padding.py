@@ -50,7 +50,7 @@ def _after_blank_frames(video: Tensor, count: int) -> Tensor:
     """A convolution cannot take these. As rows they are copied in half the time of `F.pad`."""
     (batch, channels, _, *frame), rows = video.shape, video.flatten(2)
     blank = rows.new_zeros(batch, channels, count * math.prod(frame))
-    return torch.cat((blank, rows), 2).unflatten(2, (-1, *frame))
+    return torch.cat((blank, rows), 2).view(batch, channels, -1, *frame)
 
 
 def _of_call(x: Tensor, options: dict[str, Any], site: Site) -> Call | None:

@@ -28,8 +28,8 @@ def _decode(
     strides = (sample, channel, position), (state.stride(0), state.stride(1), state.stride(2))
     dtypes = x.dtype, state.dtype, weight.dtype, dtype_of(bias)
     options = activation, counts is not None, indices is not None
-    last = causal.is_channels_last(y)
-    problem = DecodeProblem("forward", *sizes, *strides, last, weight.shape[1], *dtypes, *options)
+    memory = *sizes, *strides, causal.is_channels_last(y)
+    problem = DecodeProblem("forward", *(*memory, weight.shape[1], *dtypes, *options))
     small = map(contiguous, (weight, bias, counts, indices))
     dispatcher.run(problem, setting, (x, state if problem.kept else None, *small, y))
     return (y,)

@@ -58,7 +58,7 @@ class DecodeProblem(NamedTuple):
             "x": Operand(self.dtype, _span(self.shape, self.x_strides)),
             "state": state if self.kept else None,
             "weight": Operand(self.weight, self.channels * self.width),
-            "bias": self.bias and Operand(self.bias, self.channels),
+            "bias": Operand(self.bias, self.channels) if self.bias else None,
             "counts": per_sample if self.ring else None,
             "indices": per_sample if self.indexed else None,
             "y": Operand(self.dtype, self.batch * self.channels * self.tokens, "output"),
@@ -72,7 +72,7 @@ def step(problem: DecodeProblem) -> Step:
     for tensor, strides in (("x", problem.x_strides), ("state", problem.state_strides)):
         names = (f"{tensor}_{axis}" for axis in ("sample", "channel", "position"))
         arguments |= dict(zip(names, strides, strict=True))
-    constants = {"width": problem.width, "channels_last": problem.channels_last}
+    constants: dict[str, Any] = {"width": problem.width, "channels_last": problem.channels_last}
     constants |= {"activation": problem.activation or "none"}
     blocks = divide_up(problem.batch * problem.channels, THREADS)
     return Step("decode", "decode_step", blocks, THREADS, constants, arguments)

@@ -123,7 +123,8 @@ def _start(x: Tensor, given: dict[str, Any], margins: Source | None) -> Call | s
     if obstacle := _obstacle(x, weight, bias):
         return obstacle
     options = {name: given.get(name, default) for name, default in _DEFAULTS.items()}
-    geometry = _geometry(x, weight, *options.values(), widths_of(margins) if margins else (0,) * 4)
+    widths = widths_of(margins) if margins else (0,) * 4
+    geometry = _geometry(x, weight, widths=widths, **options)
     if not geometry:
         return _start(margins.run(), given, None) if margins else rules.UNUSUAL
     # As in PyTorch, either of the two makes the result channels-last.

@@ -1,4 +1,4 @@
-"""How both backends cut a 2-D depthwise convolution. cuda/depthwise2d/walk.cuh defines the words."""
+"""How both backends cut a 2-D depthwise convolution, in the words of its walk.cuh."""
 
 import math
 from typing import Any, NamedTuple

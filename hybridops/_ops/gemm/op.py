@@ -155,10 +155,13 @@ def _casting_backward(ctx: Any, grad_y: Tensor | None, grad_narrow: Tensor | Non
     if grad_y is None:
         return None, grad_narrow
     if grad_narrow is None and not (operators.composes_backward() or operators.is_traced(grad_y)):
-        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad
-        return _backward(grad_y, *tensors, wanted, *ctx.options, dtype=torch.float32)
+        (x, weight, bias, y), (convolution, setting) = ctx.saved_tensors, ctx.options
+        wanted = ctx.needs_input_grad
+        return _backward(grad_y, x, weight, bias, y, wanted, convolution, setting, dtype=torch.float32)
     grad_x, grad_weight, grad_bias, _ = _gradients(ctx, grad_y)
-    return grad_x, grad_weight if grad_narrow is None else grad_narrow + grad_weight, grad_bias
+    if grad_narrow is not None:
+        grad_weight = grad_narrow + cast(Tensor, grad_weight)
+    return grad_x, grad_weight, grad_bias
 
 
 # The op for a float32 weight beside 16 bits. Its product writes that weight's gradient in float32.

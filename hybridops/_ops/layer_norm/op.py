@@ -3,8 +3,8 @@
 `axes` are the first of the normalised axes, and the one after the last. The `small` tensors are
 those of SMALL. Each has the normalised shape, but for axes of size 1 and for that of the samples.
 
-Only a sum has a `factor` for x. A call that `crosses` has no residual. It normalises the last axis of an x that `is_turned`, and
-gives a contiguous y, as PyTorch does after a copy.
+Only a sum has a `factor` for x. A call that `crosses` has no residual. It normalises the last
+axis of an x that `is_turned`, and gives a contiguous y, as PyTorch does after a copy.
 """
 
 import math
@@ -132,7 +132,7 @@ def _backward(
     wanted: Sequence[bool],
     setting: str,
 ) -> Results:
-    """With a residual, x is the total. The residual has no gradient of its own, if that of x will do."""
+    """With a residual, x is the total. The residual has no gradient if that of x will do."""
     if crosses:
         x, grad_y, axes = x.movedim(-1, 1), grad_y.movedim(-1, 1), (1, 2)
     x, given = in_layout(x, channels_last), (input_bias, weight, bias, scale, shift)
@@ -151,7 +151,7 @@ def _backward(
         arranged(grad_y, channels_last or problem.crossed, setting),
         None if grad_total is None else arranged(grad_total, channels_last, setting),
     )
-    grad_residual = problem.grad_residual and torch.empty_like(x, dtype=residual)
+    grad_residual = torch.empty_like(x, dtype=residual) if problem.grad_residual else None
     large = torch.empty_like(x, dtype=dtype), grad_residual
     found = _in_order([new_like(t) if wanted[i] else None for i, t in enumerate(given)], x, axes)
     inputs = *incoming, x, None if residual else small[0], *small[1:], statistics.contiguous()

@@ -25,7 +25,8 @@ def _means(x: Tensor, setting: str) -> Tensor:
     """They are what backward would sum for a shift of their shape."""
     like, numbers = x.new_empty(*x.shape[:2], 1, 1), (1.0, 0.0, 1 / x.shape[2:].numel())
     options = None, x.dtype, None, not x.is_contiguous(), (False, False, True, False), setting
-    means = op.backward(x, None, None, like, None, None, None, *numbers, *options)[2]
+    inputs = None, None, like, None, None, None, *numbers, *options
+    means = op.backward(x, *inputs)[2]
     assert means is not None
     return means
 
@@ -60,8 +61,8 @@ def _excite_forward(
     ctx: Any, x: Tensor, gate: Tensor, residual: Tensor | None, *others: Any
 ) -> tuple[Tensor]:
     ctx.activation, ctx.setting = activation, setting = others[2:]
-    options = activation, x.dtype, activation is not None, setting
-    y, mask = op.forward(x, gate, None, residual, None, *op.NO_NUMBERS, *options)
+    options = *op.NO_NUMBERS, activation, x.dtype, activation is not None, setting
+    y, mask = op.forward(x, gate, None, residual, None, *options)
     assert y is not None
     ctx.save_for_backward(x, gate, mask)
     ctx.channels_last = not x.is_contiguous()

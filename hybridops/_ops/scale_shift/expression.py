@@ -68,9 +68,9 @@ class Expression(Call):
             if weight is not None and not wants_gradient(residual):
                 weight = weight.clone()
         is_plain = copy is None and self.numbers == NO_NUMBERS and self.dtype == x.dtype
-        if is_plain and isinstance(self.fork, Squeezed):
-            if (y := self.fork.excite(self.options)) is not None:
-                return y
+        squeezed = self.fork if is_plain and isinstance(self.fork, Squeezed) else None
+        if squeezed is not None and (y := squeezed.excite(self.options)) is not None:
+            return y
         options = self.numbers, activation, self.dtype, self.owns_x
         return fused(x, scale, shift, residual, *options, copy, weight)
 

@@ -1,5 +1,6 @@
 """How `patch` finds a squeeze: the mean of each plane of an image that the model uses again."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -48,7 +49,8 @@ def _squeezed(x: Tensor, site: Site, keeps_axes: bool) -> Forked | None:
 
 
 def _of_mean(x: Tensor, options: dict[str, Any], site: Site) -> Forked | None:
-    axes, keeps_axes = options.get("dim"), options.get("keepdim", False)
+    axes: Any = options.get("dim")
+    keeps_axes = options.get("keepdim", False)
     if type(axes) not in (tuple, list) or type(keeps_axes) is not bool or "dtype" in options:
         return None
     if not all(type(each) is int and -4 <= each < 4 for each in axes):
@@ -56,8 +58,8 @@ def _of_mean(x: Tensor, options: dict[str, Any], site: Site) -> Forked | None:
     return _squeezed(x, site, keeps_axes) if sorted(e % 4 for e in axes) == [2, 3] else None
 
 
-def _of_pool(x: Tensor, options: dict[str, Any], site: Site) -> Forked | None:
-    size = options.get("output_size")
+def _of_pool(x: Tensor, options: Mapping[str, Any], site: Site) -> Forked | None:
+    size: Any = options.get("output_size")
     sides = size if type(size) in (tuple, list) else (size, size)
     is_global = len(sides) == 2 and all(type(each) is int and each == 1 for each in sides)
     return _squeezed(x, site, keeps_axes=True) if is_global else None

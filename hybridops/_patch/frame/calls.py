@@ -109,9 +109,9 @@ class Frame(Arithmetic):
 
     def cut(self, line: str, x: Any, axis: int, end: Any) -> Any:
         """`x[..., :end]`, where the axis is -1; or else `x[:, :end]` with so many colons."""
-        if waits(x) and "cut" in x.call.absorbers and class_of(end) is int:
-            if self._absorbs(x, "cut", {"axis": axis, "end": end}, f"the slice at {line}"):
-                return x
+        may_absorb = waits(x) and "cut" in x.call.absorbers and class_of(end) is int
+        if may_absorb and self._absorbs(x, "cut", {"axis": axis, "end": end}, "the slice"):
+            return x
         x = self.container(self.value(x, "its result is needed at {}", line), line)
         return x[..., :end] if axis == -1 else x[(*[slice(None)] * axis, slice(end))]
 
