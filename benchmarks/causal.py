@@ -49,7 +49,9 @@ def _packed() -> None:
         model: Any = functools.partial(causal_conv1d.causal_conv1d_fn, **options)
         instance = Instance(model, model, x, (weight, bias), ())
         calls = [bench.as_call(model, instance, backward) for backward in (False, True)]
-        print(name, *(f"{each:.1f}" for each in _on_the_gpu(calls)), "us of the GPU")
+        print(
+            name, *(f"{Timer().device_microseconds(each):.1f}" for each in calls), "us of the GPU"
+        )
 
 
 def _stock_update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor, _: str) -> Tensor:
@@ -95,3 +97,8 @@ def main() -> None:
         output = subprocess.check_output([sys.executable, __file__, side])
         for name, (step, token) in json.loads(output.splitlines()[-1]).items():
             print(f"{name}, {side}: {step:.1f} ms a training step, {token:.2f} ms a token")
+
+
+if __name__ == "__main__":
+    with settings.waiting():
+        main()

@@ -157,7 +157,9 @@ def _casting_backward(ctx: Any, grad_y: Tensor | None, grad_narrow: Tensor | Non
     if grad_narrow is None and not (operators.composes_backward() or operators.is_traced(grad_y)):
         (x, weight, bias, y), (convolution, setting) = ctx.saved_tensors, ctx.options
         wanted = ctx.needs_input_grad
-        return _backward(grad_y, x, weight, bias, y, wanted, convolution, setting, dtype=torch.float32)
+        return _backward(
+            grad_y, x, weight, bias, y, wanted, convolution, setting, dtype=torch.float32
+        )
     grad_x, grad_weight, grad_bias, _ = _gradients(ctx, grad_y)
     if grad_narrow is not None:
         grad_weight = grad_narrow + cast(Tensor, grad_weight)
@@ -228,6 +230,9 @@ def linear(
     rows, differentiable = x.reshape(-1, x.shape[-1]), operators.wants_gradient(x, weight, bias)
     if _fits_epilogue(activation, x, differentiable):
         y = _project_rows(rows, weight, bias, activation, setting)
+    elif not (differentiable or operators.is_traced(x, weight, bias)):
+        y = _project_rows(rows, weight, None, None, setting)
+        scale_shift.finish_product(y, bias, activation, setting)
     else:
         y = _project_rows(rows, weight, None, None, setting)
         tensors, numbers = (y, None, bias, None, None), scale_shift.NO_NUMBERS
