@@ -8,6 +8,7 @@
 #pragma once
 
 #include "common/activation.cuh"
+#include "common/reduce.cuh"
 #include "common/vector.cuh"
 
 template <class Config>
@@ -38,9 +39,12 @@ struct Walk {
   template <class T>
   struct Sequence {
     T* start;
-    Index step;
+    Position step;
 
-    __device__ T* at(Position position) const { return start + Index(position) * step; }
+    // Signed, so that the compiler may take a constant distance out of the product.
+    __device__ T* at(Position position, int further = 0) const {
+      return start + static_cast<long long>(position) * step + static_cast<long long>(further) * step;
+    }
   };
 
   struct Strip {
@@ -100,7 +104,7 @@ struct Walk {
   template <class T>
   __device__ Sequence<T> sequence(T* tensor, Index batch_stride, Index row_stride) const {
     tensor += sample * batch_stride;
-    if constexpr (Config::channels_last) return {tensor + channel * vector, row_stride};
+    if constexpr (Config::channels_last) return {tensor + channel * vector, Position(row_stride)};
     return {tensor + channel * row_stride, 1};
   }
 
@@ -130,8 +134,10 @@ struct Walk {
   __device__ Strip load(Sequence<const Element> from, Position first) const {
     Strip loaded;
     unrolled<strip / run>([&](int i) {
-      if (first + i * run < length) loaded.pieces[i] = Piece::load(from.at(first + i * run), 0);
+      if (first + i * run < length) loaded.pieces[i] = Piece::template load<Config::streams>(from.at(first, i * run), 0);
     });
+    if (Config::ahead && first + (Config::ahead + 1) * strip <= end)
+      unrolled<strip / run>([&](int i) { prefetch_to_l2(from.at(first, Config::ahead * strip + i * run)); });
     return loaded;
   }
 
@@ -147,7 +153,7 @@ struct Walk {
       float flat[vector * run];
       unrolled<vector * run>([&](int e) { flat[e] = values[i * run + e / vector][e % vector]; });
       const Position position = first + i * run;
-      if (begin <= position && position < end) Piece::pack(flat).store(to.at(position), 0);
+      if (begin <= position && position < end) Piece::pack(flat).template store<Config::streams>(to.at(first, i * run), 0);
     });
   }
 
@@ -157,7 +163,7 @@ struct Walk {
       const Position position = begin - reach + i;
       window.ids[i] = id_at(position);
       if (position >= 0) {
-        const auto values = Vector<Element, vector>::load(x().at(position), 0);
+        const auto values = Vector<Element, vector>::template load<false>(x().at(position), 0);
         unrolled<vector>([&](int e) { window.x[i][e] = values[e]; });
       } else if constexpr (Config::continued) {
         const Element* values = in_state(arguments.initial, position);
@@ -182,7 +188,7 @@ struct Walk {
   __device__ void read_parameter(const T* parameter, Take take) const {
     constexpr int size = at_most(vector, 16 / sizeof(T)), loads = each * vector / size;
     unrolled<loads>([&](int i) {
-      const auto values = Vector<T, size>::load(parameter, channel * loads + i);
+      const auto values = Vector<T, size>::template load<false>(parameter, channel * loads + i);
       unrolled<size>([&](int e) { take(i * size + e, values[e]); });
     });
   }
