@@ -1,34 +1,40 @@
 """The configurations of the causal convolution's CUDA kernels, and their launches."""
 
-from hybridops._base.plan import Device, Plan, assemble, power_of_two_above
+from hybridops._base.plan import Device, Plan, assemble, divide_up, power_of_two_above
 from hybridops._ops.causal import schedule
 from hybridops._ops.causal.problem import CausalProblem
 from hybridops._ops.causal.schedule import CausalConfig
 from hybridops._ops.depthwise.problem import finish_step, partials
 
 _THREADS, _REGISTERS = 128, 65536
-# Bytes in a vector, positions in a strip, and positions in a band. The best come first.
+# Lanes, bytes in a vector, positions in a strip, and positions in a band. The best come first.
 _ACROSS = {
-    "forward": ((8, 8, 32), (16, 4, 32), (8, 8, 0), (8, 8, 64), (16, 4, 0), (8, 4, 16)),
-    "backward": ((8, 4, 0), (8, 4, 64), (8, 4, 128), (4, 8, 0), (4, 8, 128), (4, 4, 0)),
+    "forward": (
+        *((128, 8, 8, 16), (32, 8, 8, 16), (32, 8, 8, 8), (128, 8, 8, 8), (64, 8, 8, 16)),
+        *((128, 8, 16, 16), (32, 8, 16, 16), (128, 4, 16, 16), (128, 8, 8, 32), (32, 8, 8, 32)),
+    ),
+    "backward": ((32, 8, 4, 0), (32, 8, 4, 128), (32, 16, 4, 0), (32, 4, 8, 0)),
 }
 
 
 def _resident(problem: CausalProblem, vector: int, strip: int) -> int:
     """As many blocks as leave a thread the registers for its arrays."""
-    tensors = 2 if problem.direction == "backward" else 1
-    loaded = 2 * strip * (vector * problem.dtype.itemsize / 4 * tensors + problem.packed)
-    needed = 2 * tensors * vector * problem.width + loaded + 32
+    is_backward = problem.direction == "backward"
+    words = vector * problem.dtype.itemsize / 4
+    if is_backward:
+        needed = 4 * vector * problem.width + 4 * strip * words + 32
+    else:
+        needed = 2 * vector * problem.width + strip * (2 * words + vector / 2) + 32
     return max(min(int(_REGISTERS / _THREADS / needed), 8), 2)
 
 
 def _across_channels(problem: CausalProblem) -> list[CausalConfig]:
     found = []
-    for size, strip, depth in _ACROSS[problem.direction]:
+    for most, size, strip, depth in _ACROSS[problem.direction]:
         vector = min(max(size // problem.dtype.itemsize, 1), problem.unit)
         while vector > 1 and vector * problem.width > 32:
             vector //= 2
-        lanes = min(power_of_two_above(problem.channels // vector), _THREADS)
+        lanes = min(power_of_two_above(problem.channels // vector), most)
         resident = _resident(problem, vector, strip)
         found.append(CausalConfig(lanes, vector, _THREADS // lanes, strip, resident, depth))
     return found
@@ -37,8 +43,8 @@ def _across_channels(problem: CausalProblem) -> list[CausalConfig]:
 def _along_rows(problem: CausalProblem) -> list[CausalConfig]:
     """Neighbouring threads take neighbouring bands of one channel, where there are so many."""
     strip, found = 8, []
-    for depth in (32, 64) if problem.direction == "backward" else (8, 16, 32):
-        seats = min(power_of_two_above(-(-problem.batch * problem.length // depth)), _THREADS)
+    for depth in (32, 16) if problem.direction == "backward" else (8, 16):
+        seats = min(power_of_two_above(divide_up(problem.batch * problem.length, depth)), _THREADS)
         resident = _resident(problem, 1, strip)
         found.append(CausalConfig(_THREADS // seats, 1, seats, strip, resident, depth))
     return found

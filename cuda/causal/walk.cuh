@@ -43,7 +43,8 @@ struct Walk {
 
     // Signed, so that the compiler may take a constant distance out of the product.
     __device__ T* at(Position position, int further = 0) const {
-      return start + static_cast<long long>(position) * step + static_cast<long long>(further) * step;
+      return start + static_cast<long long>(position) * step +
+             static_cast<long long>(further) * step;
     }
   };
 
@@ -134,10 +135,9 @@ struct Walk {
   __device__ Strip load(Sequence<const Element> from, Position first) const {
     Strip loaded;
     unrolled<strip / run>([&](int i) {
-      if (first + i * run < length) loaded.pieces[i] = Piece::template load<Config::streams>(from.at(first, i * run), 0);
+      if (first + i * run < length)
+        loaded.pieces[i] = Piece::template load<false>(from.at(first, i * run), 0);
     });
-    if (Config::ahead && first + (Config::ahead + 1) * strip <= end)
-      unrolled<strip / run>([&](int i) { prefetch_to_l2(from.at(first, Config::ahead * strip + i * run)); });
     return loaded;
   }
 
@@ -153,7 +153,8 @@ struct Walk {
       float flat[vector * run];
       unrolled<vector * run>([&](int e) { flat[e] = values[i * run + e / vector][e % vector]; });
       const Position position = first + i * run;
-      if (begin <= position && position < end) Piece::pack(flat).template store<Config::streams>(to.at(first, i * run), 0);
+      if (begin <= position && position < end)
+        Piece::pack(flat).template store<false>(to.at(first, i * run), 0);
     });
   }
 

@@ -24,7 +24,7 @@ struct decode_step {
 
   // Where the next token goes in a ring. Without a ring, the oldest position is the first.
   __device__ static Index head_of(const Arguments& a, Index sample) {
-    if (!a.counts || a.kept == 0) return 0;
+    if (!a.counts || !a.state) return 0;
     const int remainder = int(a.counts[sample]) % int(a.kept);
     return remainder < 0 ? remainder + a.kept : remainder;
   }
@@ -43,14 +43,12 @@ struct decode_step {
       return;
     }
     const Element* x = a.x + sample * a.x_sample + channel * a.x_channel;
-    State* state = a.state + row * a.state_sample + channel * a.state_channel;
-    const Index head = head_of(a, sample);
-    const auto slot = [&](Index i) -> State& {
-      return state[(head + i) % a.kept * a.state_position];
-    };
-    // The state's positions from the oldest on, and then x's.
+    const Index start = row * a.state_sample + channel * a.state_channel, head = head_of(a, sample);
+    const auto slot = [&](Index i) { return start + (head + i) % a.kept * a.state_position; };
+    // The state's positions from the oldest on, and then x's. A width of 1 needs no state.
     const auto joined = [&](Index i) {
-      return i < a.kept ? widen(slot(i)) : widen(x[(i - a.kept) * a.x_position]);
+      return a.state && i < a.kept ? widen(a.state[slot(i)])
+                                   : widen(x[(i - a.kept) * a.x_position]);
     };
 
     for (Index t = 0; t < a.tokens; ++t) {
@@ -61,10 +59,11 @@ struct decode_step {
       y[t * y_position] = narrow<Element>(activate<Config::activation>(sum));
     }
 
+    if (!a.state) return;
     // A ring overwrites its oldest positions, and leaves the others where they are.
     const Index turned = a.counts ? a.tokens : 0;
     for (Index i = a.counts && a.tokens < a.kept ? a.kept - a.tokens : 0; i < a.kept; ++i)
-      slot(turned + i) = narrow<State>(joined(a.tokens + i));
+      a.state[slot(turned + i)] = narrow<State>(joined(a.tokens + i));
   }
 };
 

@@ -1,6 +1,7 @@
 """What needs no GPU: plans are sound, both backends compile, and the host runtime builds."""
 
 import itertools
+import json
 import random
 import re
 import subprocess
@@ -16,6 +17,7 @@ from hybridops._ops.norm.schedule import part_of
 from hybridops._runtime import backends, host
 from hybridops.cuda.host import cxx, runtime
 from hybridops.triton_kernels.host import compiler
+from hybridops.tune import entry
 from parity import ACTIVATIONS, DTYPES, GPUS, only_with_full, run_python
 from problems import kernel_problems, norm_problems, offered, pool_problems
 from test_norm import LARGE_CASES
@@ -242,3 +244,9 @@ def test_the_grid_barrier_lies_where_cooperative_groups_find_it():
 def test_the_runtime_loads_without_a_driver():
     with pytest.raises(ValueError, match="a plan needs a launch"):
         host.runtime().Plan(0, [], 0, [], None)
+
+
+def test_every_familys_candidates_can_be_stored():
+    for problem in kernel_problems():
+        for each in offered(problem):
+            assert entry.is_record(json.loads(json.dumps(entry.record(each))))

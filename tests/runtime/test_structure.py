@@ -63,11 +63,11 @@ def test_the_hash_of_a_family_covers_what_it_launches(backend):
         ("triton_kernels/rows/kernels.py", {"bernoulli", "reparameterize"}),
         ("cuda/norm/team.cuh", {"norm", "sync_norm", "pool", "scale_shift"}),
         ("cuda/upsample/upsample.cu", {"upsample"}),
-        ("_ops/depthwise/problem.py", {"depthwise", "depthwise2d"}),
+        ("_ops/depthwise/problem.py", {"depthwise", "depthwise2d", "causal"}),
         (
             "cuda/common/activation.cuh",
             {"norm", "sync_norm", "pool", "depthwise", "bernoulli", "scale_shift"}
-            | {"layer_norm", "gated", "depthwise2d"},
+            | {"layer_norm", "gated", "depthwise2d", "causal", "decode"},
         ),
         ("_ops/norm/op.py", set()),
     ],

@@ -20,13 +20,11 @@ class CausalConfig(NamedTuple):
     strip: int
     resident: int
     depth: int
-    streams: bool = False
-    ahead: int = 0
 
     def __str__(self) -> str:
         bands = f"{self.depth} deep" if self.depth else "equal shares"
         tile = f"{self.lanes}x{self.vector} channels by {self.seats}x{self.strip}"
-        return f"{tile}, {bands}, {self.resident} resident, {self.ahead} ahead" + ", streaming" * self.streams
+        return f"{tile}, {bands}, {self.resident} resident"
 
 
 def step(problem: CausalProblem, config: CausalConfig, device: Device, threads: int) -> Step:
@@ -43,7 +41,7 @@ def step(problem: CausalProblem, config: CausalConfig, device: Device, threads: 
 
     fixed = "channels", "channels_last", "unit", "width", "packed", "continued"
     constants = {name: getattr(problem, name) for name in fixed}
-    constants |= {name: getattr(config, name) for name in ("lanes", "vector", "seats", "strip", "streams", "ahead")}
+    constants |= {name: getattr(config, name) for name in ("lanes", "vector", "seats", "strip")}
     constants["activation"] = problem.activation or "none"
     summed = "grad_weight", "grad_bias"
     arguments = by_name(*(name for name in problem.operands() if name not in summed), "partials")

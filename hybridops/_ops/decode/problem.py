@@ -7,7 +7,6 @@ import torch
 from hybridops._base.plan import Operand, Step, by_name, coarsely, divide_up
 
 Strides = tuple[int, int, int]
-THREADS = 128
 
 
 def _span(shape: tuple[int, int, int], strides: Strides) -> int:
@@ -65,7 +64,14 @@ class DecodeProblem(NamedTuple):
         }
 
 
-def step(problem: DecodeProblem) -> Step:
+class DecodeConfig(NamedTuple):
+    threads: int = 128
+
+    def __str__(self) -> str:
+        return f"{self.threads} threads"
+
+
+def step(problem: DecodeProblem, config: DecodeConfig) -> Step:
     """A thread takes one channel of one sample, on both backends."""
     sizes = "batch", "channels", "tokens", "rows", "kept"
     arguments = by_name(*problem.operands()) | {name: getattr(problem, name) for name in sizes}
@@ -74,5 +80,5 @@ def step(problem: DecodeProblem) -> Step:
         arguments |= dict(zip(names, strides, strict=True))
     constants: dict[str, Any] = {"width": problem.width, "channels_last": problem.channels_last}
     constants |= {"activation": problem.activation or "none"}
-    blocks = divide_up(problem.batch * problem.channels, THREADS)
-    return Step("decode", "decode_step", blocks, THREADS, constants, arguments)
+    blocks = divide_up(problem.batch * problem.channels, config.threads)
+    return Step("decode", "decode_step", blocks, config.threads, constants, arguments)

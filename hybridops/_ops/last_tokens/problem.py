@@ -6,8 +6,6 @@ import torch
 
 from hybridops._base.plan import Operand, Step, by_name, coarsely, divide_up
 
-_THREADS, _TILE = 128, 512
-
 
 class LastTokensProblem(NamedTuple):
     """x is (tokens, channels), with any strides. y is dense, as [sequence][position][channel]."""
@@ -38,9 +36,17 @@ class LastTokensProblem(NamedTuple):
         }
 
 
-def step(problem: LastTokensProblem) -> Step:
+class LastTokensConfig(NamedTuple):
+    threads: int = 128
+    tile: int = 512
+
+    def __str__(self) -> str:
+        return f"{self.threads} threads, tiles of {self.tile}"
+
+
+def step(problem: LastTokensProblem, config: LastTokensConfig) -> Step:
     """A block writes a tile of y, on both backends."""
     sizes = "results", "kept", "tokens", "channels", "token_stride", "channel_stride"
     arguments = by_name(*problem.operands()) | {name: getattr(problem, name) for name in sizes}
-    blocks = divide_up(problem.results, _TILE)
-    return Step("last_tokens", "last_tokens_gather", blocks, _THREADS, {"tile": _TILE}, arguments)
+    grid = divide_up(problem.results, config.tile), config.threads
+    return Step("last_tokens", "last_tokens_gather", *grid, {"tile": config.tile}, arguments)
