@@ -13,7 +13,7 @@ from problems import kernel_problems
 
 FILES = [
     path
-    for folder in ("_*", "nn", "cuda", "triton_kernels", "tune")
+    for folder in ("_*", "nn", "compat", "cuda", "triton_kernels", "tune")
     for top in sources.PACKAGE.glob(f"{folder}/")
     for path in top.rglob("*.py")
 ]
