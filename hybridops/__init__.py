@@ -3,6 +3,7 @@
 import sys as _sys
 
 from hybridops import nn
+from hybridops._compare.function import compare
 from hybridops._dispatch import flops as _flops
 from hybridops._dispatch.finishing import finish_tuning
 from hybridops._ops import registry as _registry  # noqa: F401
@@ -31,6 +32,7 @@ __all__ = [
     "batch_norm_max_pool2d",
     "batch_norm_pool_group_norm",
     "bernoulli_nll",
+    "compare",
     "depthwise_conv1d",
     "depthwise_conv2d",
     "finish_tuning",
