@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
 from hybridops._compare.step import Step
@@ -96,6 +95,6 @@ def profile(step: Step) -> Profile:
     kernels = [
         (each.time_range.start, each.time_range.end)
         for each in profiler.events()
-        if each.device_type == DeviceType.CUDA and not each.is_user_annotation
+        if each.device_type.name == "CUDA" and not each.is_user_annotation
     ]
     return Profile(_covered(kernels) / 1e3 if is_gpu else None, ops)

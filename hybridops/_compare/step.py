@@ -44,7 +44,7 @@ class Step:
             torch.clear_autocast_cache()
 
     def run(self, inputs: Inputs) -> list[Tensor]:
-        """Returns the floating outputs once the GPU has finished. Losses alone go backward, if any."""
+        """Returns the floating outputs, once the GPU is idle. Any losses go backward alone."""
         result = self.model(*inputs.args, **inputs.kwargs)
         outputs = [each for each in tensors_in(result) if each.is_floating_point()]
         roots = [each for each in outputs if each.requires_grad and torch.is_grad_enabled()]

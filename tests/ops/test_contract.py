@@ -29,7 +29,7 @@ def assert_ours_ran(backend):
 
 
 def test_every_public_op_has_a_builder_and_a_sample():
-    others = {"finish_tuning", "nn", "patch", "patch_report", "unpatch", "use_backend"}
+    others = {"compare", "finish_tuning", "nn", "patch", "patch_report", "unpatch", "use_backend"}
     public = set(hybridops.__all__) - others
     assert public == set(BUILDERS) == {each.name.split()[0] for each in OPS}
 

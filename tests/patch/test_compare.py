@@ -41,13 +41,15 @@ def test_it_measures_both_models(backend, launches):
         found = hybridops.compare(Net(), image(), shift=1.0)
     assert {each.problem.direction for each in launches} == {"forward", "backward"}
     for each in (found.stock, found.patched):
-        assert 1e-4 < each.output_error < 2e-2 and 1e-4 < each.gradient_error < 0.3
+        assert 1e-4 < each.output_error < 2e-2
+        assert 1e-4 < each.gradient_error < 0.3
         assert each.wall_ms > 0
         assert all(
             e > 0 if DEVICE == "cuda" else e is None for e in (each.device_ms, each.peak_mib)
         )
     assert repr(found) == str(found)
-    assert f"{found.speedup:.2f} times as fast" in str(found) and "gradients" in str(found)
+    assert f"{found.speedup:.2f} times as fast" in str(found)
+    assert "gradients" in str(found)
     assert not found.notes or DEVICE == "cuda"
 
 
@@ -104,7 +106,8 @@ class Output:
 )
 def test_it_finds_the_tensors_in_any_output(wrap):
     found = hybridops.compare(Net(wrap).bfloat16(), image().bfloat16())
-    assert 0 < found.patched.output_error < 2e-2 and found.patched.gradient_error > 0
+    assert 0 < found.patched.output_error < 2e-2
+    assert found.patched.gradient_error > 0
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -112,13 +115,15 @@ def test_without_gradients_there_is_no_backward(mode):
     model = Net().eval()
     with mode():
         found = hybridops.compare(model, image())
-    assert found.patched.gradient_error is None and "gradients" not in str(found)
+    assert found.patched.gradient_error is None
+    assert "gradients" not in str(found)
     assert not any("backward" in each.name for each in found.remaining)
 
 
 def test_outputs_that_cannot_be_compared_get_a_note():
     found = hybridops.compare(Net(lambda y: y.argmax()), image())
-    assert found.patched.output_error is None and "no floating tensors" in found.notes[0]
+    assert found.patched.output_error is None
+    assert "no floating tensors" in found.notes[0]
 
 
 def test_a_float32_run_that_does_not_fit_costs_only_the_errors():
@@ -128,7 +133,8 @@ def test_a_float32_run_that_does_not_fit_costs_only_the_errors():
         return y
 
     found = hybridops.compare(Net(narrow_only).bfloat16(), image().bfloat16())
-    assert found.stock.output_error is None and "out of memory" in found.notes[0]
+    assert found.stock.output_error is None
+    assert "out of memory" in found.notes[0]
 
 
 def test_it_tells_why_an_op_is_left_and_what_to_try(monkeypatch):
@@ -150,7 +156,8 @@ def test_the_switches_of_tf32_are_put_back():
     try:
         model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)).to(DEVICE)
         found = hybridops.compare(model, sample((64, 64)))
-        assert torch.get_float32_matmul_precision() == "high" and torch.backends.cudnn.allow_tf32
+        assert torch.get_float32_matmul_precision() == "high"
+        assert torch.backends.cudnn.allow_tf32
     finally:
         torch.set_float32_matmul_precision("highest")
     assert DEVICE == "cpu" or found.stock.output_error > 1e-5
@@ -162,7 +169,8 @@ def test_a_librarys_model_with_its_loss():
     config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=50, **sizes)
     model, tokens = transformers.LlamaForCausalLM(config), torch.randint(50, (2, 8), device=DEVICE)
     found = hybridops.compare(model.to(DEVICE, torch.bfloat16), tokens, labels=tokens)
-    assert 0 < found.patched.output_error < 0.05 and 0 < found.patched.gradient_error < 0.05
+    assert 0 < found.patched.output_error < 0.05
+    assert 0 < found.patched.gradient_error < 0.05
 
 
 def test_the_pace_and_the_time_of_kernels_that_overlap():

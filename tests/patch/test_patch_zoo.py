@@ -1,0 +1,67 @@
+"""`patch` on torchvision's classifiers, and on the smallest model of each of timm's families.
+
+Each fused op runs its composition in float64, so that any difference is a fault of `patch`. The
+default suite takes a sample.
+"""
+
+import importlib.util
+
+import pytest
+import torch
+
+from hybridops._ops.gemm import rules as gemm_rules
+from hybridops._ops.scale_shift import expression, squeezing
+from patching import assert_patch_keeps, stirred
+
+pytestmark = pytest.mark.portable
+SAMPLE = {"shufflenet_v2_x0_5", "squeezenet1_1", "ghostnet", "edgenext"}
+# The smallest side, for those of torchvision's models that need more than 64.
+SIDES = {"inception_v3": 299, "maxvit_t": 224}
+
+
+def cases(package, names):
+    if importlib.util.find_spec(package) is None:
+        return []
+    found = names(importlib.import_module(package))
+    return [pytest.param(each, marks=[] if each in SAMPLE else pytest.mark.full) for each in found]
+
+
+@pytest.fixture(autouse=True)
+def _as_if_large(fusing_anywhere, monkeypatch):
+    """Rules that wait for large tensors take these small ones."""
+    for module, name in (
+        *((gemm_rules, "_LEAST"), (gemm_rules, "_LEAST_ALONE")),
+        *((squeezing, "_LEAST"), (expression, "_WORTH_A_KERNEL")),
+    ):
+        monkeypatch.setattr(module, name, 64)
+
+
+def size_of(build):
+    with torch.device("meta"):
+        return sum(each.numel() for each in build().parameters())
+
+
+def check(model, side):
+    x = torch.randn(2, 3, side, side, dtype=torch.float64)
+    assert_patch_keeps(stirred(model).double(), x, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", cases("torchvision", lambda t: t.models.list_models(t.models)))
+def test_torchvision(name):
+    from torchvision.models import get_model
+
+    options = {"image_size": 64} if name.startswith("vit") else {}
+    options |= {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
+    check(get_model(name, num_classes=10, **options), SIDES.get(name, 64))
+
+
+@pytest.mark.parametrize("family", cases("timm", lambda timm: timm.list_modules()))
+def test_timm(family):
+    import timm
+
+    names = timm.list_models(module=family)
+    name = min(names, key=lambda name: size_of(lambda: timm.create_model(name)))
+    model = timm.create_model(name, num_classes=10)
+    config = model.pretrained_cfg
+    smallest = config.get("min_input_size") or (3, 96, 96)
+    check(model, (config["input_size"] if config.get("fixed_input_size") else smallest)[-1])
