@@ -124,7 +124,8 @@ def _start(x: Tensor, given: dict[str, Any], margins: Source | None) -> Call | s
         return obstacle
     options = {name: given.get(name, default) for name, default in _DEFAULTS.items()}
     widths = widths_of(margins) if margins else (0,) * 4
-    geometry = _geometry(x, weight, widths=widths, **options)
+    stride, padding, dilation = options.values()
+    geometry = _geometry(x, weight, stride, padding, dilation, widths)
     if not geometry:
         return _start(margins.run(), given, None) if margins else rules.UNUSUAL
     # As in PyTorch, either of the two makes the result channels-last.
