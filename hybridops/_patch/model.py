@@ -7,10 +7,11 @@ from torch import nn
 
 from hybridops._base import log
 from hybridops._patch import forecast, holders, rules, survey, views
+from hybridops._patch.classes import is_patched, original_class, own_class, set_class
 from hybridops._patch.derive import Derived
 from hybridops._patch.frame import calls
 from hybridops._patch.short import limit
-from hybridops._patch.subclass import assign, original_class, set_class
+from hybridops._patch.subclass import assign
 from hybridops._runtime.torch_private import has_global_hooks, is_observed
 
 _Model = TypeVar("_Model")
@@ -83,7 +84,7 @@ class _Patcher:
         for _, child in survey.children_of(module):
             if isinstance(child, _CONTAINERS):
                 self._open_wrappers(child)
-            elif type(child) is original_class(child) and survey.wraps_a_call(child):
+            elif not is_patched(child) and survey.wraps_a_call(child):
                 self._assign(child, ("forward",))
 
     def _find_unreached(
@@ -106,7 +107,7 @@ def _patch_hooked(module: nn.Module) -> None:
 
     A global hook, such as a profiler's, comes and goes, and should change no class.
     """
-    if survey.op_of(module) and type(module) is original_class(module) and not has_global_hooks():
+    if survey.op_of(module) and not is_patched(module) and not has_global_hooks():
         assign(module, ("forward",))
 
 
@@ -114,7 +115,7 @@ calls.ON_HOOKED.append(_patch_hooked)
 
 
 def _say_if_idle(model: object, modules: list[nn.Module]) -> None:
-    if all(type(each) is original_class(each) and not survey.is_ours(each) for each in modules):
+    if not any(is_patched(each) or survey.is_ours(each) for each in modules):
         log.once(
             f"hybridops.patch finds nothing to fuse in {type(model).__name__}. "
             "hybridops.patch_report names the layers that stay on PyTorch.",
@@ -130,7 +131,7 @@ def patch(model: _Model) -> _Model:
     """
     roots = holders.modules_of(model).values()
     modules = [module for root in roots for module in root.modules()]
-    before = list(map(type, modules))
+    before = list(map(own_class, modules))
     try:
         for root in roots:
             if not survey.is_closed(root):
@@ -149,6 +150,5 @@ def unpatch(model: _Model) -> _Model:
     """Undoes `patch`, in place, and returns the model."""
     for root in holders.modules_of(model).values():
         for module in root.modules():
-            if type(module) is not original_class(module):
-                set_class(module, original_class(module))
+            set_class(module, original_class(module))
     return model

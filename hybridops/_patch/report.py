@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hybridops._dispatch import dispatcher
 from hybridops._ops.depthwise.rules import is_depthwise
 from hybridops._ops.depthwise2d.rules import NO_FAST_KERNEL
-from hybridops._patch import holders, rules, subclass, survey
+from hybridops._patch import classes, holders, rules, subclass, survey
 from hybridops._patch.frame import guards
 from hybridops._patch.frame.guards import Note, Notes
 from hybridops._patch.report_text import PatchReport, PatchSite
@@ -45,7 +45,7 @@ def _reason(note: Note, names: dict[int, str]) -> str:
 def _unseen(module: nn.Module, owner: nn.Module, root: nn.Module) -> str:
     if override.backend() == "torch":
         return "the backend is torch"
-    if not any(type(each) is not subclass.original_class(each) for each in root.modules()):
+    if not any(map(classes.is_patched, root.modules())):
         return "the model is not patched"
     for each in (module, owner):
         if obstacle := subclass.obstacle(each):

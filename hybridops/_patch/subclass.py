@@ -11,6 +11,7 @@ from torch import nn
 
 from hybridops._ops.common.modules import is_torchs
 from hybridops._patch import rules, source, views, wrappers
+from hybridops._patch.classes import original_class, own_class, set_class
 from hybridops._patch.derive import Derived, derive, disguised
 from hybridops._patch.short import limit
 from hybridops._patch.source import NotUnderstood
@@ -107,14 +108,6 @@ def _new_class(base: Any, members: dict[str, Any]) -> Any:
     return made
 
 
-def original_class(module: nn.Module) -> Any:
-    return vars(type(module)).get("_hybridops_base", type(module))
-
-
-def set_class(module: nn.Module, kind: type) -> None:
-    object.__setattr__(module, "__class__", kind)
-
-
 def revive(methods: tuple[str, ...], make: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
     """Pickles of patched modules hold this function's name and its arguments.
 
@@ -203,5 +196,5 @@ def obstacle(module: nn.Module) -> str | None:
         _check_class(module)
     except NotUnderstood as error:
         return str(error)
-    stand_in = rules.STAND_INS.get(vars(type(module)).get("forward"))
+    stand_in = rules.STAND_INS.get(vars(own_class(module)).get("forward"))
     return "it was replaced after `patch`" if stand_in and not stand_in.is_current() else None

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from hybridops._patch import patterns, rules, views
-from hybridops._patch.subclass import functions, is_from, original_class
+from hybridops._patch.classes import original_class
+from hybridops._patch.subclass import functions, is_from
 from hybridops._runtime.torch_private import submodules
 
 

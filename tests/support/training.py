@@ -93,6 +93,7 @@ def assert_trains_alike(wrap, patches_first, seed=0, device=DEVICE):
     ]
     assert [each.kernel for each in norms] == [True] * 5
     assert norms[1].fused == ("add", "relu")
+    assert not any("not patched" in each.reason for each in norms)
     return ours
 
 
@@ -102,6 +103,7 @@ if __name__ == "__main__":
     with hybridops.use_backend(sys.argv[1]):
         for tool in (replicated, sharded):
             for patches_first in (True, False):
-                assert_trains_alike(tool, patches_first, seed=dist.get_rank())
+                model = hybridops.unpatch(assert_trains_alike(tool, patches_first, dist.get_rank()))
+                assert not any(e.kernel for e in hybridops.patch_report(model, batches(0)[0]).sites)
                 print("passed", flush=True)
     dist.destroy_process_group()
