@@ -38,6 +38,5 @@ def set_class(module: nn.Module, kind: type) -> None:
     """It becomes the module's `own_class`."""
     if kind is not own_class(module):
         outer = type(module)
-        object.__setattr__(
-            module, "__class__", _rewrapped(outer, kind) if _is_wrapper(outer) else kind
-        )
+        kind = _rewrapped(outer, kind) if _is_wrapper(outer) else kind
+        object.__setattr__(module, "__class__", kind)

@@ -41,7 +41,17 @@ def size_of(build):
         return sum(each.numel() for each in build().parameters())
 
 
+def shorten(model):
+    """A stack of like blocks keeps its first two, so that the largest models fit in memory."""
+    for stack in [each for each in model.modules() if isinstance(each, torch.nn.Sequential)]:
+        shapes = {tuple(each.shape for each in block.parameters()) for block in [*stack][1:]}
+        while len(shapes) == 1 and len(stack) > 2 and () not in shapes:
+            del stack[-1]
+
+
 def check(model, side):
+    if sum(each.numel() for each in model.parameters()) > 30e6:
+        shorten(model)
     x = torch.randn(2, 3, side, side, dtype=torch.float64)
     assert_patch_keeps(stirred(model).double(), x, rtol=1e-5, atol=1e-6)
 
