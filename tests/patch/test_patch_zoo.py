@@ -1,10 +1,11 @@
-"""`patch` on torchvision's classifiers, and on the smallest model of each of timm's families.
+"""`patch` on torchvision's classifiers, and on a small model of each of timm's families.
 
 Each fused op runs its composition in float64, so that any difference is a fault of `patch`. The
 default suite takes a sample.
 """
 
 import importlib.util
+import re
 
 import pytest
 import torch
@@ -70,6 +71,7 @@ def test_timm(family):
     import timm
 
     names = timm.list_models(module=family)
+    names = ([name for name in names if re.search("atto|pico|nano|tiny|small", name)] or names)[:8]
     name = min(names, key=lambda name: size_of(lambda: timm.create_model(name)))
     model = timm.create_model(name, num_classes=10)
     config = model.pretrained_cfg
