@@ -44,7 +44,8 @@ def size_of(build):
 
 def shorten(model):
     """A stack of like blocks keeps its first two, so that the largest models fit in memory."""
-    for stack in [each for each in model.modules() if isinstance(each, torch.nn.Sequential)]:
+    kinds = torch.nn.Sequential | torch.nn.ModuleList
+    for stack in [each for each in model.modules() if isinstance(each, kinds)]:
         shapes = {tuple(each.shape for each in block.parameters()) for block in [*stack][1:]}
         while len(shapes) == 1 and len(stack) > 2 and () not in shapes:
             del stack[-1]

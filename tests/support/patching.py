@@ -167,7 +167,8 @@ def stirred(model):
         for module in model.modules():
             if isinstance(module, nn.GroupNorm | nn.modules.batchnorm._BatchNorm) and module.affine:
                 module.weight.uniform_(0.5, 1.5)
-                module.bias.normal_(0, 0.2)
+                if module.bias is not None:
+                    module.bias.normal_(0, 0.2)
     return model
 
 
