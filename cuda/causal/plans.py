@@ -9,10 +9,7 @@ from hybridops._ops.depthwise.problem import finish_step, partials
 _THREADS, _REGISTERS = 128, 65536
 # Lanes, bytes in a vector, positions in a strip, and positions in a band. The best come first.
 _ACROSS = {
-    "forward": (
-        *((128, 8, 8, 16), (32, 8, 8, 16), (32, 8, 8, 8), (128, 8, 8, 8), (64, 8, 8, 16)),
-        *((128, 8, 16, 16), (32, 8, 16, 16), (128, 4, 16, 16), (128, 8, 8, 32), (32, 8, 8, 32)),
-    ),
+    "forward": ((128, 8, 8, 16), (128, 4, 16, 16), (32, 8, 8, 32), (32, 8, 8, 8)),
     "backward": ((32, 8, 4, 0), (32, 8, 4, 128), (32, 16, 4, 0), (32, 4, 8, 0)),
 }
 

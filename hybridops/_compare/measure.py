@@ -84,7 +84,8 @@ def _covered(spans: list[tuple[float, float]]) -> float:
 def profile(step: Step) -> Profile:
     is_gpu = step.device.type == "cuda"
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * is_gpu]
-    with step.prepared() as inputs, torch.profiler.profile(activities=activities) as profiler:
+    profiler = torch.profiler.profile(activities=activities, acc_events=True)
+    with step.prepared() as inputs, profiler:
         step.run(inputs)
     ops = {
         each.key.removeprefix("aten::"): (each.count, microseconds / 1e3)
