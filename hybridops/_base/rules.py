@@ -106,7 +106,7 @@ class Call:
         return None
 
     def as_operand(self) -> dict[str, Any] | None:
-        """The options with which the absorber of "add of an op" can do its work too, if any."""
+        """The options with which an absorber of "add of <its op>" can do its work too, if any."""
         return None
 
     def is_a_source(self, is_shared: bool) -> bool:

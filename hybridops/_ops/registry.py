@@ -5,7 +5,7 @@ import importlib
 from hybridops._base.family import FAMILIES as FAMILIES
 
 _NAMES = (
-    *("norm", "sync_norm", "merge", "pool", "layout", "convolution"),
+    *("norm", "sync_norm", "merge", "pool", "layout", "convolution", "fold"),
     *("depthwise", "depthwise2d", "scale_shift", "upsample", "layer_norm", "gated"),
     *("causal", "decode", "last_tokens"),
     *("gemm", "reparameterize", "bernoulli"),

@@ -188,6 +188,7 @@ def test_kernels_compile(name, architecture):
         "causal_backward",
         "decode_step",
         "last_tokens_gather",
+        "fold_norm",
     }
 
 

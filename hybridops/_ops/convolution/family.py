@@ -1,6 +1,7 @@
-"""A transposed convolution, by the fastest of cuDNN's routes."""
+"""Dense convolutions, by the fastest of cuDNN's routes."""
 
 from hybridops._base.family import Family
 from hybridops._ops.convolution.problem import ConvolutionProblem
+from hybridops._ops.convolution.rules import RULES
 
-FAMILY = Family("convolution", ConvolutionProblem, is_library=True)
+FAMILY = Family("convolution", ConvolutionProblem, rules=RULES, is_library=True)

@@ -1,10 +1,9 @@
 """The routes by which cuDNN can run a transposed convolution, and the choice among them."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from hybridops._base.plan import Operand
 from hybridops._base.tensors import autocast, memory_format
 from hybridops._dispatch import dispatcher, operators
+from hybridops._ops.convolution import switches
 from hybridops._ops.convolution.problem import ConvolutionProblem, Geometry, Sizes
 from hybridops._ops.gemm.products import allows_tf32
 from hybridops._ops.gemm.reference import TOLERANCE
@@ -30,25 +30,6 @@ class Route(NamedTuple):
     def __str__(self) -> str:
         layout = "channels-last" if self.channels_last else "contiguous"
         return f"{layout}, {'flipped' if self.flipped else 'transposed'}"
-
-
-def _switches() -> tuple[bool, bool, bool]:
-    cudnn: Any = torch.backends.cudnn
-    return cudnn.enabled, cudnn.benchmark, cudnn.deterministic
-
-
-@contextlib.contextmanager
-def _switched(*wanted: bool) -> Iterator[None]:
-    """The autotune script tries a program's problem under that program's switches."""
-    cudnn: Any = torch.backends.cudnn
-    if (before := _switches()) == wanted:
-        yield
-        return
-    cudnn.enabled, cudnn.benchmark, cudnn.deterministic = wanted
-    try:
-        yield
-    finally:
-        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = before
 
 
 def _plain_padding(weight: Sequence[int], geometry: Geometry) -> Sizes:
@@ -113,7 +94,7 @@ class _RouteSearch(search.Search[ConvolutionProblem]):
         )
         tensors = x.normal_(generator=generator), weight.normal_(generator=generator)
         calls = {c: functools.partial(self._run, self._routes[c], *tensors) for c in self.offered}
-        with _switched(*problem.switches):
+        with switches.set_to(*problem.switches):
             # An error here is one that the call itself is about to raise.
             stock = torch.convolution(x, weight, None, *problem.geometry)
             expected = trial.Expectation(stock, max(trial.tolerance_for(x.dtype), TOLERANCE))
@@ -157,16 +138,13 @@ def _choose(x: Tensor, weight: Tensor, geometry: Geometry, setting: str) -> Rout
         x.dtype,
         not x.is_contiguous(),
         (operators.wants_gradient(x), operators.wants_gradient(weight)),
-        _cudnn_version(),
-        _switches(),
+        switches.version(),
+        switches.current(),
     )
     route: Route = dispatcher.decide(
         problem, setting, x.get_device(), _RouteSearch
     ).candidate.config
     return route
-
-
-_cudnn_version = functools.cache(torch.backends.cudnn.version)
 
 
 def convolve(x: Tensor, module: torch.nn.ConvTranspose2d, setting: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""The problem of choosing a route for a transposed convolution."""
+"""The problem of choosing a route for a dense convolution."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,11 @@ class Geometry(NamedTuple):
 
 
 class ConvolutionProblem(NamedTuple):
-    """`gradients` tells whether x and the weight want one. `cudnn` is its version."""
+    """`gradients` tells whether x and the weight want one. `cudnn` is its version.
+
+    A `norm` is the dtype of the tensors of a BatchNorm in evaluation, which follows with any
+    `residual` and a ReLU.
+    """
 
     shape: Sizes
     weight: Sizes
@@ -31,6 +35,8 @@ class ConvolutionProblem(NamedTuple):
     gradients: tuple[bool, bool]
     cudnn: int | None
     switches: tuple[bool, bool, bool]
+    norm: torch.dtype | None = None
+    residual: bool = False
 
     def bucket(self) -> dict[str, Any]:
         return {"shape": [*map(power_of_two_above, self.shape)]}

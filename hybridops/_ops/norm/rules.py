@@ -62,7 +62,7 @@ def _modulate(call: Call, kind: str, options: dict[str, Any]) -> str | None:
 
 
 ENDING: dict[str, Absorber] = ACTIVATING | {"add": _add}
-_AFTER_BATCH = ENDING | POOLING
+AFTER_BATCH = ENDING | POOLING
 _AFTER_GROUP = ACTIVATING | {"add": _modulate, "mul": _modulate}
 
 
@@ -115,7 +115,7 @@ _instance_obstacle = rules.obstacle_to(_fits_instance_norm)
 _group_obstacle = rules.obstacle_to(_fits_group_norm)
 
 
-def _batch_norm_or_pool(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+def batch_norm_or_pool(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
     if "pooling" in options:
         bias, activation = options.get("input_bias"), options.get("activation")
         ending = {"pooling": options["pooling"], "shift": None if bias is None else bias.flatten()}
@@ -154,7 +154,7 @@ def of_batch_module(x: Tensor, module: Any, site: Site, op: str = "batch_norm") 
         x = site.source.run()
     if obstacle := _batch_obstacle(x, *state.arguments):
         return rules.declined(obstacle, module, lambda x: state.step(x, F.batch_norm))
-    how = state.step, x, (_batch_norm_or_pool,), _AFTER_BATCH
+    how = state.step, x, (batch_norm_or_pool,), AFTER_BATCH
     return waiting_norm(op, *how, state.arguments, state.counter)
 
 
@@ -170,7 +170,7 @@ def _of_batch_call(x: Tensor, options: dict[str, Any], site: Site) -> Call | Dec
         x = site.source.run()
     if obstacle := _batch_obstacle(x, *given):
         return Declined(obstacle)
-    return waiting_norm("batch_norm", _batch_norm_or_pool, x, given, _AFTER_BATCH, given)
+    return waiting_norm("batch_norm", batch_norm_or_pool, x, given, AFTER_BATCH, given)
 
 
 def _of_group(x: Tensor, given: Sequence[Any], site: Site) -> Call:
@@ -221,7 +221,7 @@ def _rule(op: str, modules: Sequence[Any], defaults: dict[str, Any], *starts: An
         is_ordered=True,
         is_traced=True,
         takes_bias=rules.is_per_channel if op == "batch_norm" else factors.fits,
-        takes_source=("depthwise_conv2d",) * (op == "batch_norm"),
+        takes_source=("conv2d", "depthwise_conv2d") * (op == "batch_norm"),
         keeps_layout=op != "batch_norm",
     )
 

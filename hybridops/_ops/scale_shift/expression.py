@@ -245,4 +245,4 @@ def _pool(call: Expression, kind: str, options: dict[str, Any]) -> str | None:
 
 
 ABSORBERS: dict[str, Absorber] = rules.ACTIVATING | {"mul": _multiply, "div": _multiply}
-ABSORBERS |= {"add": _add, "add of an op": _add_op, "max_pool2d": _pool}
+ABSORBERS |= {"add": _add, "add of scale_shift": _add_op, "max_pool2d": _pool}

@@ -14,6 +14,7 @@ from hybridops._patch.purity import class_of
 from hybridops._runtime.torch_private import PLAIN_TENSORS
 
 NEXT_OP = "the next op, {}, comes first"
+TAKEN = "{} runs it along the way"
 OPERATORS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv}
 OPERATORS |= {"add_": operator.iadd, "mul_": operator.imul, "div_": operator.itruediv}
 
@@ -108,11 +109,14 @@ class Arithmetic(Guards):
     def _absorbs_op(self, x: Pending, kind: str, other: Pending, is_left: bool) -> bool:
         if isinstance(other.call, Source):
             return not x.absorb(f"{kind} of a source", {"source": other.call, "is_left": is_left})
-        joint = f"{kind} of an op"
+        joint = f"{kind} of {other.call.op}"
         options = other.call.as_operand() if joint in x.call.absorbers else None
         if options is None or x.absorb(joint, options):
             return False
-        self._release(other)
+        if other.call.leads:
+            self._noted(other, TAKEN, x.module)
+        else:
+            self._release(other)
         if self._notes is not None:
             self._notes.absorbed.append(other.module)
         return True

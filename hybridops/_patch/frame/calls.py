@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from hybridops._base.rules import Call, Fork, Forked, Rule, Site, Start
 from hybridops._patch import purity, rules
-from hybridops._patch.frame.arithmetic import NEXT_OP, OPERATORS, Arithmetic, is_tensor
+from hybridops._patch.frame.arithmetic import NEXT_OP, OPERATORS, TAKEN, Arithmetic, is_tensor
 from hybridops._patch.frame.guards import Note
 from hybridops._patch.frame.pending import Pending, waits
 from hybridops._patch.purity import class_of
@@ -20,7 +20,6 @@ from hybridops._runtime.torch_private import is_observed, submodules
 
 _HOOKED = "{} has hooks, or a forward of its own"
 _CONSUMED = "its result goes to {}"
-_TAKEN = "{} runs it along the way"
 _UNKNOWN = "the call of {} might change its input"
 
 # Each is told of a module that has hooks, before that is called.
@@ -185,8 +184,6 @@ class Frame(Arithmetic):
             bias = x.call.bias()
         if source is not None:
             tensor, self._has_sources = source.x, True
-            if rule.is_ordered:
-                self.flush(NEXT_OP, subject, spared=x)
         elif bias is not None and rule.takes_bias is not None and rule.takes_bias(bias, x.call.x):
             self.flush(NEXT_OP, subject, spared=x)
             tensor = x.call.x
@@ -200,6 +197,8 @@ class Frame(Arithmetic):
         # Compiled code cannot find out that a view fails, and then take a copy.
         keeps_layout = not (self._is_traced and self._has_views())
         outcome = start(tensor, given, Site(keeps_layout, self._is_spent(tensor, is_spent), source))
+        if source is not None and rule.is_ordered and not self._is_inert(outcome, source):
+            self.flush(NEXT_OP, subject, spared=x)
         if source is not None and outcome is source:
             return x
         if isinstance(outcome, Call):
@@ -209,7 +208,7 @@ class Frame(Arithmetic):
             elif source is not None and outcome.source is not source:
                 self.value(x, _CONSUMED, subject)
             elif source is not None and not x.shared:
-                self._noted(x, _TAKEN, subject)
+                self._noted(x, TAKEN, subject)
             return self._hold(module, outcome)
         if isinstance(outcome, Forked):
             return self._keep(module, outcome)
@@ -218,6 +217,11 @@ class Frame(Arithmetic):
             return None
         self._decline(module, rule, outcome.reason, tensor)
         return None if outcome.run is None else outcome.run(tensor)
+
+    def _is_inert(self, outcome: object, source: Call) -> bool:
+        """A norm that joins its source has no effects. It must still come after those of others."""
+        joins = isinstance(outcome, Call) and outcome.source is source
+        return joins and not any(each.call.writes for each in self.waiting)
 
     def _keep(self, module: Module, outcome: Forked) -> Tensor:
         if self._notes is not None:
