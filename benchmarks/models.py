@@ -106,6 +106,7 @@ def main() -> None:
     parser.add_argument(
         "--layout", choices=("channels_last", "contiguous"), default="channels_last"
     )
+    parser.add_argument("--inference", action="store_true", help="evaluation mode, in bf16")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--errors", action="store_true", help="also compare with float32")
     options = parser.parse_args()
@@ -114,6 +115,9 @@ def main() -> None:
 
     torch.backends.cudnn.benchmark = True
     model, inputs, last = zoo.build(options.model, options.batch, options.layout == "channels_last")
+    if options.inference:
+        model.bfloat16().eval()
+        inputs = tuple(each.bfloat16() if each.is_floating_point() else each for each in inputs)
     layout = "channels_last" if last else "contiguous"
     print(torch.cuda.get_device_name(), options.model, (*inputs[0].shape,), layout, flush=True)
     models = {"eager": model, "patched": hybridops.patch(copy.deepcopy(model))}
