@@ -37,6 +37,6 @@ def is_patched(module: nn.Module) -> bool:
 def set_class(module: nn.Module, kind: type) -> None:
     """It becomes the module's `own_class`."""
     if kind is not own_class(module):
-        outer = type(module)
+        outer: type = type(module)
         kind = _rewrapped(outer, kind) if _is_wrapper(outer) else kind
         object.__setattr__(module, "__class__", kind)

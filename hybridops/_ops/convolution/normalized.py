@@ -93,10 +93,11 @@ class _RouteSearch(search.Search[ConvolutionProblem]):
     def _scratch(self, seed: int) -> tuple[Layer, Tensor | None]:
         """The values are small enough for the two routes to round alike."""
         problem, generator = self.problem, torch.Generator("cuda").manual_seed(seed)
+        last = torch.channels_last
 
         def normal(shape: tuple[int, ...], spread: float = 1.0) -> Tensor:
-            like = {"dtype": problem.dtype, "device": "cuda", "memory_format": torch.channels_last}
-            return torch.empty(shape, **like).normal_(0, spread, generator=generator)
+            values = torch.empty(shape, dtype=problem.dtype, device="cuda", memory_format=last)
+            return values.normal_(0, spread, generator=generator)
 
         weight = normal(problem.weight, 0.5 / math.prod(problem.weight[1:]) ** 0.5)
         values = torch.empty(4, len(weight), dtype=problem.norm, device="cuda")
@@ -105,22 +106,22 @@ class _RouteSearch(search.Search[ConvolutionProblem]):
         layer = Layer(normal(problem.shape), weight, problem.geometry, norm)
         return layer, normal(self._result) if problem.residual else None
 
-    def _run(self, route: Route, layer: Layer, residual: Tensor | None) -> Tensor:
-        if route.folded:
+    def _run(self, candidate: Candidate, layer: Layer, residual: Tensor | None) -> Tensor:
+        if candidate == _FOLDED:
             return _folded(layer, None, residual, self.setting)
         return apart(layer, residual=residual, activation="relu")
 
     def measure(self, level: str, hurried: bool, seed: int) -> Findings:
         layer, residual = self._scratch(seed)
         spoilt = layer._replace(weight=torch.full_like(layer.weight, torch.nan))
-        calls = {c: functools.partial(self._run, c.config, layer, residual) for c in self.offered}
+        calls = {c: functools.partial(self._run, c, layer, residual) for c in self.offered}
         with switches.set_to(*self.problem.switches), override.use_backend(self.setting):
             tolerance = max(trial.tolerance_for(self.problem.dtype), TOLERANCE)
-            due = self._run(_APART.config, layer, residual).movedim(1, -1)
+            due = self._run(_APART, layer, residual).movedim(1, -1)
             expected = trial.Expectation(due, tolerance)
 
             def fault(candidate: Candidate) -> str | None:
-                if not self._run(candidate.config, spoilt, residual).isnan().all():
+                if not self._run(candidate, spoilt, residual).isnan().all():
                     return "its ReLU turns NaN into 0"
                 is_right = expected.is_met_by(calls[candidate]().movedim(1, -1))
                 return None if is_right else trial.WRONG
@@ -138,10 +139,8 @@ def _folds(layer: Layer, dtype: torch.dtype, has_residual: bool, setting: str) -
         return False
     tensors = tuple(x.shape), tuple(weight.shape), geometry, dtype, True, (False, False)
     problem = ConvolutionProblem(*tensors, switches.version(), current, norm[0].dtype, has_residual)
-    route: Route = dispatcher.decide(
-        problem, setting, x.get_device(), _RouteSearch
-    ).candidate.config
-    return route.folded
+    choice: _Choice = dispatcher.decide(problem, setting, x.get_device(), _RouteSearch)
+    return choice.candidate == _FOLDED
 
 
 def run(layer: Layer, dtype: torch.dtype, shortcut: Layer | None = None, **ending: Any) -> Tensor:

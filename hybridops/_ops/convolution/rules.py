@@ -79,6 +79,10 @@ def _suits(conv: Any) -> bool:
     return conv.groups == 1 and conv.padding_mode == "zeros" and not has_bias(conv)
 
 
+def _geometry(stride: Any, padding: Any, dilation: Any) -> Geometry:
+    return Geometry(stride, padding, dilation, False, (0, 0), 1)
+
+
 @remembered
 def _result_shape(x: Tensor, weight: Any, *steps: Any) -> Sequence[int]:
     """Or else (), unless it is large, and torch is known to accept the call."""
@@ -92,7 +96,7 @@ def _result_shape(x: Tensor, weight: Any, *steps: Any) -> Sequence[int]:
     if min(*steps[0], *steps[2], *weight.shape) < 1 or min(steps[1]) < 0:
         return ()
     is_last = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
-    shape = normalized.result_shape(x.shape, weight.shape, Geometry(*steps, False, (0, 0), 1))
+    shape = normalized.result_shape(x.shape, weight.shape, _geometry(*steps))
     fits = is_last and weight.shape[1] == x.shape[1] and min(shape) > 0 and x.numel() < _MOST
     return shape if fits and _LEAST <= math.prod(shape) < _MOST else ()
 
@@ -103,7 +107,7 @@ def _of_module(x: Tensor, conv: Any, _: Site) -> Call | None:
         return None
     dtype = rules.autocast_dtype(x) or x.dtype
     like = torch.empty(shape, dtype=dtype, device=x.device, memory_format=torch.channels_last)
-    return _Convolution(like, x, weight, Geometry(*steps, False, (0, 0), 1))
+    return _Convolution(like, x, weight, _geometry(*steps))
 
 
 RULES = (
