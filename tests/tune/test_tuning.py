@@ -7,6 +7,7 @@ import json
 import logging
 import random
 import threading
+import typing
 from typing import NamedTuple
 
 import pytest
@@ -18,7 +19,6 @@ from hybridops._base import log
 from hybridops._base.plan import BackendError, describe_device
 from hybridops._dispatch import dispatcher
 from hybridops._ops.depthwise.problem import DepthwiseProblem
-from hybridops._ops.pool.problem import Window
 from hybridops._ops.registry import FAMILIES
 from hybridops._runtime import backends
 from hybridops._runtime.backends import Candidate
@@ -339,13 +339,15 @@ def test_a_problem_and_a_configuration_can_gain_a_field(shipped, monkeypatch):
 
 
 def restored(kind, fields):
-    def value(each):
+    def value(each, annotation):
         if isinstance(each, str) and "float" in each:
             return getattr(torch, each)
-        return tuple(each) if isinstance(each, list) else each
+        if isinstance(each, list):
+            return annotation(*each) if hasattr(annotation, "_fields") else tuple(each)
+        return each
 
-    found = kind(**{name: value(each) for name, each in fields.items()})
-    return found._replace(window=Window(*found.window)) if "window" in fields else found
+    annotations = typing.get_type_hints(kind)
+    return kind(**{name: value(each, annotations[name]) for name, each in fields.items()})
 
 
 @pytest.mark.parametrize("file", sorted(hints.FOLDER.glob("*.json")), ids=lambda file: file.stem)
