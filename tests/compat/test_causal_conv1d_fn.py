@@ -190,7 +190,9 @@ def test_random_shapes(backend, seed):
     )
     given = arguments(shape, width, layout=draw.choice(LAYOUTS))
     given |= {"initial_states": sample((*shape[:2], width - 1))}
-    check(given | draw.choice([{"bias": None}, {"activation": None}, {"activation": "swish"}]))
+    given |= draw.choice([{"bias": None}, {"activation": None}, {"activation": "swish"}])
+    # Around zero, the sums of a few channels could all cancel, and leave only their rounding.
+    compare(causal_conv1d_fn, stock_convolution, given, 1 + torch.randn_like(given["x"]))
 
 
 def test_depthwise_conv1d_shares_the_kernels(backend, launches):

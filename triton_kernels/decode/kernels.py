@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from hybridops.triton_kernels.common.activation import activate
-from hybridops.triton_kernels.common.reduce import span
+from hybridops.triton_kernels.common.reduce import only_if, span
 from hybridops.triton_kernels.common.sweep import read
 
 # The offset of position 0, and the distance of positions.
@@ -23,10 +23,10 @@ def _joined(
     live: tl.tensor,
 ) -> tl.tensor:
     """The state's positions from the oldest on, and then x's."""
-    values = read(x, in_x[0] + (i - kept) * in_x[1], live & (i >= kept), False)
+    values = read(x, in_x[0] + (i - kept) * in_x[1], only_if(live, i >= kept), False)
     if state is not None:
-        past = read(state, in_state[0] + (head + i) % kept * in_state[1], live & (i < kept), False)
-        values = tl.where(i < kept, past, values)
+        offset = in_state[0] + (head + i) % kept * in_state[1]
+        values = tl.where(i < kept, read(state, offset, only_if(live, i < kept), False), values)
     return values
 
 
