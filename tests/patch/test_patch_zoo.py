@@ -10,6 +10,7 @@ import re
 import pytest
 import torch
 
+from hybridops._ops.convolution import rules as convolution_rules
 from hybridops._ops.gemm import rules as gemm_rules
 from hybridops._ops.scale_shift import expression, squeezing
 from patching import assert_patch_keeps, stirred
@@ -31,7 +32,7 @@ def cases(package, names):
 def _as_if_large(fusing_anywhere, monkeypatch):
     """Rules that wait for large tensors take these small ones."""
     for module, name in (
-        *((gemm_rules, "_LEAST"), (gemm_rules, "_LEAST_ALONE")),
+        *((gemm_rules, "_LEAST"), (gemm_rules, "_LEAST_ALONE"), (convolution_rules, "_LEAST")),
         *((squeezing, "_LEAST"), (expression, "_WORTH_A_KERNEL")),
     ):
         monkeypatch.setattr(module, name, 64)
@@ -55,7 +56,11 @@ def check(model, side):
     if sum(each.numel() for each in model.parameters()) > 30e6:
         shorten(model)
     x = torch.randn(2, 3, side, side, dtype=torch.float64)
-    assert_patch_keeps(stirred(model).double(), x, rtol=1e-5, atol=1e-6)
+    patched = assert_patch_keeps(stirred(model).double(), x, rtol=1e-5, atol=1e-6)
+    # Some rules hold only in channels-last inference.
+    x = x.contiguous(memory_format=torch.channels_last)
+    with torch.no_grad():
+        torch.testing.assert_close(patched.eval()(x), model.eval()(x), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", cases("torchvision", lambda t: t.models.list_models(t.models)))
