@@ -18,7 +18,7 @@ from patching import assert_patch_keeps, stirred
 pytestmark = pytest.mark.portable
 SAMPLE = {"shufflenet_v2_x0_5", "squeezenet1_1", "ghostnet", "edgenext"}
 # The smallest side, for those of torchvision's models that need more than 64.
-SIDES = {"inception_v3": 299, "maxvit_t": 224}
+SIDES = {"inception_v3": 299, "maxvit_t": 224, "vit_h_14": 70}
 
 
 def cases(package, names):
@@ -67,9 +67,10 @@ def check(model, side):
 def test_torchvision(name):
     from torchvision.models import get_model
 
-    options = {"image_size": 64} if name.startswith("vit") else {}
+    side = SIDES.get(name, 64)
+    options = {"image_size": side} if name.startswith("vit") else {}
     options |= {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-    check(get_model(name, num_classes=10, **options), SIDES.get(name, 64))
+    check(get_model(name, num_classes=10, **options), side)
 
 
 @pytest.mark.parametrize("family", cases("timm", lambda timm: timm.list_modules()))
