@@ -23,6 +23,7 @@ if "HYBRIDOPS_BACKEND" in os.environ:
 import hybridops  # noqa: E402
 from hybridops._base import store  # noqa: E402
 from hybridops._dispatch import dispatcher, precompile  # noqa: E402
+from hybridops._patch.routine.repeating import Repeating  # noqa: E402
 from hybridops._runtime import (  # noqa: E402
     building,
     cores,
@@ -158,16 +159,33 @@ def kernels(monkeypatch):
 
 
 @pytest.fixture
-def dispatched(monkeypatch, kernels):
-    """Loads the host runtime. Lists the problems that reach the dispatcher; a replay's do not."""
+def host_runtime():
+    if error := host.begin(waits=True).exception():  # test_plans.py fails for that
+        pytest.skip(f"needs the host runtime: {error}")
+
+
+@pytest.fixture
+def followed(monkeypatch, host_runtime):
+    """Lists the modules whose routines run."""
+    modules, follow = [], Repeating._follow
+
+    def listing(self, routine, parameters):
+        modules.append(type(parameters[0]).__name__)
+        return follow(self, routine, parameters)
+
+    monkeypatch.setattr(Repeating, "_follow", listing)
+    return modules
+
+
+@pytest.fixture
+def dispatched(monkeypatch, kernels, host_runtime):
+    """Lists the problems that reach the dispatcher; a replay's do not."""
     problems, run = [], dispatcher.run
 
     def listing(problem, *arguments):
         problems.append(problem)
         run(problem, *arguments)
 
-    if error := host.begin(waits=True).exception():  # test_plans.py fails for that
-        pytest.skip(f"needs the host runtime: {error}")
     monkeypatch.setattr(dispatcher, "run", listing)
     return problems
 

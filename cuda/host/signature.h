@@ -103,7 +103,7 @@ class Signature {
     return true;
   }
 
- private:
+ protected:
   template <class... Values>
   void put(Values... values) {
     const size_t size = text_.size();
@@ -112,6 +112,7 @@ class Signature {
     ((std::memcpy(end, &values, sizeof values), end += sizeof values), ...);
   }
 
+ private:
   void put_text(char kind, std::string_view text) {
     put(kind, text.size());
     text_.append(text.begin(), text.end());

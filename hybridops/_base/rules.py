@@ -153,6 +153,10 @@ class Source(Call):
         return self.result is not None or super().is_due()
 
 
+def _itself(x: Tensor) -> Tensor:
+    return x
+
+
 class Fork(Call):
     """Stand-ins for x, through which the gradients of its several readers meet in one of our ops.
 
@@ -161,7 +165,7 @@ class Fork(Call):
     """
 
     def __init__(self, x: Tensor, narrow: Tensor, wide: Tensor) -> None:
-        super().__init__("fork", lambda x: x, x, (), {})
+        super().__init__("fork", _itself, x, (), {})
         self.narrow, self.wide = narrow, wide
 
     def is_ours(self) -> bool:

@@ -37,6 +37,8 @@ _provisional: dict[_Key, Any] = {}
 
 
 def _key(problem: Tunable, setting: str, index: int) -> _Key:
+    if recording.thread.doubt is not None:
+        recording.thread.doubt()  # a routine would miss this launch
     rules = torch.are_deterministic_algorithms_enabled(), sharing.barred(index)
     return problem, setting, index, rules
 
@@ -117,7 +119,7 @@ def forget() -> None:
     _provisional.clear()
     precompile.forget()
     background.clear()
-    replay.forget()
+    replay.reset()
 
 
 def _choose(key: _Key) -> Executable:

@@ -12,8 +12,8 @@ from typing import Any
 from torch import nn
 
 from hybridops._patch import rules, source
-from hybridops._patch.frame.calls import Frame
 from hybridops._patch.rewrite import Rewrite
+from hybridops._patch.routine.repeating import Repeating
 from hybridops._patch.short import blocks, limit
 from hybridops._runtime import override
 
@@ -40,10 +40,12 @@ def disguised(template: Any, original: FunctionType) -> FunctionType:
 
 
 def _entry(original: FunctionType, body: Callable[..., Any]) -> FunctionType:
-    read_setting, open_frame, failure = override.backend, Frame, Exception
+    read_setting, open_frame, failure = override.backend, Repeating, Exception
     line = f"{PurePath(original.__code__.co_filename).name}:{original.__code__.co_firstlineno}"
     is_short, short = limit.is_short, blocks.way_of(original, body)
     is_forward = original.__name__ == "forward"
+    # One of torch's forwards has no routine of its own. The frame looks for a Sequential's.
+    is_stock = bool(rules.kind_of_forward(original))
 
     def template(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_forward and is_short(self, args or kwargs):
@@ -52,7 +54,10 @@ def _entry(original: FunctionType, body: Callable[..., Any]) -> FunctionType:
             return original(self, *args, **kwargs)
         frame = open_frame(self, line)
         try:
-            result = body(self, *args, _hybridops_frame=frame, **kwargs)
+            if is_stock:
+                result = body(self, *args, _hybridops_frame=frame, **kwargs)
+            else:
+                result = frame.run(self, body, args, kwargs)
         except failure:
             frame.finish(None)  # PyTorch would have updated the statistics by now
             raise

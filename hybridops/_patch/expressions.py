@@ -96,8 +96,8 @@ class Expressions(abc.ABC):
     def _where(self, node: Any) -> str:
         return f"{self._file}:{node.lineno}"
 
-    def _flush(self, node: ast.AST) -> ast.Call:
-        return on_frame("flush", node, f"{self._where(node)} is not understood")
+    def _flush(self, node: ast.AST, method: str = "flush") -> ast.Call:
+        return on_frame(method, node, f"{self._where(node)} is not understood")
 
     def _builtin_of(self, node: ast.expr) -> str | None:
         """The name, if this calls a builtin with nothing but plain positional arguments."""
@@ -245,9 +245,11 @@ class Expressions(abc.ABC):
             pure := self._call(node) if isinstance(node, ast.Call) else self._pure(node)
         ) is not None:
             return ast.copy_location(pure, node)
-        return ast.copy_location(
-            ast.BoolOp(ast.Or(), [self._flush(node), self._inside(node)]), node
-        )
+        is_heard = isinstance(node, ast.Call) and _name_of(node.func) in purity.HEARD
+        flush, node = self._flush(node, "make_way" if is_heard else "flush"), self._inside(node)
+        if is_heard and isinstance(node, ast.Call):
+            node.func = on_frame("hearing", node, node.func)
+        return ast.copy_location(ast.BoolOp(ast.Or(), [flush, node]), node)
 
     def _keyword(self, node: ast.keyword) -> ast.keyword:
         node.value = (

@@ -22,6 +22,8 @@ SCALARS = (
 )
 # No operator, and none of the functions below, runs the user's code for one of these.
 INERT = *SCALARS, torch.memory_format, types.FunctionType
+# Pure code can read more of one than its identity, and no code can change it.
+VALUES = *SCALARS, torch.memory_format, range
 _MAPPINGS: tuple[dict[Any, Any], ...] = {}, collections.OrderedDict()
 _CONTAINERS = (
     *(tuple, list, range),
@@ -60,6 +62,14 @@ _FUNCTIONS = (
 _COUNTER = "torchvision.utils", "_log_api_usage_once"
 FUNCTION_NAMES = {*_NAMES, *_QUESTIONS, "_assert", _COUNTER[1]}
 
+# Nothing waits across these, but a routine can repeat them: no tensor's values decide their shapes.
+_HEARD = """
+    cat concat stack roll flip movedim repeat expand_as unflatten narrow matmul bmm einsum softmax
+    scaled_dot_product_attention dropout sin cos abs avg_pool2d pixel_shuffle zeros_like get
+    is_grad_enabled
+"""
+HEARD = frozenset(_HEARD.split())
+
 
 def class_of(value: object) -> Any:
     """Dynamo refuses `type` and `isinstance` for some values, such as a Function's `apply`."""
@@ -85,6 +95,15 @@ def is_pure(function: Any) -> bool:
     ):
         return True
     return any(function is each for each in _FUNCTIONS)
+
+
+def is_heard(function: Any) -> bool:
+    """For one whose name is among HEARD: whether it is torch's, or the `get` of a dict."""
+    if type(function) is not types.BuiltinFunctionType:
+        return is_torchs(function)
+    if type(owner := function.__self__) in (dict, *PLAIN_TENSORS):
+        return function.__name__ in HEARD
+    return str(function.__module__ or getattr(owner, "__name__", "")).startswith("torch")
 
 
 @constant

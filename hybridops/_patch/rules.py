@@ -68,6 +68,11 @@ _FORWARDS: dict[object, _Stock] = {
     if (stock := _stock(rule, owner))
 }
 _FORWARD_FUNCTIONS = tuple(_FORWARDS)
+# By kind: the names in F that its modules call.
+FUNCTIONS_OF = {
+    kind: {each.function[0] for each in _FORWARDS.values() if each.rule.kind == kind}
+    for kind in {each.rule.kind for each in _FORWARDS.values()}
+}
 STAND_INS: dict[object, StandIn] = {}
 HELPERS: dict[object, StandIn] = {}
 _CALLABLE = [rule for rule in _DECLARED if rule.parameters is not None]

@@ -45,6 +45,8 @@ class _Step(NamedTuple):
 class _Thread(threading.local):
     recorder: "Recorder | None" = None
     launches = 0
+    # Set while a routine is being written, outside its steps. To call it leaves no routine.
+    doubt: Callable[[], None] | None = None
 
 
 thread = _Thread()
@@ -55,9 +57,9 @@ def current() -> "Recorder | None":
     return recorder if recorder is not None and recorder.listening else None
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in _tensors_in(each)]
+        return [tensor for each in value for tensor in tensors_in(each)]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -133,11 +135,11 @@ class Recorder(torch_private.QuietMode):
         return result
 
     def _note_op(self, op: Any, args: Sequence[Any], options: dict[str, Any], result: Any) -> None:
-        given, made = _tensors_in(args), _tensors_in(result)
+        given, made = tensors_in(args), tensors_in(result)
         inputs = list(map(self._slot, given))
         only_tensors = len(made) == (len(result) if isinstance(result, list | tuple) else 1)
         reshapes = torch.Tag.inplace_view in op.tags
-        if not only_tensors or reshapes or _tensors_in(list(options.values())):
+        if not only_tensors or reshapes or tensors_in(list(options.values())):
             self.spoil()
         if self.spoiled:
             return

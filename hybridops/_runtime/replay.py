@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from hybridops._runtime import override, recording, torch_private
 from hybridops._runtime.recording import Recorder, Tensors
@@ -60,6 +61,8 @@ _library: _Library | None = None
 _watcher: Callable[[], None] | None = None
 _tokens = itertools.count()
 _BY_SIGNATURE = next(_tokens)
+# Each drops something that outlasts a change of winner.
+ON_RESET: list[Callable[[], None]] = []
 
 
 def enable(runtime: ModuleType) -> None:
@@ -83,6 +86,27 @@ def forget() -> None:
         _library.clear()
 
 
+def reset() -> None:
+    forget()
+    for each in ON_RESET:
+        each()
+
+
+def step(function: _Function) -> _Function:
+    """For a function that a routine calls as a whole, as it does one that is `replayed`.
+
+    It returns a tensor, or a tuple of them, whose sizes and strides follow from its arguments'.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or recording.thread.doubt is None:
+            return function(*args, **kwargs)
+        return handle_torch_function(function, (), *args, **kwargs)
+
+    return cast(_Function, call)
+
+
 def replayed(function: _Function) -> _Function:
     """For a function of tensors and plain values that returns a tensor, or a tuple of them.
 
@@ -93,6 +117,8 @@ def replayed(function: _Function) -> _Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _library is None:
             return function(*args, **kwargs)
+        if recording.thread.doubt is not None:
+            return handle_torch_function(call, (), *args, **kwargs)
         if (watcher := _watcher) is not None:
             watcher()
         setting = override.current()

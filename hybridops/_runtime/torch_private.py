@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +26,7 @@ PLAIN_TENSORS = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 share_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+add_to_each: Callable[[list[Tensor], int], None] = torch._foreach_add_  # in one launch
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -213,6 +214,29 @@ def constant(function: _Function) -> _Function:
 
 def is_dynamo_watching() -> bool:
     return bool(_C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def is_watched() -> bool:
+    """Whether anything is on that could tell a module's code from the calls that it makes.
+
+    A checkpoint can, as it breaks off its recomputation.
+    """
+    return bool(
+        _C._len_torch_function_stack()
+        or torch.is_anomaly_enabled()
+        or has_global_hooks()
+        or is_dynamo_watching()
+        or checkpoint_hooks()
+    )
+
+
+_LIBRARIES = "cudnn", "mkldnn", "flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp"
+_SWITCHES = torch.get_default_dtype, *(getattr(_C, f"_get_{each}_enabled") for each in _LIBRARIES)
+
+
+def switches() -> tuple[Any, ...]:
+    """Those on which the dtype or the strides of a result depend, and that no signature has."""
+    return *map(call, _SWITCHES), *_C._get_sdp_priority_order()
 
 
 def is_jit_tracing() -> bool:

@@ -6,11 +6,13 @@ import random
 
 import pytest
 import torch
+from torch import nn
 
+from hybridops._dispatch import dispatcher
 from hybridops._ops.gemm import rules as products
 from hybridops._ops.scale_shift import expression
 from parity import LAYOUTS, lay_out
-from patching import assert_patch_keeps, runs_as, step
+from patching import assert_patch_keeps, assert_routines_keep, runs_as, step
 from test_patch_purity import data, model_of
 
 pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("fusing_anywhere")]
@@ -73,7 +75,7 @@ MEDDLING_STATEMENTS = (
 )
 
 
-def random_body(draw, meddles):
+def random_body(draw, meddles, statements=STATEMENTS, ending=", kept"):
     usual = draw.choice([USUAL, USUAL, ROWS, USUAL + ROWS])
 
     def term(depth):
@@ -91,7 +93,7 @@ def random_body(draw, meddles):
                 yield "    " * indent + opening
                 yield from block(indent + 1, in_loop or opening in loops)
                 continue
-            forms = STATEMENTS + MEDDLING_STATEMENTS * meddles
+            forms = statements + MEDDLING_STATEMENTS * meddles
             forms += ("if flag: break", "if flag: continue") * in_loop
             yield "    " * indent + draw.choice(forms).format(v=draw.choice("abc"), e=term(2))
 
@@ -100,7 +102,7 @@ def random_body(draw, meddles):
     if meddles:
         yield "self.held, h, mean = b, Halving(a), self.bn.running_mean[:, None, None]"
     yield from block(0, False)
-    yield f"return {term(2)}, kept"
+    yield f"return {term(2)}{ending}"
 
 
 def runs(model, x):
@@ -137,3 +139,39 @@ def test_random_programs(tmp_path, request, monkeypatch, differentiates):
         *["bias", "scale", "shift", "add", "div", "mul", "quick_gelu", "gelu_tanh", "max_pool2d"],
     }
     assert met["bias"] > count / 5
+
+
+class Around(nn.Module):
+    """It is not pure. So an op waits as each of its blocks begins, and one may as that ends."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.block, self.conv, self.bn = block, nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        self.seen = True
+        y = self.block(self.bn(self.conv(x)).relu())
+        return self.bn(self.block(self.conv(y) + x) + x).relu()
+
+
+@pytest.mark.parametrize("differentiates", [False, True])
+def test_random_programs_as_routines(tmp_path, request, monkeypatch, followed, differentiates):
+    draw, count = random.Random(1), 1500 if request.config.getoption("full") else 60
+    pure = tuple(each for each in STATEMENTS if "kept" not in each and "slots[0] " not in each)
+    monkeypatch.setattr(products, "_LEAST", 1)
+    met = collections.Counter()
+    for number in range(count):
+        meddles = not differentiates and draw.random() < 0.2
+        body = random_body(draw, meddles, draw.choice([pure] * 4 + [STATEMENTS]), "")
+        model, text = model_of(tmp_path, body, f"f{number}")
+        model = Around(model).double() if "return" not in text[: text.rindex("return")] else model
+        monkeypatch.setattr(expression, "_WORTH_A_KERNEL", draw.choice([400, 1 << 18]))
+        x = lay_out(data(), draw.choice(LAYOUTS))
+        with torch.set_grad_enabled(differentiates):
+            if not differentiates or runs(model, x):
+                followed.clear()
+                model.train(draw.random() < 0.5)
+                assert_routines_keep(model, x, msg=lambda m, text=text: f"{m}\n{text}")
+                met.update(set(followed))
+        dispatcher.forget()
+    assert met["Model"] > count / 4

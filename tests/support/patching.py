@@ -3,12 +3,17 @@
 import copy
 import functools
 import importlib.util
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import hybridops
+from hybridops._patch.routine.repeating import Repeating
+
+# A module's routine is written within so many calls, also if its input waits.
+ROUTINE = 4
 
 
 class Block(nn.Module):
@@ -210,6 +215,23 @@ def assert_patch_keeps(model, *inputs, **tolerances):
     for training in (False, True):
         results = (step(each.train(training), *inputs) for each in (patched, model))
         torch.testing.assert_close(*results, **tolerances)
+    return patched
+
+
+def in_frames():
+    """Inside this block, no routine is written or run."""
+    return mock.patch.object(Repeating, "_may_repeat", return_value=False)
+
+
+def assert_routines_keep(model, x, *others, steps=ROUTINE + 1, **options):
+    """Each step gives the bits that it gives in frames. Returns the patched copy."""
+    patched, framed = (hybridops.patch(copy.deepcopy(model)) for _ in range(2))
+    for number in range(steps):
+        given = x + number / 8
+        with in_frames():
+            due = step(framed, given, *others)
+        found = step(patched, given, *others)
+        torch.testing.assert_close(found, due, atol=0, rtol=0, equal_nan=True, **options)
     return patched
 
 

@@ -22,6 +22,7 @@ from hybridops._ops.gemm.reference import TOLERANCE
 from hybridops._ops.norm.rules import batch_norm_or_pool
 from hybridops._runtime import override
 from hybridops._runtime.backends import Candidate
+from hybridops._runtime.replay import step
 from hybridops.tune import search, trial
 from hybridops.tune.entry import Findings
 
@@ -38,7 +39,7 @@ class Layer(NamedTuple):
 def result_shape(x: Any, weight: Any, geometry: Geometry) -> tuple[int, ...]:
     """From the shapes of these two."""
     axes = zip(x[2:], weight[2:], *geometry[:3], strict=True)
-    plane = ((n + 2 * pad - gap * (taps - 1) - 1) // step + 1 for n, taps, step, pad, gap in axes)
+    plane = ((n + 2 * pad - gap * (taps - 1) - 1) // by + 1 for n, taps, by, pad, gap in axes)
     return x[0], weight[0], *plane
 
 
@@ -143,6 +144,7 @@ def _folds(layer: Layer, dtype: torch.dtype, has_residual: bool, setting: str) -
     return choice.candidate == _FOLDED
 
 
+@step
 def run(layer: Layer, dtype: torch.dtype, shortcut: Layer | None = None, **ending: Any) -> Tensor:
     """The same as `apart`, by the faster route. `dtype` is that of the result."""
     residual, setting = ending.get("residual"), dispatcher.kernel_setting(layer.x)

@@ -14,6 +14,7 @@ from hybridops._dispatch.dispatcher import NO_KERNEL
 from hybridops._dispatch.operators import wants_gradient
 from hybridops._ops.common import rules
 from hybridops._ops.gated.op import gated, of_halves
+from hybridops._runtime.replay import step
 from hybridops._runtime.torch_private import is_gradient_watched
 
 # The activations that wait to see whether they are a gate.
@@ -108,19 +109,21 @@ def _can_be_halved(x: Tensor, dim: Any) -> bool:
     return type(dim) is int and -x.dim() <= dim < x.dim() and x.shape[dim] % 2 == 0 and is_dense(x)
 
 
+@step
+def _cut(x: Tensor, dim: int) -> Any:
+    halves = x.chunk(2, dim)
+    for half in halves:
+        _halves[half] = _Half(x, dim % x.dim(), half is halves[1])
+    return halves
+
+
 def _of_chunk(x: Tensor, options: dict[str, Any], _: Site) -> Declined | None:
     """PyTorch cuts the halves. A gate that gets both can then write one gradient for the whole."""
-
-    def cut(x: Tensor) -> Any:
-        halves = x.chunk(2, dim)
-        for half in halves:
-            _halves[half] = _Half(x, dim % x.dim(), half is halves[1])
-        return halves
-
     dim, chunks = options.get("dim", 0), options.get("chunks")
     is_worth = options.keys() <= {"dim", "chunks"} and wants_gradient(x) and rules.is_covered(x)
     is_two = type(chunks) is int and chunks == 2
-    return Declined("", cut) if is_worth and is_two and _can_be_halved(x, dim) else None
+    is_halved = is_worth and is_two and _can_be_halved(x, dim)
+    return Declined("", functools.partial(_cut, dim=dim)) if is_halved else None
 
 
 class _Glu(Call):

@@ -4,6 +4,7 @@ Autograd would widen each of their gradients, and then add it to that of the res
 reads the tensor. Here one pass does both. The tensor's own gradient stays whole, for any hook.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from hybridops._dispatch import operators
 from hybridops._ops.common import rules
 from hybridops._ops.scale_shift.function import fused
 from hybridops._ops.scale_shift.op import NO_NUMBERS
-from hybridops._runtime.replay import Node
+from hybridops._runtime.replay import Node, step
 
 # In elements. For less, the host would lose more time than the GPU gains.
 _LEAST = 1 << 22
@@ -34,6 +35,11 @@ def _backward(_: Any, of_narrow: Tensor | None, of_wide: Tensor | None) -> tuple
 _fork = Node("Fork", _forward, _backward)
 
 
+@step
+def _stand_ins(x: Tensor, narrow: Tensor) -> Sequence[Tensor]:
+    return _fork(x, narrow)
+
+
 def is_worth_a_fork(x: Tensor) -> bool:
     is_large = x.numel() >= _LEAST and rules.autocast_dtype(x) is not None
     return is_large and is_dense(x) and rules.is_covered(x) and not operators.is_traced(x)
@@ -41,7 +47,7 @@ def is_worth_a_fork(x: Tensor) -> bool:
 
 def fork(x: Tensor, narrow: Tensor) -> Fork:
     """`narrow` has the values of x already."""
-    return Fork(x, *_fork(x, narrow)) if operators.wants_gradient(x) else Fork(x, narrow, x)
+    return Fork(x, *_stand_ins(x, narrow)) if operators.wants_gradient(x) else Fork(x, narrow, x)
 
 
 def fork_of(x: Tensor) -> Fork | None:

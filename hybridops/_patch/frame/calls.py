@@ -45,8 +45,7 @@ class Frame(Arithmetic):
             if kind and is_observed(callee):
                 self._pass_to_hooked(callee, kind)
             elif kind == "derived" and not _is_short(callee, x):
-                body = callee._hybridops_forward
-                return self._enter(callee, body, x, is_spent, args, kwargs)
+                return self._enter(callee, self._forward_of(callee), x, is_spent, args, kwargs)
             elif kind not in ("", "derived") and not args and not kwargs:
                 return self.forward(kind, callee, callee, x, is_spent)
         elif cls is MethodType:
@@ -67,14 +66,13 @@ class Frame(Arithmetic):
     def forward(self, kind: str, module: Any, stock: Any, x: Any, is_spent: bool = False) -> Any:
         """Does the work of one of torch's modules, or else has `stock(x)` do it."""
         if kind == "sequential":
-            line = self._line
-            for each in module:
-                y = self.call(line, is_spent, each, x)
-                x, is_spent = y, is_spent or self._is_traced or y is not x
-            return x
+            return self.in_turn(module, x, is_spent)
         if kind == "identity" or (kind == "dropout" and not (module.training and module.p)):
             return x if class_of(x) is Pending else stock(self.operand(x, module))
-        if kind in ("dropout", ""):
+        if kind == "dropout":
+            self.make_way(_UNKNOWN, module, spared=x)
+            return stock(self.operand(self.value(x, _CONSUMED, module), module))
+        if not kind:
             return stock(self._for_unknown_code(x, module))
         rule, is_suited = rules.rule_of(kind, module)
         if waits(x) and kind in x.call.absorbers:
@@ -95,6 +93,18 @@ class Frame(Arithmetic):
         # It has no hooks, so only a tracer has a use for the way through `__call__`.
         is_direct = not self._is_traced and stock is module and type(x) is Tensor
         return module.forward(x) if is_direct else stock(x)
+
+    def in_turn(self, layers: Any, x: Any, is_spent: bool) -> Any:
+        line = self._line
+        for each in layers:
+            y = self.call(line, is_spent, each, x)
+            x, is_spent = y, is_spent or self._is_traced or y is not x
+        return x
+
+    def take_over(self, other: "Frame") -> None:
+        """Goes on from where another frame stands."""
+        self.waiting, self._copies, self._kept = other.waiting, other._copies, other._kept
+        self._owner, self._line, self._has_sources = other._owner, other._line, other._has_sources
 
     def method(
         self, line: str, is_spent: bool, x: Any, name: str, /, *args: Any, **kwargs: Any
@@ -118,6 +128,10 @@ class Frame(Arithmetic):
         if self.waiting or self._copies:
             self.flush(_UNKNOWN, callee, spared=x if waits(x) else None)
         return self.value(x, _CONSUMED, callee)
+
+    def _forward_of(self, module: Any) -> Callable[..., Any]:
+        body: Callable[..., Any] = module._hybridops_forward
+        return body
 
     def _pass_to_hooked(self, module: Module, kind: str) -> None:
         self.flush(_HOOKED, module)
@@ -162,11 +176,11 @@ class Frame(Arithmetic):
         Ops that are ordered keep their order, as running statistics and collectives need.
         """
         if rule.wish is not None and waits(x):
-            x.call.grant(rule.wish, tensors[0])
+            x.grant(rule.wish, tensors[0])
         x = self.value(x, _CONSUMED, subject)
         if self.waiting or self._copies:
             if rule.is_ordered:
-                self.flush(NEXT_OP, subject)
+                self.make_way(NEXT_OP, subject)
             else:
                 self.operand((x, tensors), subject)
         return x
@@ -185,7 +199,7 @@ class Frame(Arithmetic):
         if source is not None:
             tensor, self._has_sources = source.x, True
         elif bias is not None and rule.takes_bias is not None and rule.takes_bias(bias, x.call.x):
-            self.flush(NEXT_OP, subject, spared=x)
+            self.make_way(NEXT_OP, subject, spared=x)
             tensor = x.call.x
         else:
             tensor, bias = self._input(rule, x, subject, tensors), None
@@ -198,7 +212,7 @@ class Frame(Arithmetic):
         keeps_layout = not (self._is_traced and self._has_views())
         outcome = start(tensor, given, Site(keeps_layout, self._is_spent(tensor, is_spent), source))
         if source is not None and rule.is_ordered and not self._is_inert(outcome, source):
-            self.flush(NEXT_OP, subject, spared=x)
+            self.make_way(NEXT_OP, subject, spared=x)
         if source is not None and outcome is source:
             return x
         if isinstance(outcome, Call):

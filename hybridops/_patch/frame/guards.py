@@ -61,6 +61,14 @@ class Guards:
             if each is not spared and each.waits:
                 self._run(each, reason, subject)
 
+    def make_way(self, reason: str, subject: object = None, spared: object = None) -> None:
+        """The same before code of torch's or of ours, which a routine can repeat."""
+        self.flush(reason, subject, spared)
+
+    def hearing(self, function: Any) -> Any:
+        """For a function whose name is among `purity.HEARD`, after `make_way`."""
+        return function
+
     def value(self, x: Any, reason: str, subject: object = None) -> Any:
         """What the original code would have in the place of x."""
         if class_of(x) is not Pending:
@@ -80,11 +88,7 @@ class Guards:
             if may_wait and x.as_source(is_shared=True) is not None:
                 self._has_sources = True
                 return x
-            tensor, fork = self._noted(x, reason, None).run_and_fork()
-            x.settle(tensor)
-            if fork is not None:
-                self._hold_fork(fork)
-            self._run_due()
+            self._run_and_fork(x, reason)
         return self.value(x, reason)
 
     def needed(self, earlier: tuple[Pending, ...], x: Any, reason: str) -> Any:
@@ -215,6 +219,14 @@ class Guards:
         pending.settle(self._noted(pending, reason, subject).run())
         if self._has_sources:
             self._run_due()
+
+    def _run_and_fork(self, pending: Pending, reason: str) -> None:
+        tensor, fork = self._noted(pending, reason, None).run_and_fork()
+        pending.settle(tensor)
+        pending.is_forked = True
+        if fork is not None:
+            self._hold_fork(fork)
+        self._run_due()
 
     def _run_due(self) -> None:
         for each in self.waiting:

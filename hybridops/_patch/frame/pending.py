@@ -1,13 +1,13 @@
 """The placeholder for the result of an op that has not run yet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hybridops._base.rules import Call, Source
+from hybridops._base.rules import Call, Source, Wish
 from hybridops._ops.common.rules import NO_PLACE
 from hybridops._patch.purity import class_of
 from hybridops._runtime.torch_private import base_of, share_memory, version_of
@@ -35,10 +35,17 @@ class Pending:
 
     tensor: Tensor
     waits, shared = True, False
+    # How often its op has absorbed a step or was offered to another, and whether it ran for a fork.
+    uses, is_forked = 0, False
+    granted: tuple[Any, Any] | None = None
 
     def __init__(self, module: Module, call: Call, line: str) -> None:
         self.module, self.call, self._line = module, call, line
         self._version = _version(call.reads)
+
+    def count_changes(self) -> None:
+        """From now on."""
+        self._version = _version(self.call.reads)
 
     def release(self) -> Call:
         """Only the result may outlive the call, and no input may be mistaken for it."""
@@ -64,11 +71,23 @@ class Pending:
             return NO_PLACE
         count = len(call.reads)
         refusal = call.absorbers[kind](call, kind, options)
+        self.uses += not refusal
         if len(call.reads) > count:
             self._version += _version(call.reads[count:])
         if call.successor is not None:
             self.call, call.successor.reads = call.successor, call.reads
         return refusal
+
+    def grant(self, wish: Callable[[Tensor, Any], Wish], weight: Any) -> None:
+        """A source may have other readers."""
+        if not isinstance(self.call, Source):
+            self.granted = wish, weight
+            self.call.grant(wish, weight)
+
+    def traits(self) -> tuple[Any, ...]:
+        """What decides whether its op can absorb a step."""
+        call = self.call
+        return call.x, call.op, call.fused, call.dtype, call.is_exposed, type(call) is Source
 
     def as_source(self, is_shared: bool = False) -> Source | None:
         """From then on it absorbs nothing."""
@@ -79,6 +98,7 @@ class Pending:
         elif is_shared and not self.call.call.is_a_source(is_shared):
             return None
         self.shared |= is_shared
+        self.uses += not is_shared
         return self.call
 
     def likeness(self) -> Tensor | None:

@@ -1,0 +1,12 @@
+"""Takes the frame out of a pure module's calls that recur.
+
+A frame decides the same at each call with one signature. So one such call is watched, and what it
+calls, torch's functions and our ops, is written out as a Python function: its routine. Later calls
+run that. They launch the same kernels on the same values, so no bit of a result changes.
+
+repeating.py   the frame that looks routines up, and has them written
+memory.py      keeps them
+watching.py    tells whether the module's code is pure, and what it reads outside the module
+listening.py   hears the calls that it makes
+writing.py     turns those into a function
+"""

@@ -1,0 +1,175 @@
+"""A frame that runs a module's routine in the place of its code, once there is one."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from hybridops._base.rules import Fork
+from hybridops._patch.frame.calls import Frame
+from hybridops._patch.frame.pending import Pending, waits
+from hybridops._patch.routine import memory
+from hybridops._patch.routine.listening import Listener
+from hybridops._patch.routine.memory import Routine
+from hybridops._patch.routine.watching import Watching
+from hybridops._runtime import override, replay, torch_private
+from hybridops._runtime.torch_private import share_memory, submodules
+
+# To write a routine takes as long as several calls, so a signature must first have come so often.
+_PLAIN_CALLS = 2
+# In tensors, each two of which are asked whether they share memory.
+_MAX_GIVEN = 16
+_NEVER = object()
+
+
+class _Call(NamedTuple):
+    """`run(frame)` runs the module's own code: its `body`, or else its layers in turn."""
+
+    module: Module
+    body: Any
+    run: Callable[[Frame], Any]
+    # Its first argument, if that comes from a frame and so may be pending; and all the others.
+    x: Any
+    others: tuple[Any, ...]
+
+
+class _Ending(NamedTuple):
+    """How a call runs an input that waits. `weight` is a place among the module's tensors."""
+
+    is_forked: bool
+    wish: Any
+    weight: int
+
+
+def _describe(call: _Call, *parts: Any) -> Any:
+    runtime: Any = replay.runtime()
+    settings = id(call.body), override.current(), torch_private.switches()
+    return runtime.describe(settings, parts, *call.others)
+
+
+class Repeating(Frame):
+    def run(self, module: Module, body: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        """The call of `body` that opens this frame."""
+        if self._is_traced or not self._may_repeat(module):
+            return body(module, *args, _hybridops_frame=self, **kwargs)
+
+        def run(frame: Frame) -> Any:
+            return body(module, *args, _hybridops_frame=frame, **kwargs)
+
+        return self._repeat(_Call(module, body, run, None, (args, kwargs)))
+
+    def in_turn(self, layers: Any, x: Any, is_spent: bool) -> Any:
+        if self._is_traced or not self._may_repeat(layers):
+            return super().in_turn(layers, x, is_spent)
+
+        def run(frame: Frame) -> Any:
+            return Frame.in_turn(frame, layers, x, is_spent)
+
+        return self._repeat(_Call(layers, None, run, x, (is_spent,)))
+
+    def _forward_of(self, module: Any) -> Any:
+        body = module._hybridops_forward
+        if self._is_traced or not self._may_repeat(module):
+            return body
+        return functools.partial(self._run_inside, body)
+
+    def _run_inside(
+        self, body: Any, x: Any, /, *args: Any, _hybridops_frame: Any, **kwargs: Any
+    ) -> Any:
+        def run(frame: Frame) -> Any:
+            return body(x, *args, _hybridops_frame=frame, **kwargs)
+
+        return self._repeat(_Call(body.__self__, body.__func__, run, x, (args, kwargs)))
+
+    def _may_repeat(self, module: Module) -> bool:
+        if calls := memory.resting.get(id(module)):
+            memory.resting[id(module)] = calls - 1
+            return False
+        if not (submodules(module) and replay.runtime()) or self._notes is not None:
+            return False
+        # A debugger must find the user's lines.
+        return not (self._copies or sys.gettrace() or torch_private.is_watched())
+
+    def _repeat(self, call: _Call) -> Any:
+        runtime: Any = replay.runtime()
+        if any(type(each.call) is not Fork for each in self.waiting if each is not call.x):
+            return self._go_without(call)
+        text, owned, others = runtime.describe_module(call.module, Module)
+        if text is None:
+            return self._go_without(call)
+        state, x = hash(text), call.x
+        if waits(x):
+            key: Any = state, _describe(call, *x.traits())[0]
+            if key[1] is None or (ending := memory.known.get(key)) is _NEVER:
+                return self._go_without(call)
+            if ending is None:
+                return self._learn_ending(call, key, owned)
+            self._end(x, ending, owned)
+
+        pending = x if type(x) is Pending else None
+        fork: Any = self.waiting[0] if self.waiting else None
+        stand_ins = fork and (fork.call.x, fork.call.narrow, fork.call.wide)
+        inputs = (x.tensor, x.shared) if pending else (x,)
+        signature, given = _describe(call, stand_ins, *inputs)
+        if signature is None or len(given) > _MAX_GIVEN:
+            return self._go_without(call)
+        key = state, signature, *self._relations(given)
+        parameters = call.module, pending, fork, *owned, *given
+        if type(found := memory.known.get(key, 0)) is Routine:
+            if found.premises.hold():
+                return self._follow(found, parameters)
+            found = 0
+        if found is _NEVER or not set(map(id, owned)).isdisjoint(map(id, given)):
+            return self._go_without(call)
+        if found < _PLAIN_CALLS:
+            memory.note(key, found + 1)
+            return call.run(self)
+        frame = Watching(self, Listener(parameters, owned))
+        result = frame.watch(call.run, call.body)
+        routine = None if result is x else frame.routine_for(call.module, result, others)
+        memory.note(key, routine or _NEVER)
+        return result
+
+    def _relations(self, given: Sequence[Tensor]) -> list[object]:
+        """What a frame asks of its tensors, and no signature tells."""
+        kept = set(map(id, self._kept))
+        shared = itertools.starmap(share_memory, itertools.combinations(given, 2))
+        return [*map(type, given), *map(kept.__contains__, map(id, given)), *shared]
+
+    def _go_without(self, call: _Call) -> Any:
+        memory.rest(call.module)
+        return call.run(self)
+
+    def _learn_ending(self, call: _Call, key: object, owned: Sequence[Tensor]) -> Any:
+        """An input that waits may run before the call, if the call would do no more than run it."""
+        x, uses = call.x, call.x.uses
+        result = call.run(self)
+        wish, weight = x.granted or (None, None)
+        place = next((i for i, each in enumerate(owned) if each is weight), None)
+        is_alone = x.uses == uses and hasattr(x, "tensor") and (wish is None or place is not None)
+        memory.note(key, _Ending(x.is_forked, wish, place or 0) if is_alone else _NEVER)
+        return result
+
+    def _end(self, x: Pending, ending: _Ending, owned: Sequence[Tensor]) -> None:
+        if ending.wish is not None:
+            x.grant(ending.wish, owned[ending.weight])
+        if ending.is_forked:
+            self._run_and_fork(x, "")
+        else:
+            self._run(x, "", None)
+
+    def _follow(self, routine: Routine, parameters: Sequence[Any]) -> Any:
+        counters: list[Tensor] = []
+        try:
+            result, self.waiting, has_sources = routine.function(counters.append, *parameters)
+        finally:
+            if counters:
+                torch_private.add_to_each(counters, 1)
+        self._has_sources |= has_sources
+        for each in self.waiting:
+            each.count_changes()
+        return result
