@@ -1,6 +1,7 @@
 """Random programs give the same results when patched. These are in float64, on PyTorch's ops."""
 
 import collections
+import copy
 import itertools
 import random
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from hybridops._dispatch import dispatcher
 from hybridops._ops.gemm import rules as products
-from hybridops._ops.scale_shift import expression
+from hybridops._ops.scale_shift import expression, fork
 from parity import LAYOUTS, lay_out
 from patching import assert_patch_keeps, assert_routines_keep, runs_as, step
 from test_patch_purity import data, model_of
@@ -159,16 +160,19 @@ def test_random_programs_as_routines(tmp_path, request, monkeypatch, followed, d
     draw, count = random.Random(1), 1500 if request.config.getoption("full") else 60
     pure = tuple(each for each in STATEMENTS if "kept" not in each and "slots[0] " not in each)
     monkeypatch.setattr(products, "_LEAST", 1)
+    monkeypatch.setattr(fork, "_LEAST", 1)
     met = collections.Counter()
     for number in range(count):
         meddles = not differentiates and draw.random() < 0.2
         body = random_body(draw, meddles, draw.choice([pure] * 4 + [STATEMENTS]), "")
         model, text = model_of(tmp_path, body, f"f{number}")
-        model = Around(model).double() if "return" not in text[: text.rindex("return")] else model
+        model = Around(model).double() if text.count("return") == 1 else model
         monkeypatch.setattr(expression, "_WORTH_A_KERNEL", draw.choice([400, 1 << 18]))
-        x = lay_out(data(), draw.choice(LAYOUTS))
-        with torch.set_grad_enabled(differentiates):
-            if not differentiates or runs(model, x):
+        x, casts = lay_out(data(), draw.choice(LAYOUTS)), draw.random() < 0.3
+        model, x = (model.float(), x.float()) if casts else (model, x)
+        autocast = torch.autocast("cpu", enabled=casts, cache_enabled=False)
+        with torch.set_grad_enabled(differentiates), autocast:
+            if not (differentiates or casts) or runs(copy.deepcopy(model), x):
                 followed.clear()
                 model.train(draw.random() < 0.5)
                 assert_routines_keep(model, x, msg=lambda m, text=text: f"{m}\n{text}")
