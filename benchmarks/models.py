@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 import hybridops
 import zoo
 
-WARM_UP, ROUNDS, STEPS = 4, 7, 5
+WARM_UP, ROUNDS, STEPS = 8, 7, 5
 
 
 def run(model: nn.Module, inputs: Sequence[Tensor], autocast: bool = True) -> list[Tensor]:
@@ -114,10 +114,8 @@ def main() -> None:
         parser.error("this needs a GPU")
 
     torch.backends.cudnn.benchmark = True
-    model, inputs, last = zoo.build(options.model, options.batch, options.layout == "channels_last")
-    if options.inference:
-        model.bfloat16().eval()
-        inputs = tuple(each.bfloat16() if each.is_floating_point() else each for each in inputs)
+    is_last = options.layout == "channels_last"
+    model, inputs, last = zoo.build(options.model, options.batch, is_last, options.inference)
     layout = "channels_last" if last else "contiguous"
     print(torch.cuda.get_device_name(), options.model, (*inputs[0].shape,), layout, flush=True)
     models = {"eager": model, "patched": hybridops.patch(copy.deepcopy(model))}

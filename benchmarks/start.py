@@ -26,7 +26,7 @@ import hybridops
 import models
 import zoo
 
-CACHES = "HYBRIDOPS_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
+CACHES = "HYBRIDOPS_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR"
 # After a steady run, a step's time is the median of so many rounds of so many steps.
 ROUNDS, STEPS = 21, 8
 

@@ -181,7 +181,13 @@ NAMED: dict[str, Callable[..., Case]] = {
 }
 
 
-def build(name: str, batch: int | None, channels_last: bool, device: str = "cuda") -> Case:
+def build(
+    name: str,
+    batch: int | None = None,
+    channels_last: bool = True,
+    inference: bool = False,
+    device: str = "cuda",
+) -> Case:
     """Any other name is that of one of torchvision's classifiers, or timm/NAME."""
     sizes = [batch] if batch else []
     case = NAMED[name](*sizes) if name in NAMED else _classifier(name, *sizes)
@@ -190,4 +196,7 @@ def build(name: str, batch: int | None, channels_last: bool, device: str = "cuda
     last = torch.channels_last_3d if x.dim() == 5 else torch.channels_last
     order = last if channels_last else torch.contiguous_format
     inputs = x.to(device, memory_format=order), *(each.to(device) for each in others)
+    if inference:
+        model.bfloat16().eval()
+        inputs = tuple(each.bfloat16() if each.is_floating_point() else each for each in inputs)
     return Case(model.to(device, memory_format=order), inputs, channels_last)

@@ -12,7 +12,8 @@ from torch.profiler import ProfilerActivity
 
 from hybridops._compare.step import Step
 
-_WARM_UP, _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 3, 3, 50, 2.0
+# The warm-up lasts until the routines of nested modules are written.
+_WARM_UP, _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 6, 3, 50, 2.0
 
 
 class Profile(NamedTuple):

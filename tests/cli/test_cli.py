@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 
+import suite
 from hybridops._cli import main
 from hybridops.tune import workloads
 from parity import DEVICE, ROOT, output_of, start_python
@@ -72,6 +73,20 @@ def test_the_chart_has_every_workload_of_the_benchmark(tmp_path):
     output_of(start_python(ROOT / "benchmarks/chart.py", ROOT / "docs/benchmark.json", chart))
     for drawn in (chart, ROOT / "docs/benchmark.svg"):
         assert all(f">{each.name}<" in drawn.read_text() for each in workloads.WORKLOADS)
+
+
+@pytest.mark.portable
+def test_the_table_and_the_chart_of_whole_models(tmp_path):
+    pytest.importorskip("matplotlib")
+    figures = {"wall_ms": 2.0, "device_ms": 1.0, "first_s": 7.5}
+    rows = {name: dict.fromkeys(suite.CONTENDERS, figures) for name in ("one", "other")}
+    rows["other"]["compiled"] = figures | {"wall_ms": 8.0}
+    assert "| `other` | 2.0 / 1.0 (7.5 s) |" in suite.summary(rows)
+    assert "2.00 times as fast as compiled, and at least 1.00" in suite.summary(rows)
+    report, chart = tmp_path / "models.json", tmp_path / "chart.svg"
+    report.write_text(json.dumps({"gpu": "a GPU", "torch": "2", "models": rows}))
+    output_of(start_python(ROOT / "benchmarks/chart.py", report, chart))
+    assert all(f">{each}<" in chart.read_text() for each in (*rows, "8.0", "7.5"))
 
 
 def as_wheel(checkout):

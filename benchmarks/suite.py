@@ -1,0 +1,170 @@
+"""Times the whole models in one run: eager, patched, compiled and both, from their first step on.
+
+python benchmarks/suite.py --jobs 3 --json models.json
+
+Each contender has a process of its own, whose caches are empty. Nothing else runs while one is
+timed, except that the first steps under torch.compile of `--jobs` models run at once.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import hybridops
+import models
+import start
+import zoo
+
+# The arguments of `zoo.build`.
+CASES: dict[str, dict[str, Any]] = {
+    "resnet50": {"name": "resnet50"},
+    "resnet50-16": {"name": "resnet50", "batch": 16},
+    "resnet50-infer": {"name": "resnet50", "inference": True},
+    "efficientnet-b0": {"name": "efficientnet_b0"},
+    "mobilenet-v3": {"name": "timm/mobilenetv3_large_100"},
+    "convnext-tiny": {"name": "timm/convnext_tiny", "batch": 128},
+} | {
+    name: {"name": name}
+    for name in (
+        "detection-fpn",
+        "unet3d",
+        "conformer",
+        "sd-decoder",
+        "sd-unet",
+        "ddpm",
+        "wan-decoder",
+    )
+}
+CONTENDERS: dict[str, Callable[[Any], Any]] = {
+    "eager": lambda model: model,
+    "patched": hybridops.patch,
+    "compiled": lambda model: torch.compile(model, dynamic=False),
+    "both": lambda model: torch.compile(hybridops.patch(model), dynamic=False),
+}
+_COMPILING = "compiled", "both"
+
+# What one contender's process holds.
+_held: dict[str, Any] = {}
+
+
+def _build(name: str, cache: str) -> str:
+    os.environ.update({each: os.path.join(cache, each) for each in start.CACHES})
+    _held["case"] = zoo.build(**CASES[name])
+    return torch.cuda.get_device_name()
+
+
+def _first_step(contender: str) -> float:
+    def begin() -> None:
+        _held["step"] = models.as_step(CONTENDERS[contender](model), inputs)
+        _held["step"]()
+
+    model, inputs, _ = _held["case"]
+    seconds = models.seconds(begin)
+    torch.cuda.empty_cache()
+    return seconds
+
+
+def _settle() -> None:
+    hybridops.finish_tuning()
+    models.seconds(_held["step"], models.WARM_UP)
+
+
+def _round() -> float:
+    return 1e3 * models.seconds(_held["step"], models.STEPS)
+
+
+def _on_the_device() -> dict[str, float]:
+    found = {"device_ms": sum(models.kernel_milliseconds(_held["step"]).values())}
+    found["peak_mib"] = models.peak_mebibytes(_held["step"])
+    torch.cuda.empty_cache()
+    return found
+
+
+def _steady(processes: dict[str, ProcessPoolExecutor]) -> dict[str, dict[str, float]]:
+    """They take turns, so that a change in the machine's load meets them all."""
+    rounds = [[p.submit(_round).result() for p in processes.values()] for _ in range(models.ROUNDS)]
+    return {
+        contender: {"wall_ms": statistics.median(times)} | process.submit(_on_the_device).result()
+        for (contender, process), *times in zip(processes.items(), *rounds, strict=True)
+    }
+
+
+def measure(names: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """The GPU's name, and the figures by model and contender."""
+    with contextlib.ExitStack() as stack:
+        cache, spawn = (
+            stack.enter_context(tempfile.TemporaryDirectory()),
+            multiprocessing.get_context("spawn"),
+        )
+        pairs = [(name, contender) for name in names for contender in CONTENDERS]
+        process = {pair: stack.enter_context(ProcessPoolExecutor(1, spawn)) for pair in pairs}
+        built = [process[n, c].submit(_build, n, os.path.join(cache, n, c)) for n, c in pairs]
+        (gpu,) = {each.result() for each in built}
+        first = {}
+        for name, contender in sorted(pairs, key=lambda pair: [*CONTENDERS].index(pair[1])):
+            first[name, contender] = process[name, contender].submit(_first_step, contender)
+            if contender not in _COMPILING:
+                first[name, contender].result()
+        seconds = {pair: each.result() for pair, each in first.items()}
+        for each in process.values():
+            each.submit(_settle).result()
+            each.submit(torch.cuda.empty_cache).result()
+        rows = {name: _steady({c: process[name, c] for c in CONTENDERS}) for name in names}
+    for name, contender in pairs:
+        rows[name][contender]["first_s"] = seconds[name, contender]
+    return gpu, rows
+
+
+def summary(rows: dict[str, Any]) -> str:
+    """A table in Markdown: wall ms / kernel ms (first step), and then the mean gains."""
+    lines = [f"| model | {' | '.join(CONTENDERS)} |", "|---" * (1 + len(CONTENDERS)) + "|"]
+    for name, row in rows.items():
+        cells = (
+            "{wall_ms:.1f} / {device_ms:.1f} ({first_s:.1f} s)".format(**row[c]) for c in CONTENDERS
+        )
+        lines.append(f"| `{name}` | {' | '.join(cells)} |")
+    lines.append("")
+    for peer in ("eager", "compiled"):
+        gains = [row[peer]["wall_ms"] / row["patched"]["wall_ms"] for row in rows.values()]
+        mean = statistics.geometric_mean(gains)
+        lines.append(
+            f"Patched is {mean:.2f} times as fast as {peer}, and at least {min(gains):.2f}."
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help=f"by default all: {', '.join(CASES)}")
+    parser.add_argument("--jobs", type=int, default=1, help="how many models compile at once")
+    parser.add_argument("--json", type=Path, help="write the figures, after each group of models")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in CASES]:
+        parser.error(f"there is no model named {unknown[0]}")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU")
+
+    names = [*dict.fromkeys(options.names or CASES)]
+    report: dict[str, Any] = {"torch": torch.__version__, "jobs": options.jobs, "models": {}}
+    for place in range(0, len(names), options.jobs):
+        report["gpu"], rows = measure(names[place : place + options.jobs])
+        report["models"] |= rows
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1))
+    print(report["gpu"], summary(report["models"]), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
