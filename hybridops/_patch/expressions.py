@@ -245,11 +245,18 @@ class Expressions(abc.ABC):
             pure := self._call(node) if isinstance(node, ast.Call) else self._pure(node)
         ) is not None:
             return ast.copy_location(pure, node)
-        is_heard = isinstance(node, ast.Call) and _name_of(node.func) in purity.HEARD
+        is_heard = self._may_be_heard(node)
         flush, node = self._flush(node, "make_way" if is_heard else "flush"), self._inside(node)
         if is_heard and isinstance(node, ast.Call):
             node.func = on_frame("hearing", node, node.func)
         return ast.copy_location(ast.BoolOp(ast.Or(), [flush, node]), node)
+
+    def _may_be_heard(self, node: ast.expr) -> bool:
+        """By its name; or as a global function without arguments, which may only tell a setting."""
+        match node:
+            case ast.Call(ast.Name(name), [], []):
+                return name not in self._locals and name not in self._builtins
+        return isinstance(node, ast.Call) and _name_of(node.func) in purity.HEARD
 
     def _keyword(self, node: ast.keyword) -> ast.keyword:
         node.value = (

@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from hybridops._ops.common.modules import is_computed, is_torchs
 from hybridops._ops.common.rules import STATE
 from hybridops._ops.common.rules import is_plain as is_plain
-from hybridops._runtime.torch_private import PLAIN_TENSORS, assertion, constant, submodules
+from hybridops._runtime.torch_private import (
+    PLAIN_TENSORS,
+    assertion,
+    constant,
+    is_observed,
+    submodules,
+)
 
 SCALARS = (
     *(type(None), bool, int, float, complex, str, type(Ellipsis)),
@@ -66,9 +72,14 @@ FUNCTION_NAMES = {*_NAMES, *_QUESTIONS, "_assert", _COUNTER[1]}
 _HEARD = """
     cat concat stack roll flip movedim repeat expand_as unflatten narrow matmul bmm einsum softmax
     scaled_dot_product_attention dropout sin cos abs avg_pool2d pixel_shuffle zeros_like get
-    is_grad_enabled
+    is_grad_enabled norm amax amin cumsum
 """
 HEARD = frozenset(_HEARD.split())
+_HEARD_LAYERS = (
+    *(nn.Flatten, nn.Softmax, nn.PReLU, nn.PixelShuffle, nn.PixelUnshuffle),
+    *(getattr(nn, f"{name}{rank}d") for name in ("AvgPool", "ReflectionPad") for rank in (1, 2, 3)),
+    *(nn.MaxPool1d, nn.MaxPool3d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool3d),
+)
 
 
 def class_of(value: object) -> Any:
@@ -104,6 +115,14 @@ def is_heard(function: Any) -> bool:
     if type(owner := function.__self__) in (dict, *PLAIN_TENSORS):
         return function.__name__ in HEARD
     return str(function.__module__ or getattr(owner, "__name__", "")).startswith("torch")
+
+
+def is_heard_layer(callee: Any) -> bool:
+    return (
+        type(callee) in _HEARD_LAYERS
+        and is_torchs(type(callee).forward)
+        and not is_observed(callee)
+    )
 
 
 @constant

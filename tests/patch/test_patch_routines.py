@@ -21,8 +21,10 @@ from hybridops._patch.frame.calls import Frame
 from hybridops._patch.routine import memory
 from parity import DEVICE, LAYOUTS, lay_out, sample
 from patching import ROUTINE, Block, Net, assert_routines_keep, load, ops_of, step, stirred
+from small_transformers import dit
 
 SOURCE = """\
+import functools
 import random
 import types
 import torch
@@ -33,6 +35,11 @@ SETTINGS = types.ModuleType("settings")
 SETTINGS.gain = 2.0
 def halve(x):
     return F.relu(x) / GAIN
+def the_gain():
+    return GAIN
+def next_gain():
+    LOG.append(1)
+    return GAIN
 class Inner(nn.Module):
     factor = 2.0
     def __init__(self):
@@ -42,6 +49,7 @@ class Inner(nn.Module):
         self.gain, self.gains, self.named, self.act = 2.0, [2.0], {{"gain": 2.0}}, F.silu
         self.options, self.way = types.SimpleNamespace(gain=2.0), self.relu.forward
         self.size, self.gn = torch.Size([1, 2]), nn.GroupNorm(2, 4)
+        self.leaky, self.pool = functools.partial(F.leaky_relu, inplace=False), nn.AvgPool2d(1)
         self.register_buffer("number", torch.tensor(2))
     def twice(self, x):
         return self.relu(self.gn(x)) * 2
@@ -99,12 +107,17 @@ CHANGES = [
     ("y = self.act(y)", "m.act = torch.cos"),
     ("y = self.way(y)", "m.way = None; m.way = m.tail[1].forward"),
     ("y = y.sin()", "replace(torch.Tensor, 'sin', torch.Tensor.cos)"),
+    ("y = y * the_gain()", "replace(code, 'GAIN', 3.0)"),
+    ("y = self.leaky(y)", "m.leaky.keywords['negative_slope'] = 0.5"),
+    ("y = self.pool(y)", "m.pool.divisor_override = 2"),
+    ("y = self.pool(y)", "replace(code.F, 'avg_pool2d', lambda x, *_: x.cos())"),
     ("y = F.gelu(y)", "replace(code.F, 'gelu', torch.cos)"),
     ("y = y + torch.ones(1) / 3", "replace_default_dtype(torch.float64)"),
 ]
 # What no routine may repeat, and a change that would show it.
 IMPURE = [
     ("y = y * TABLE[0]", "replace(code, 'TABLE', code.TABLE); code.TABLE[0] = 3.0"),
+    ("y = y * next_gain()", "pass"),
     ("y = y * ONES.shape[1]", "code.ONES.resize_(4, 2, 1)"),
     ("y = y * self.options.gain", "m.options.gain = 3.0"),
     ("y = y * int(self.number)", "m.number.fill_(3)"),
@@ -329,6 +342,11 @@ def detection_body():
     return models._utils.IntermediateLayerGetter(body, {"layer2": "0"}), data((2, 3, 32, 32))
 
 
+def diffusion_transformer():
+    model, given, _ = dit()
+    return model, *given.values()
+
+
 def unet():
     blocks = {"down_block_types": ["AttnDownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
     sizes = {"block_out_channels": [8, 8], "norm_num_groups": 2, "layers_per_block": 1}
@@ -347,8 +365,9 @@ def unet():
         (functools.partial(timm_model, "test_vit", img_size=32, depth=2), "Sequential"),
         (detection_body, "Sequential"),
         (unet, "ResnetBlock2D"),
+        (diffusion_transformer, "FeedForward"),
     ],
-    ids=["mobilenet", "efficientnet", "convnext", "vit", "detection", "unet"],
+    ids=["mobilenet", "efficientnet", "convnext", "vit", "detection", "unet", "dit"],
 )
 def test_the_usual_libraries(followed, make, repeated, mode):
     model, x, *others = make()

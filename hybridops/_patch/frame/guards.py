@@ -66,7 +66,7 @@ class Guards:
         self.flush(reason, subject, spared)
 
     def hearing(self, function: Any) -> Any:
-        """For a function whose name is among `purity.HEARD`, after `make_way`."""
+        """After `make_way`, for a function that a routine may be able to repeat."""
         return function
 
     def value(self, x: Any, reason: str, subject: object = None) -> Any:

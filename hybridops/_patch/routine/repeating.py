@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from hybridops._base.rules import Fork
+from hybridops._base.rules import Fork, Source
 from hybridops._patch.frame.calls import Frame
 from hybridops._patch.frame.pending import Pending, waits
 from hybridops._patch.routine import memory
@@ -49,6 +49,13 @@ def _describe(call: _Call, *parts: Any) -> Any:
     runtime: Any = replay.runtime()
     settings = id(call.body), override.current(), torch_private.switches()
     return runtime.describe(settings, parts, *call.others)
+
+
+def _can_wait(pending: Pending, x: Any) -> bool:
+    """Whether it is the input, or a sum that the input's op will compute, or only a fork."""
+    if pending is x or type(pending.call) is Fork:
+        return True
+    return waits(x) and isinstance(pending.call, Source) and pending.call.taker is x.call
 
 
 class Repeating(Frame):
@@ -96,7 +103,7 @@ class Repeating(Frame):
 
     def _repeat(self, call: _Call) -> Any:
         runtime: Any = replay.runtime()
-        if any(type(each.call) is not Fork for each in self.waiting if each is not call.x):
+        if not all(_can_wait(each, call.x) for each in self.waiting):
             return self._go_without(call)
         text, owned, others = runtime.describe_module(call.module, Module)
         if text is None:
@@ -109,6 +116,8 @@ class Repeating(Frame):
             if ending is None:
                 return self._learn_ending(call, key, owned)
             self._end(x, ending, owned)
+            if not all(type(each.call) is Fork for each in self.waiting):
+                return self._go_without(call)
 
         pending = x if type(x) is Pending else None
         fork: Any = self.waiting[0] if self.waiting else None

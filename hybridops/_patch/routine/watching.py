@@ -55,6 +55,13 @@ def _globals_in(code: CodeType) -> set[str]:
     return {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
 
 
+def _only_tells(function: Any) -> bool:
+    """Whether it does no more than return a global variable, as `is_x_available` may."""
+    names = {"RESUME", "NOP", "LOAD_GLOBAL", "RETURN_VALUE"}
+    is_python = type(function) is FunctionType
+    return is_python and all(each.opname in names for each in dis.get_instructions(function))
+
+
 class _Idle(Pending):
     """It stands among the ops that wait, and never runs."""
 
@@ -114,7 +121,8 @@ class Watching(Frame):
         return x
 
     def call(self, line: str, is_spent: bool, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._require(type(callee) is not functools.partial)
+        if type(callee) is functools.partial:
+            self._note_partial(callee)
         function = type(callee).forward if isinstance(callee, Module) else callee
         function = function.__func__ if type(function) is MethodType else function
         for table in (rules.STAND_INS, rules.HELPERS):
@@ -133,9 +141,21 @@ class Watching(Frame):
         super().flush(reason, subject, spared)
 
     def hearing(self, function: Any) -> Any:
-        if not purity.is_heard(function):
+        if _only_tells(function):
+            code = function.__code__
+            self._note_code(function)
+            self._premises.checks.add(lambda: function.__code__ is code)
+        elif not purity.is_heard(function):
             self.flush("")
         return function
+
+    def _for_unknown_code(self, x: Any, callee: Any) -> Any:
+        if not purity.is_heard_layer(callee) or _computes(type(callee)):
+            return super()._for_unknown_code(x, callee)
+        for name in type(callee).forward.__code__.co_names:
+            self._premises.add(vars(F), name)
+        self.make_way("", spared=x)
+        return self.operand(self.value(x, ""), "")
 
     def _enter(self, owner: Any, body: Any, *others: Any) -> Any:
         self._note_code(body)
@@ -154,6 +174,13 @@ class Watching(Frame):
         self._premises.held.append(function)
         self._require(_is_fixed((*values, function.__defaults__)))
         self._require(set(code.co_freevars) <= {"__class__"})
+
+    def _note_partial(self, partial: "functools.partial[Any]") -> None:
+        options = partial.keywords.copy()
+        self._premises.held.append(partial)
+        self._premises.checks.add(lambda: partial.keywords == options)
+        is_plain = all(type(each) in purity.VALUES for each in options.values())
+        self._require(is_plain and rules.kind_of_function(partial.func))
 
     def _is_settled(self, x: Any, name: str) -> bool:
         """Whether the signature and the premises tell the value of a plain attribute."""
