@@ -109,12 +109,14 @@ def is_pure(function: Any) -> bool:
 
 
 def is_heard(function: Any) -> bool:
-    """For one whose name is among HEARD: whether it is torch's, or the `get` of a dict."""
-    if type(function) is not types.BuiltinFunctionType:
-        return is_torchs(function)
-    if type(owner := function.__self__) in (dict, *PLAIN_TENSORS):
-        return function.__name__ in HEARD
-    return str(function.__module__ or getattr(owner, "__name__", "")).startswith("torch")
+    """Whether it is one of torch's that HEARD names, or the `get` of a dict."""
+    if not is_torchs(function):
+        return False
+    owner, name = getattr(function, "__self__", None), function.__name__
+    if type(owner) is dict:
+        return name == "get"
+    is_own = type(owner) in PLAIN_TENSORS or str(function.__module__).startswith("torch")
+    return is_own and name in HEARD - {"get"}
 
 
 def is_heard_layer(callee: Any) -> bool:

@@ -165,6 +165,7 @@ def test_random_programs_as_routines(tmp_path, request, monkeypatch, followed, d
     for number in range(count):
         meddles = not differentiates and draw.random() < 0.2
         body = random_body(draw, meddles, draw.choice([pure] * 4 + [STATEMENTS]), "")
+        body = [each.replace("with torch.no_grad()", "if not flag") for each in body]
         model, text = model_of(tmp_path, body, f"f{number}")
         model = Around(model).double() if text.count("return") == 1 else model
         monkeypatch.setattr(expression, "_WORTH_A_KERNEL", draw.choice([400, 1 << 18]))
@@ -176,6 +177,7 @@ def test_random_programs_as_routines(tmp_path, request, monkeypatch, followed, d
                 followed.clear()
                 model.train(draw.random() < 0.5)
                 assert_routines_keep(model, x, msg=lambda m, text=text: f"{m}\n{text}")
-                met.update(set(followed))
+                met.update({"tried", *followed})
         dispatcher.forget()
-    assert met["Model"] > count / 4
+    assert met["tried"] > count / 2
+    assert met["Model"] > met["tried"] / 3

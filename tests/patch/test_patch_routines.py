@@ -29,7 +29,7 @@ import random
 import types
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import initial_seed, nn
 GAIN, TABLE, ONES, LOG = 2.0, [2.0], torch.ones(4, 1, 1), []
 SETTINGS = types.ModuleType("settings")
 SETTINGS.gain = 2.0
@@ -118,6 +118,7 @@ CHANGES = [
 IMPURE = [
     ("y = y * TABLE[0]", "replace(code, 'TABLE', code.TABLE); code.TABLE[0] = 3.0"),
     ("y = y * next_gain()", "pass"),
+    ("y = y * initial_seed()", "pass"),
     ("y = y * ONES.shape[1]", "code.ONES.resize_(4, 2, 1)"),
     ("y = y * self.options.gain", "m.options.gain = 3.0"),
     ("y = y * int(self.number)", "m.number.fill_(3)"),
