@@ -19,8 +19,8 @@ from hybridops._ops.gemm import rules as products
 from hybridops._ops.scale_shift import expression, fork, squeezing
 from hybridops._patch.frame.calls import Frame
 from hybridops._patch.routine import memory
-from parity import DEVICE, LAYOUTS, lay_out, sample
-from patching import ROUTINE, Block, Net, assert_routines_keep, load, ops_of, step, stirred
+from parity import DEVICE, lay_out, sample
+from patching import ROUTINE, Block, assert_routines_keep, load, ops_of, step, stirred
 from small_transformers import dit
 
 SOURCE = """\
@@ -60,6 +60,7 @@ class Inner(nn.Module):
         {}
         return self.twice(y)
 """
+SLOW_HERE = [pytest.mark.full] * (DEVICE == "cpu")
 HOOK = "lambda *given: given[-1] * 2"
 # A statement of the model, and a change that is made once its routine runs.
 CHANGES = [
@@ -159,15 +160,38 @@ def small_is_large(monkeypatch):
     monkeypatch.setattr(expression, "_WORTH_A_KERNEL", 1)
 
 
+class InTurn(nn.ModuleList):
+    """It is not pure, so each block has its own routine, and an op waits between them."""
+
+    def forward(self, x):
+        self.is_pure = False
+        x = self[0](x)
+        return self[1](x) + x
+
+
+def mobile_block():
+    efficientnet = pytest.importorskip("torchvision.models.efficientnet")
+    return efficientnet.MBConv(efficientnet.MBConvConfig(2, 3, 1, 8, 8, 1), 0.2, nn.BatchNorm2d)
+
+
+def convnext_block():
+    return pytest.importorskip("torchvision.models.convnext").CNBlock(8, 0.5, 0.2)
+
+
 @pytest.mark.usefixtures("kernels", "small_is_large")
-@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("training", [True, False])
-def test_on_the_kernels(followed, monkeypatch, training, layout):
+@pytest.mark.parametrize(
+    "block",
+    [Block, *(pytest.param(each, marks=SLOW_HERE) for each in (mobile_block, convnext_block))],
+)
+def test_on_the_kernels(followed, monkeypatch, block, training):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    model, x = stirred(Net()).to(DEVICE).train(training), lay_out(sample((2, 3, 6, 6)), layout)
-    with torch.set_grad_enabled(training):
-        assert_routines_keep(model.blocks[1:], model.stem(x).detach(), steps=ROUTINE)
-    assert set(followed) == {"Sequential"}
+    model = stirred(InTurn([block(), block()])).to(DEVICE, memory_format=torch.channels_last)
+    x = lay_out(sample((2, 8, 4, 4)), "channels_last")
+    autocast = torch.autocast(DEVICE, torch.float16, cache_enabled=False)
+    with torch.set_grad_enabled(training), autocast:
+        assert_routines_keep(model.train(training), x, steps=ROUTINE + 2)
+    assert type(model[0]).__name__ in followed
 
 
 @pytest.mark.usefixtures("fusing_anywhere", "followed")
