@@ -262,7 +262,9 @@ class TestOnPyTorchsOps:
         assert followed == ["Inner"] * 2
         assert patched.bn.num_batches_tracked == 2 * ROUTINE + 1
 
-    @pytest.mark.parametrize("watcher", ["debugger", "anomaly", "device", "checkpoint", "report"])
+    @pytest.mark.parametrize(
+        "watcher", ["debugger", "monitor", "anomaly", "device", "checkpoint", "report"]
+    )
     def test_what_could_tell_gets_the_code(self, tmp_path, followed, watcher):
         patched, x = warmed(inner(tmp_path)[1], data()), data().requires_grad_().clone()
         followed.clear()
@@ -270,6 +272,10 @@ class TestOnPyTorchsOps:
             if watcher == "debugger":
                 stack.callback(sys.settrace, sys.gettrace())
                 sys.settrace(lambda *_: None)
+            elif watcher == "monitor":
+                monitoring = getattr(sys, "monitoring", None) or pytest.skip("needs Python 3.12")
+                monitoring.use_tool_id(monitoring.DEBUGGER_ID, "a debugger")
+                stack.callback(monitoring.free_tool_id, monitoring.DEBUGGER_ID)
             elif watcher == "anomaly":
                 stack.enter_context(torch.autograd.set_detect_anomaly(True))
             elif watcher == "device":

@@ -51,6 +51,13 @@ def _describe(call: _Call, *parts: Any) -> Any:
     return runtime.describe(settings, parts, *call.others)
 
 
+def _is_debugged() -> bool:
+    """A debugger must find the user's lines."""
+    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID):
+        return True
+    return sys.gettrace() is not None
+
+
 def _can_wait(pending: Pending, x: Any) -> bool:
     """Whether it is the input, or a sum that the input's op will compute, or only a fork."""
     if pending is x or type(pending.call) is Fork:
@@ -98,8 +105,7 @@ class Repeating(Frame):
             return False
         if not (submodules(module) and replay.runtime()) or self._notes is not None:
             return False
-        # A debugger must find the user's lines.
-        return not (self._copies or sys.gettrace() or torch_private.is_watched())
+        return not (self._copies or _is_debugged() or torch_private.is_watched())
 
     def _repeat(self, call: _Call) -> Any:
         runtime: Any = replay.runtime()
