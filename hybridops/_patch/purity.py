@@ -114,7 +114,7 @@ def is_heard(function: Any) -> bool:
         return False
     owner, name = getattr(function, "__self__", None), function.__name__
     if type(owner) is dict:
-        return name == "get"
+        return bool(name == "get")
     is_own = type(owner) in PLAIN_TENSORS or str(function.__module__).startswith("torch")
     return is_own and name in HEARD - {"get"}
 

@@ -176,7 +176,7 @@ def test_random_programs_as_routines(tmp_path, request, monkeypatch, followed, d
             if not (differentiates or casts) or runs(copy.deepcopy(model), x):
                 followed.clear()
                 model.train(draw.random() < 0.5)
-                assert_routines_keep(model, x, msg=lambda m, text=text: f"{m}\n{text}")
+                assert_routines_keep(model, x, steps=7, msg=lambda m, text=text: f"{m}\n{text}")
                 met.update({"tried", *followed})
         dispatcher.forget()
     assert met["tried"] > count / 2

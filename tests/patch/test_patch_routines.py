@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import sys
+import types
 import weakref
 
 import pytest
@@ -354,6 +355,36 @@ def test_an_input_with_two_readers_keeps_its_precision(followed, differentiates)
     with torch.autocast("cpu", cache_enabled=False), torch.set_grad_enabled(differentiates):
         assert_routines_keep(Stream(), data().float(), steps=ROUTINE + 3)
     assert "Reading" in followed
+
+
+READS_TWICE, OPTIONS = False, types.SimpleNamespace(reads_twice=False)
+
+
+class ByGlobal(Reading):
+    def forward(self, x):
+        if READS_TWICE:
+            return self.conv(x) + x
+        return self.conv(x)
+
+
+class ByObject(Reading):
+    def forward(self, x):
+        if OPTIONS.reads_twice:
+            return self.conv(x) + x
+        return self.conv(x)
+
+
+@pytest.mark.usefixtures("fusing_anywhere", "followed")
+@pytest.mark.parametrize("calls", range(1, ROUTINE + 4))
+@pytest.mark.parametrize("block", [ByGlobal, ByObject])
+def test_an_input_that_gains_a_reader_is_no_longer_narrowed(monkeypatch, block, calls):
+    model, x = Stream(), data().float()
+    model.block = block()
+    with torch.autocast("cpu", cache_enabled=False):
+        patched = assert_routines_keep(model, x, steps=calls)
+        monkeypatch.setitem(globals(), "READS_TWICE", True)
+        monkeypatch.setattr(OPTIONS, "reads_twice", True)
+        assert step(patched, x)[0][0].dtype == model(x).dtype == torch.float32
 
 
 def torchvision_model(name, **options):

@@ -12,7 +12,7 @@ from torch import nn
 import hybridops
 from hybridops._patch.routine.repeating import Repeating
 
-# A module's routine is written within so many calls, also if its input waits.
+# An outermost module's routine first runs at this call. One inside an impure module's comes later.
 ROUTINE = 4
 
 

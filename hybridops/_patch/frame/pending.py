@@ -85,9 +85,10 @@ class Pending:
             self.call.grant(wish, weight)
 
     def traits(self) -> tuple[Any, ...]:
-        """What decides whether its op can absorb a step."""
+        """What code can learn of its op, and what decides whether that can absorb a step."""
         call = self.call
-        return call.x, call.op, call.fused, call.dtype, call.is_exposed, type(call) is Source
+        outline = tuple(call.shape() or ()), call.dtype
+        return call.x, call.op, call.fused, *outline, call.is_exposed, type(call) is Source
 
     def as_source(self, is_shared: bool = False) -> Source | None:
         """From then on it absorbs nothing."""

@@ -1,5 +1,6 @@
 """The routines, and what else is known of the calls that have come so far."""
 
+import enum
 import itertools
 from collections.abc import Callable
 from operator import call, is_
@@ -9,6 +10,8 @@ from torch.nn import Module
 
 from hybridops._runtime import replay
 
+# To watch a call takes as long as several others, so it must first have come so often.
+_PLAIN_CALLS = 2
 # Sizes or attributes that change with every call would otherwise fill the memory.
 _MAX_CALLS = 4096
 # A module that can have no routine is not looked at for so many calls.
@@ -17,7 +20,7 @@ ABSENT = object()
 
 
 class Premises:
-    """What must still hold for a routine to run, besides its signature."""
+    """What must still hold for what was learnt from a call, besides its signature."""
 
     def __init__(self) -> None:
         self._places: set[tuple[int, str]] = set()
@@ -50,17 +53,48 @@ class Routine(NamedTuple):
     premises: Premises
 
 
-# By the signatures of a module and of its call. Like modules share an entry.
-known: dict[object, Any] = {}
+class Ending(NamedTuple):
+    """How a call runs an input that waits. `weight` is a place among the module's tensors."""
+
+    is_forked: bool
+    wish: Any
+    weight: int
+    premises: Premises
+
+
+class Verdict(enum.Enum):
+    """On a call for which nothing is ready."""
+
+    WAIT = enum.auto()
+    WATCH = enum.auto()
+    NEVER = enum.auto()
+
+
+# By the signatures of a module and of its call: what is ready for it, or how often it has come.
+# Like modules share an entry.
+known: dict[object, Routine | Ending | Verdict | int] = {}
 # By a module's identity. A mistake in this only costs time.
 resting: dict[int, int] = {}
 
 
-def note(key: object, what: object) -> None:
+def recall(key: object, is_hurried: bool = False) -> Any:
+    """What is ready for this call, or else a verdict."""
+    found = known.get(key, 0)
+    if isinstance(found, tuple) and not found.premises.hold():
+        found = 0
+    if not isinstance(found, int):
+        return found
+    if is_hurried or found >= _PLAIN_CALLS:
+        return Verdict.WATCH
+    note(key, found + 1)
+    return Verdict.WAIT
+
+
+def note(key: object, what: Routine | Ending | Verdict | int) -> None:
     if len(known) >= _MAX_CALLS:
-        routines = {k: each for k, each in known.copy().items() if type(each) is Routine}
+        ready = {k: each for k, each in known.copy().items() if isinstance(each, tuple)}
         known.clear()
-        known.update(routines if len(routines) <= _MAX_CALLS // 2 else {})
+        known.update(ready if len(ready) <= _MAX_CALLS // 2 else {})
     known[key] = what
 
 

@@ -14,16 +14,13 @@ from hybridops._patch.frame.calls import Frame
 from hybridops._patch.frame.pending import Pending, waits
 from hybridops._patch.routine import memory
 from hybridops._patch.routine.listening import Listener
-from hybridops._patch.routine.memory import Routine
+from hybridops._patch.routine.memory import Ending, Routine, Verdict
 from hybridops._patch.routine.watching import Watching
 from hybridops._runtime import override, replay, torch_private
 from hybridops._runtime.torch_private import share_memory, submodules
 
-# To write a routine takes as long as several calls, so a signature must first have come so often.
-_PLAIN_CALLS = 2
 # In tensors, each two of which are asked whether they share memory.
 _MAX_GIVEN = 16
-_NEVER = object()
 
 
 class _Call(NamedTuple):
@@ -37,12 +34,12 @@ class _Call(NamedTuple):
     others: tuple[Any, ...]
 
 
-class _Ending(NamedTuple):
-    """How a call runs an input that waits. `weight` is a place among the module's tensors."""
+class _State(NamedTuple):
+    """A module's signature, its tensors, and what the signature knows only by address."""
 
-    is_forked: bool
-    wish: Any
-    weight: int
+    signature: int
+    owned: Sequence[Tensor]
+    others: Sequence[object]
 
 
 def _describe(call: _Call, *parts: Any) -> Any:
@@ -114,39 +111,42 @@ class Repeating(Frame):
         text, owned, others = runtime.describe_module(call.module, Module)
         if text is None:
             return self._go_without(call)
-        state, x = hash(text), call.x
-        if waits(x):
-            key: Any = state, _describe(call, *x.traits())[0]
-            if key[1] is None or (ending := memory.known.get(key)) is _NEVER:
-                return self._go_without(call)
-            if ending is None:
-                return self._learn_ending(call, key, owned)
-            self._end(x, ending, owned)
-            if not all(type(each.call) is Fork for each in self.waiting):
-                return self._go_without(call)
+        state = _State(hash(text), owned, others)
+        if not waits(call.x):
+            return self._repeat_from_tensors(call, state, is_hurried=False)
 
-        pending = x if type(x) is Pending else None
+        # An input that waits may run first, if the call would do no more than run it.
+        key = state.signature, _describe(call, *call.x.traits())[0]
+        ending = memory.recall(key) if key[1] else Verdict.NEVER
+        if ending is Verdict.WATCH:
+            return self._learn_ending(call, state, key)
+        if isinstance(ending, Verdict):
+            return call.run(self) if ending is Verdict.WAIT else self._go_without(call)
+        self._end(call.x, ending, state)
+        return self._repeat_from_tensors(call, state, is_hurried=True)
+
+    def _repeat_from_tensors(self, call: _Call, state: _State, is_hurried: bool) -> Any:
+        if not all(type(each.call) is Fork for each in self.waiting):
+            return self._go_without(call)
+        pending = call.x if type(call.x) is Pending else None
         fork: Any = self.waiting[0] if self.waiting else None
         stand_ins = fork and (fork.call.x, fork.call.narrow, fork.call.wide)
-        inputs = (x.tensor, x.shared) if pending else (x,)
+        inputs = (pending.tensor, pending.shared) if pending else (call.x,)
         signature, given = _describe(call, stand_ins, *inputs)
         if signature is None or len(given) > _MAX_GIVEN:
             return self._go_without(call)
-        key = state, signature, *self._relations(given)
-        parameters = call.module, pending, fork, *owned, *given
-        if type(found := memory.known.get(key, 0)) is Routine:
-            if found.premises.hold():
-                return self._follow(found, parameters)
-            found = 0
-        if found is _NEVER or not set(map(id, owned)).isdisjoint(map(id, given)):
-            return self._go_without(call)
-        if found < _PLAIN_CALLS:
-            memory.note(key, found + 1)
+        key = state.signature, signature, *self._relations(given)
+        parameters = call.module, pending, fork, *state.owned, *given
+        if type(found := memory.recall(key, is_hurried)) is Routine:
+            return self._follow(found, parameters)
+        if found is Verdict.WAIT:
             return call.run(self)
-        frame = Watching(self, Listener(parameters, owned))
+        if found is Verdict.NEVER or not set(map(id, state.owned)).isdisjoint(map(id, given)):
+            return self._go_without(call)
+        frame = Watching(self, Listener(parameters, state.owned), state.others)
         result = frame.watch(call.run, call.body)
-        routine = None if result is x else frame.routine_for(call.module, result, others)
-        memory.note(key, routine or _NEVER)
+        routine = None if result is call.x else frame.routine_for(call.module, result)
+        memory.note(key, routine or Verdict.NEVER)
         return result
 
     def _relations(self, given: Sequence[Tensor]) -> list[object]:
@@ -159,19 +159,21 @@ class Repeating(Frame):
         memory.rest(call.module)
         return call.run(self)
 
-    def _learn_ending(self, call: _Call, key: object, owned: Sequence[Tensor]) -> Any:
-        """An input that waits may run before the call, if the call would do no more than run it."""
-        x, uses = call.x, call.x.uses
-        result = call.run(self)
+    def _learn_ending(self, call: _Call, state: _State, key: object) -> Any:
+        x, uses, owned = call.x, call.x.uses, state.owned
+        listener = Listener((*owned, *x.call.reads, *_describe(call, x.call.x)[1]), owned)
+        frame = Watching(self, listener, state.others, until=x)
+        result = frame.watch(call.run, call.body)
         wish, weight = x.granted or (None, None)
         place = next((i for i, each in enumerate(owned) if each is weight), None)
         is_alone = x.uses == uses and hasattr(x, "tensor") and (wish is None or place is not None)
-        memory.note(key, _Ending(x.is_forked, wish, place or 0) if is_alone else _NEVER)
+        ending = Ending(x.is_forked, wish, place or 0, frame.premises)
+        memory.note(key, ending if is_alone and listener.is_sure else Verdict.NEVER)
         return result
 
-    def _end(self, x: Pending, ending: _Ending, owned: Sequence[Tensor]) -> None:
+    def _end(self, x: Pending, ending: Ending, state: _State) -> None:
         if ending.wish is not None:
-            x.grant(ending.wish, owned[ending.weight])
+            x.grant(ending.wish, state.owned[ending.weight])
         if ending.is_forked:
             self._run_and_fork(x, "")
         else:

@@ -72,11 +72,19 @@ class _Idle(Pending):
 
 
 class Watching(Frame):
-    """It takes the place of another frame for one call."""
+    """It takes the place of another frame for one call, or watches only `until` that op runs."""
 
-    def __init__(self, frame: Frame, listener: Listener) -> None:
+    _is_over = False
+
+    def __init__(
+        self, frame: Frame, listener: Listener, others: Sequence[object], until: object = None
+    ) -> None:
+        """The module's signature has only the addresses of the `others`."""
         super().__init__(Module(), "")
-        self._frame, self._listener, self._premises = frame, listener, Premises()
+        self.premises, self._frame, self._listener, self._until = Premises(), frame, listener, until
+        self.premises.held += [each for each in others if type(each) in purity.VALUES]
+        # Pure code can look into a view of a dict, but never into a subclass of Tensor.
+        self._require(all(_is_fixed(each) or isinstance(each, Tensor) for each in others))
 
     def watch(self, run: Callable[[Frame], Any], body: FunctionType | None) -> Any:
         """The result of `run`, which starts in that body, if in any."""
@@ -92,11 +100,8 @@ class Watching(Frame):
             self.waiting = tuple(each for each in self.waiting if each is not idle)
             self._frame.take_over(self)
 
-    def routine_for(self, module: Module, result: Any, others: Sequence[object]) -> Routine | None:
-        """Once the call is over. The module's signature has only the addresses of the `others`."""
-        self._premises.held += [each for each in others if type(each) in purity.VALUES]
-        # Pure code can look into a view of a dict, but never into a subclass of Tensor.
-        self._require(all(_is_fixed(each) or isinstance(each, Tensor) for each in others))
+    def routine_for(self, module: Module, result: Any) -> Routine | None:
+        """Once the call is over."""
         self._require(_can_be_copied(result) and not self._copies)
         if not self._listener.is_sure:
             return None
@@ -106,12 +111,12 @@ class Watching(Frame):
                 writer.alias(each.module, module)
         try:
             outcome = result, self.waiting, self._has_sources
-            return Routine(writer.function(type(module).__name__, outcome), self._premises)
+            return Routine(writer.function(type(module).__name__, outcome), self.premises)
         except Unwritable:
             return None
 
     def flush(self, reason: str, subject: object = None, spared: object = None) -> None:
-        self._listener.doubt()
+        self._require(False)
         self._listener.stop()
         super().flush(reason, subject, spared)
 
@@ -127,14 +132,14 @@ class Watching(Frame):
         function = function.__func__ if type(function) is MethodType else function
         for table in (rules.STAND_INS, rules.HELPERS):
             if type(function) is FunctionType and function in table:
-                self._premises.checks.add(table[function].is_current)
+                self.premises.checks.add(table[function].is_current)
         return super().call(line, is_spent, callee, *args, **kwargs)
 
     def forward(self, kind: str, module: Any, stock: Any, x: Any, is_spent: bool = False) -> Any:
         # A rule reads a layer's attributes by itself, and one that is computed may give anything.
         self._require(kind == "sequential" or not _computes(type(module)))
         for name in rules.FUNCTIONS_OF.get(kind, ()):
-            self._premises.add(vars(F), name)
+            self.premises.add(vars(F), name)
         return super().forward(kind, module, stock, x, is_spent)
 
     def make_way(self, reason: str, subject: object = None, spared: object = None) -> None:
@@ -144,7 +149,7 @@ class Watching(Frame):
         if _only_tells(function):
             code = function.__code__
             self._note_code(function)
-            self._premises.checks.add(lambda: function.__code__ is code)
+            self.premises.checks.add(lambda: function.__code__ is code)
         elif not purity.is_heard(function):
             self.flush("")
         return function
@@ -153,7 +158,7 @@ class Watching(Frame):
         if not purity.is_heard_layer(callee) or _computes(type(callee)):
             return super()._for_unknown_code(x, callee)
         for name in type(callee).forward.__code__.co_names:
-            self._premises.add(vars(F), name)
+            self.premises.add(vars(F), name)
         self.make_way("", spared=x)
         return self.operand(self.value(x, ""), "")
 
@@ -162,23 +167,29 @@ class Watching(Frame):
         return super()._enter(owner, body, *others)
 
     def _require(self, condition: object) -> None:
-        if not condition:
+        if not (condition or self._is_over):
             self._listener.doubt()
+
+    def _release(self, pending: Pending) -> Call:
+        if pending is self._until:
+            self._is_over = True
+            self._listener.stop()
+        return super()._release(pending)
 
     def _note_code(self, body: Any) -> None:
         """Its defaults are among what `is_current` checks."""
         function = body.__func__ if type(body) is MethodType else body
         code, named = function.__code__, function.__kwdefaults__ or {}
-        values = [self._premises.add(function.__globals__, name) for name in _globals_in(code)]
-        values += [self._premises.add(named, name) for name in named]
-        self._premises.held.append(function)
+        values = [self.premises.add(function.__globals__, name) for name in _globals_in(code)]
+        values += [self.premises.add(named, name) for name in named]
+        self.premises.held.append(function)
         self._require(_is_fixed((*values, function.__defaults__)))
         self._require(set(code.co_freevars) <= {"__class__"})
 
     def _note_partial(self, partial: "functools.partial[Any]") -> None:
         options = partial.keywords.copy()
-        self._premises.held.append(partial)
-        self._premises.checks.add(lambda: partial.keywords == options)
+        self.premises.held.append(partial)
+        self.premises.checks.add(lambda: partial.keywords == options)
         is_plain = all(type(each) in purity.VALUES for each in options.values())
         self._require(is_plain and rules.kind_of_function(partial.func))
 
@@ -190,7 +201,7 @@ class Watching(Frame):
         if isinstance(x, Tensor):
             return hasattr(Tensor, name) and not name.startswith("_")
         if isinstance(x, ModuleType):
-            return (value := self._premises.add(vars(x), name)) is not ABSENT and _is_fixed(value)
+            return (value := self.premises.add(vars(x), name)) is not ABSENT and _is_fixed(value)
         if type(x) is super:
             return type(getattr(x, name, None)) is MethodType
         return type(x) in purity.SCALARS or purity.is_transparent(type(x))
