@@ -214,6 +214,11 @@ def dtype_of(tensor: Tensor | None) -> torch.dtype | None:
     return None if tensor is None else tensor.dtype
 
 
+def is_integer(value: object) -> bool:
+    """In torch 2.11, Dynamo cannot ask a symbolic one for an attribute."""
+    return isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")
+
+
 def as_number(name: str, value: Any) -> float:
     """Like torch, this also takes a tensor without dimensions, and waits for its value."""
     if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:

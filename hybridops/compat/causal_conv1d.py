@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops._base.tensors import dtype_of
+from hybridops._base.tensors import dtype_of, is_integer
 from hybridops._dispatch import dispatcher
 from hybridops._ops.causal import op as causal
 from hybridops._ops.causal.reference import compose
@@ -155,7 +155,7 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     _checks.check("cu_seqlens", cu_seqlens, x, "sequences + 1", integers=True)
     if cu_seqlens.shape[0] == 0:
         raise RuntimeError("cu_seqlens is empty, but must hold at least the first sequence's start")
-    if not hasattr(state_len, "__index__"):
+    if not is_integer(state_len):
         raise TypeError(f"state_len must be an integer, not {type(state_len).__name__}")
     if state_len < 0:
         raise RuntimeError(f"state_len is {state_len}, but must not be negative")

@@ -221,10 +221,11 @@ def test_registration(kernels, sample):
 
 @tracing
 @each_sample
-def test_it_compiles_whole(kernels, sample):
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_it_compiles_whole(kernels, sample, dynamic):
     torch.compiler.reset()
     call = Call(sample, layout="channels_last")
-    compiled = torch.compile(call.ours, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(call.ours, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     found, expected = call.step(compiled), Call(sample, layout="channels_last").step()
     torch.testing.assert_close(found, expected, **CLOSE)
     assert found[0].stride() == expected[0].stride()

@@ -13,8 +13,16 @@ import hybridops
 from hybridops._base.family import family_of
 from hybridops._ops.gemm import rules as products
 from hybridops._ops.scale_shift import fork, squeezing
-from parity import DEVICE, LAYOUTS, WARM, assert_accurate, assert_ran, lay_out, sample
-from patching import assert_patch_keeps, load, ops_of, runs_as, step, stirred
+from parity import (
+    DEVICE,
+    LAYOUTS,
+    WARM,
+    assert_accurate,
+    assert_ran,
+    lay_out,
+    sample,
+)
+from patching import assert_compiles_whole, assert_patch_keeps, load, ops_of, runs_as, step, stirred
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -96,6 +104,18 @@ def test_the_compositions(fusing_anywhere, tmp_path, text):
     patched = assert_patch_keeps(model, x)
     with torch.inference_mode():
         torch.testing.assert_close(patched.eval()(x), model.eval()(x))
+
+
+COMPILED = [
+    pytest.param(each, marks=[] if ".relu()" in each else pytest.mark.full)
+    for each in FOUND | NEAR_MISSES
+]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("text", COMPILED)
+def test_it_compiles_whole(kernels, tmp_path, text, dynamic):
+    assert_compiles_whole(model_of(tmp_path, text).to(DEVICE), image(), dynamic, **CLOSE)
 
 
 @pytest.mark.options(text=list(FOUND), layout=LAYOUTS, casts=[False, True])

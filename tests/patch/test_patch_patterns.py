@@ -15,7 +15,16 @@ from hybridops._base.family import family_of
 from hybridops._ops.registry import FAMILIES, OPS
 from hybridops._ops.scale_shift import expression, fork
 from parity import DEVICE, LAYOUTS, WARM, assert_ran, lay_out, sample
-from patching import Between, assert_patch_keeps, load, ops_of, runs_as, step, stirred
+from patching import (
+    Between,
+    assert_compiles_whole,
+    assert_patch_keeps,
+    load,
+    ops_of,
+    runs_as,
+    step,
+    stirred,
+)
 
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -84,6 +93,14 @@ def data(layout="contiguous"):
 def test_what_is_found(fusing_anywhere, tmp_path, text):
     patched = assert_patch_keeps(model_of(tmp_path, f"return {text}").double(), data())
     assert ", ".join(runs_as(patched, data())) == FOUND[text]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("text", FOUND)
+def test_it_compiles_whole(kernels, tmp_path, text, dynamic):
+    model = model_of(tmp_path, f"return {text}").to(DEVICE)
+    assert_compiles_whole(model, sample((3, 4, 6, 6)), dynamic, **CLOSE)
 
 
 # With whether the padded tensor is still made where gradients are off.

@@ -11,7 +11,7 @@ import hybridops
 from hybridops._ops.gemm import rules as products
 from hybridops._ops.scale_shift import fork
 from parity import DEVICE, LAYOUTS, WARM, assert_accurate, assert_ran, sample
-from patching import Rows, assert_patch_keeps, load, ops_of, runs_as, step
+from patching import Rows, assert_compiles_whole, assert_patch_keeps, load, ops_of, runs_as, step
 from small_transformers import dit, llama, vit
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -98,6 +98,13 @@ def test_what_is_found(fusing_anywhere, tmp_path, text):
     assert ", ".join(runs_as(patched, data())) == (FOUND | NEAR_MISSES)[text]
     with torch.inference_mode():
         torch.testing.assert_close(patched(x := data()), model(x))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("text", FOUND | NEAR_MISSES)
+def test_it_compiles_whole(kernels, tmp_path, text, dynamic):
+    assert_compiles_whole(model_of(tmp_path, text).to(DEVICE), sample((3, 4, 6)), dynamic, **CLOSE)
 
 
 @pytest.mark.parametrize("text", FOUND)

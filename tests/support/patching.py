@@ -218,6 +218,17 @@ def assert_patch_keeps(model, *inputs, **tolerances):
     return patched
 
 
+def assert_compiles_whole(model, x, dynamic, **tolerances):
+    """Patched, in training and in inference."""
+    patched = hybridops.patch(copy.deepcopy(model))
+    torch.compiler.reset()
+    compiled = torch.compile(patched, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for training in (True, False):
+        with torch.set_grad_enabled(training):
+            found = step(patched.train(training), x, call=compiled)
+            torch.testing.assert_close(found, step(model.train(training), x), **tolerances)
+
+
 def in_frames():
     """Inside this block, no routine is written or run."""
     return mock.patch.object(Repeating, "_may_repeat", return_value=False)

@@ -19,6 +19,7 @@ from hybridops._base.tensors import (
     dense,
     dtype_of,
     in_layout,
+    is_integer,
     new_like,
 )
 from hybridops._dispatch import dispatcher, flops, operators
@@ -137,7 +138,7 @@ def single(value: Any) -> Any:
 def _geometry(length: int, width: int, padding: str | int, dilation: int) -> list[int]:
     """The dilation, and the zeros on the left and on the right."""
     padding, dilation = single(padding), single(dilation)
-    if not hasattr(dilation, "__index__"):
+    if not is_integer(dilation):
         raise TypeError(f"dilation must be an integer, not {type(dilation).__name__}")
     if dilation < 1:
         raise RuntimeError(f"dilation is {dilation}, but must be at least 1")
@@ -150,7 +151,7 @@ def _geometry(length: int, width: int, padding: str | int, dilation: int) -> lis
                 f"padding is {padding!r}; the valid values are {', '.join(modes)}, or an integer"
             )
         left, right = modes[padding]
-    elif not hasattr(padding, "__index__"):
+    elif not is_integer(padding):
         raise TypeError(f"padding must be a string or an integer, not {type(padding).__name__}")
     elif (left := (right := operator.index(padding))) < 0:
         raise RuntimeError(f"padding is {padding}, but must not be negative")

@@ -15,6 +15,7 @@ from hybridops._base.tensors import (
     check_per_channel,
     in_layout,
     is_dense,
+    is_integer,
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
@@ -31,7 +32,7 @@ _MAX_SIDE, _MAX_TAPS = 2**29, 2**14
 def _integers(name: str, given: Any, counts: tuple[int, ...], least: int) -> list[int]:
     """A single one stands for both axes."""
     values = given if isinstance(given, tuple | list) else [given]
-    if len(values) not in (1, *counts) or not all([hasattr(e, "__index__") for e in values]):  # noqa: C419
+    if len(values) not in (1, *counts) or not all([is_integer(e) for e in values]):  # noqa: C419
         lengths = " or ".join(map(str, counts))
         raise TypeError(f"{name} must be one integer, or {lengths} of them, not {given!r}")
     if min(values) < least or max(values) > _MAX_SIDE:
@@ -75,7 +76,9 @@ def _geometry(
 def _check_weight(weight: Tensor, x: Tensor) -> None:
     check_parameter("weight", weight, x)
     channels = x.shape[1]
-    if weight.shape[:-2] not in ((channels,), (channels, 1)) or weight.numel() == 0:
+    # In torch 2.11, Dynamo finds no symbolic size in a tuple.
+    has_rank = weight.dim() == 3 or (weight.dim() == 4 and weight.shape[1] == 1)
+    if not has_rank or weight.shape[0] != channels or weight.numel() == 0:
         raise RuntimeError(
             f"weight must be ({channels}, 1, H, W) or ({channels}, H, W), for the channels of x, "
             f"but has shape {tuple(weight.shape)}"

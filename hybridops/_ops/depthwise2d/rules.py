@@ -81,7 +81,8 @@ def _geometry(
     is_same = type(padding) is str and padding == "same" and steps == (1, 1)
     if steps is None or gaps is None or (own is None and not is_same):
         return ()
-    zeros, plane = list[int](), list[int]()
+    zeros: list[int] = []
+    plane: list[int] = []
     for axis in (1, 0):
         reach = gaps[axis] * (weight.shape[2 + axis] - 1)
         ends = (own[axis],) * 2 if own else (reach // 2, reach - reach // 2)

@@ -16,6 +16,7 @@ from hybridops._base.tensors import (
     conform_residual,
     dense,
     in_layout,
+    is_integer,
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
@@ -27,7 +28,7 @@ from hybridops._runtime.replay import replayed
 
 def check_groups(num_groups: int, shape: Sequence[int]) -> int:
     channels = shape[1]
-    if not hasattr(num_groups, "__index__"):
+    if not is_integer(num_groups):
         raise TypeError(f"num_groups must be an integer, not {type(num_groups).__name__}")
     if num_groups < 1 or channels % num_groups:
         raise RuntimeError(

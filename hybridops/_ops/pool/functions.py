@@ -8,7 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hybridops._base.activations import Activation, name_of
-from hybridops._base.tensors import as_number, check_input, check_per_channel, in_layout, is_dense
+from hybridops._base.tensors import (
+    as_number,
+    check_input,
+    check_per_channel,
+    in_layout,
+    is_dense,
+    is_integer,
+)
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
 from hybridops._ops.norm.batch_norm import checked, stock_batch_norm
@@ -27,7 +34,7 @@ MAX_WINDOW_SIDE = 2**15
 
 def _pair(name: str, value: Size, least: int) -> tuple[int, int]:
     values = tuple(value) if isinstance(value, Sequence) else (value,)
-    if len(values) not in (1, 2) or not all(hasattr(each, "__index__") for each in values):
+    if len(values) not in (1, 2) or not all(is_integer(each) for each in values):
         raise TypeError(f"{name} must be an integer or a pair of integers, not {value!r}")
     if min(values) < least or max(values) > MAX_WINDOW_SIDE:
         raise RuntimeError(f"{name} is {value}, but must be from {least} to {MAX_WINDOW_SIDE}")

@@ -18,9 +18,10 @@ class Folding(NamedTuple):
 
 
 def _varies(factor: Tensor | None, axis: int, rank: int) -> bool:
-    if factor is None or rank - axis > factor.dim():
-        return False
-    return bool(factor.shape[axis - rank] != 1)
+    """Under a compiler, only a branch makes a plain bool of a symbolic size's comparison."""
+    if factor is not None and rank - axis <= factor.dim() and factor.shape[axis - rank] != 1:  # noqa: SIM103
+        return True
+    return False
 
 
 def fold(
