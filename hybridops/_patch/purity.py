@@ -83,7 +83,10 @@ _HEARD_LAYERS = (
 
 
 def class_of(value: object) -> Any:
-    """Dynamo refuses `type` and `isinstance` for some values, such as a Function's `apply`."""
+    """Dynamo refuses `type` and `isinstance` for some values, such as a Function's `apply`.
+
+    In torch 2.11 it refuses this for iterators and for the views of a dict, so guards use `type`.
+    """
     try:
         return value.__class__
     except AttributeError:  # Dynamo's answer for a functools.partial, in torch 2.11

@@ -20,6 +20,7 @@ from patching import (
     NET_FUSES,
     Block,
     Net,
+    assert_compiles_whole,
     assert_patch_keeps,
     fuses,
     runs_as,
@@ -338,6 +339,25 @@ class TestCompiled:
         for _ in range(4):
             x = images()
             torch.testing.assert_close(step(patched, x, call=compiled), step(plain, x), **CLOSE)
+
+    @pytest.mark.portable
+    def test_every_kind_of_iterable(self, fusing_anywhere):
+        def forward(self, x):
+            for name, layer in self.named.items():
+                x = layer(x)
+                names = self.named.keys()
+                y = self.bn(x)
+                x = y.relu() if len(names) and name in names else y
+            pairs = zip(self.layers, self.named.values(), strict=False)
+            for pair in pairs:
+                x = pair[1](pair[0](x))
+            for layer in self.tail.children():
+                x = layer(x)
+            return x
+
+        model = with_forward(forward)
+        model.named = nn.ModuleDict({"norm": nn.BatchNorm2d(4), "relu": nn.ReLU()})
+        assert_compiles_whole(stirred(model).double(), torch.rand(2, 4, 3, 3).double(), False)
 
     @pytest.mark.portable
     def test_every_kind_of_callee(self, fusing_anywhere):

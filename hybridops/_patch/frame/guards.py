@@ -160,7 +160,7 @@ class Guards:
     def container(self, x: Any, line: str) -> Any:
         """For a test, a length, an index or an unpacking, which do not look into the items."""
         if self.waiting:
-            return x if purity.is_transparent(class_of(x)) else self.operand(x, line)
+            return x if purity.is_transparent(type(x)) else self.operand(x, line)
         return self.operand(x, line) if self._copies else x
 
     def storing(self, x: Any, counts: bool, line: str) -> Any:
@@ -172,7 +172,7 @@ class Guards:
 
     def iterating(self, x: Any, doubts: list[str], line: str) -> Any:
         """Leaves a doubt, if a loop over x may run the user's code at each turn."""
-        if not purity.is_transparent(class_of(x)):
+        if not purity.is_transparent(type(x)):
             doubts.append(line)
         self.turning(doubts)
         return x
@@ -259,7 +259,7 @@ class Guards:
 
     def _permits(self, operand: Any) -> bool:
         """Whether arithmetic on the operand may run before the waiting ops do."""
-        kind = class_of(operand)
+        kind = type(operand)
         if kind is tuple or kind is list:
             return all(map(self._permits, operand))
         if kind is dict:
