@@ -24,6 +24,7 @@ from torch import Tensor
 
 from hybridops._patch import liveness, patterns, purity, rules, views
 from hybridops._patch.liveness import Names
+from hybridops._patch.routine.heard import HEARD
 
 FRAME = "_hybridops_frame"
 
@@ -256,7 +257,7 @@ class Expressions(abc.ABC):
         match node:
             case ast.Call(ast.Name(name), [], []):
                 return name not in self._locals and name not in self._builtins
-        return isinstance(node, ast.Call) and _name_of(node.func) in purity.HEARD
+        return isinstance(node, ast.Call) and _name_of(node.func) in HEARD
 
     def _keyword(self, node: ast.keyword) -> ast.keyword:
         node.value = (

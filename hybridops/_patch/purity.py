@@ -18,7 +18,6 @@ from hybridops._runtime.torch_private import (
     PLAIN_TENSORS,
     assertion,
     constant,
-    is_observed,
     submodules,
 )
 
@@ -68,19 +67,6 @@ _FUNCTIONS = (
 _COUNTER = "torchvision.utils", "_log_api_usage_once"
 FUNCTION_NAMES = {*_NAMES, *_QUESTIONS, "_assert", _COUNTER[1]}
 
-# Nothing waits across these, but a routine can repeat them: no tensor's values decide their shapes.
-_HEARD = """
-    cat concat stack roll flip movedim repeat expand_as unflatten narrow matmul bmm einsum softmax
-    scaled_dot_product_attention dropout sin cos abs avg_pool2d pixel_shuffle zeros_like get
-    is_grad_enabled norm amax amin cumsum
-"""
-HEARD = frozenset(_HEARD.split())
-_HEARD_LAYERS = (
-    *(nn.Flatten, nn.Softmax, nn.PReLU, nn.PixelShuffle, nn.PixelUnshuffle),
-    *(getattr(nn, f"{name}{rank}d") for name in ("AvgPool", "ReflectionPad") for rank in (1, 2, 3)),
-    *(nn.MaxPool1d, nn.MaxPool3d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool3d),
-)
-
 
 def class_of(value: object) -> Any:
     """Dynamo refuses `type` and `isinstance` for some values, such as a Function's `apply`.
@@ -109,25 +95,6 @@ def is_pure(function: Any) -> bool:
     ):
         return True
     return any(function is each for each in _FUNCTIONS)
-
-
-def is_heard(function: Any) -> bool:
-    """Whether it is one of torch's that HEARD names, or the `get` of a dict."""
-    if not is_torchs(function):
-        return False
-    owner, name = getattr(function, "__self__", None), function.__name__
-    if type(owner) is dict:
-        return bool(name == "get")
-    is_own = type(owner) in PLAIN_TENSORS or str(function.__module__).startswith("torch")
-    return is_own and name in HEARD - {"get"}
-
-
-def is_heard_layer(callee: Any) -> bool:
-    return (
-        type(callee) in _HEARD_LAYERS
-        and is_torchs(type(callee).forward)
-        and not is_observed(callee)
-    )
 
 
 @constant

@@ -7,6 +7,7 @@ run that. They launch the same kernels on the same values, so no bit of a result
 repeating.py   the frame that looks routines up, and has them written
 memory.py      keeps them
 watching.py    tells whether the module's code is pure, and what it reads outside the module
+heard.py       lists the calls of torch's that it lets pass, though they make ops run
 listening.py   hears the calls that it makes
 writing.py     turns those into a function
 """

@@ -23,6 +23,7 @@ from hybridops._ops.common.modules import is_computed
 from hybridops._patch import purity, rules
 from hybridops._patch.frame.calls import Frame
 from hybridops._patch.frame.pending import Pending
+from hybridops._patch.routine import heard
 from hybridops._patch.routine.listening import Listener
 from hybridops._patch.routine.memory import ABSENT, Premises, Routine
 from hybridops._patch.routine.writing import Unwritable
@@ -150,12 +151,12 @@ class Watching(Frame):
             code = function.__code__
             self._note_code(function)
             self.premises.checks.add(lambda: function.__code__ is code)
-        elif not purity.is_heard(function):
+        elif not heard.is_heard(function):
             self.flush("")
         return function
 
     def _for_unknown_code(self, x: Any, callee: Any) -> Any:
-        if not purity.is_heard_layer(callee) or _computes(type(callee)):
+        if not heard.is_heard_layer(callee) or _computes(type(callee)):
             return super()._for_unknown_code(x, callee)
         for name in type(callee).forward.__code__.co_names:
             self.premises.add(vars(F), name)
