@@ -28,8 +28,9 @@ struct Forward : Walk<Config> {
       Base::each_tap([&](int tap, int down, int across) {
         if (down / stride != age) return;
         unrolled<size>([&](int i) {
-          const int c = i / vector * Config::stride_across + across, e = i % vector;
-          sums[age][i] += rows[down % stride][c][e] * this->weight[tap][e];
+          const int c = i / vector * Config::stride_across + across - Config::left - Config::first;
+          const int e = i % vector;
+          if (c >= 0 && c < span) sums[age][i] += rows[down % stride][c][e] * this->weight[tap][e];
         });
       });
     });

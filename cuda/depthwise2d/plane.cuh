@@ -76,13 +76,13 @@ class Columns {
 
   __device__ unsigned present_in(int row) const { return unsigned(row - low) < rows ? present : 0; }
 
-  // Calls visit(i, address) for each piece that exists, from `begin` to `end`.
-  template <int begin = 0, int end = size, class T, class Visit>
+  // Calls visit(i, address) for each piece that exists.
+  template <class T, class Visit>
   __device__ void each_piece(T* tensor, int row, Visit visit) const {
     const unsigned bits = present_in(row);
     tensor += Offset(start + typename Config::Index(row) * pitch);
     unrolled<size>([&](int i) {
-      if (begin <= i && i < end && bits >> i & 1) visit(i, tensor + i * run * Plane<Config>::step);
+      if (bits >> i & 1) visit(i, tensor + i * run * Plane<Config>::step);
     });
   }
 
@@ -121,8 +121,18 @@ class Columns {
   // Only so many columns from the given one on. The others are the neighbours' to fetch.
   template <int own = count>
   __device__ void prefetch(const Element* tensor, int row) const {
-    each_piece<(lead - first) / run, (lead - first + own) / run>(
-        tensor, row, [](int, const Element* address) { prefetch_to_l2(address); });
+    constexpr int begin = (lead - first) / run, end = at_most(size, (lead - first + own) / run);
+    // The lanes that share a sector take its pieces in turn.
+    constexpr int sharing = Config::channels_last ? at_most(Config::lanes, 32 / sizeof(Piece)) : 1;
+    const unsigned turn = threadIdx.x % Config::lanes % sharing;
+    const unsigned bits = present_in(row) % (1u << end) >> turn;
+    tensor += Offset(start + typename Config::Index(row) * pitch + turn * Plane<Config>::step);
+    // Otherwise the compiler would add this up again for each piece.
+    asm volatile("" : "+l"(tensor));
+    unrolled<(end - begin + sharing - 1) / sharing>([&](int round) {
+      const int i = begin + round * sharing;
+      if (bits >> i & 1) prefetch_to_l2(tensor + i * run * Plane<Config>::step);
+    });
   }
 
   // `values` has the vector of each column in turn.

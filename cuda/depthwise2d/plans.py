@@ -14,6 +14,8 @@ from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.depthwise2d.schedule import Depthwise2dConfig
 
 _REGISTERS, _MAX_THREAD_REGISTERS, _SPARE_REGISTERS = 65536, 248, 28
+# With one channel, the compiler can squeeze so many into a thread, but their banks then conflict.
+_SQUEEZED_REGISTERS = 264
 _MAX_RESIDENT_THREADS, _MAX_SHARED_WEIGHTS, _MAX_SPAN = 1024, 8192, 31
 _AHEAD = 2
 _ANY_WINDOW = Depthwise2dConfig(1, 1, 128, 0, 128, 8)
@@ -59,13 +61,13 @@ def _tiles(problem: Depthwise2dProblem) -> Iterator[Depthwise2dConfig]:
     strips = dict.fromkeys(round_up(each, multiple) for each in (1, 2, 4, 5, 7, 8, 14))
     for vector, strip, threads in itertools.product(vectors, strips, (128, 256)):
         registers = _registers(problem, vector, strip)
-        if (
-            registers > _MAX_THREAD_REGISTERS
-            or schedule.columns_read(problem, strip)[1] > _MAX_SPAN
-        ):
+        most = (
+            _SQUEEZED_REGISTERS if vector == 1 and problem.channels_last else _MAX_THREAD_REGISTERS
+        )
+        if registers > most or schedule.columns_read(problem, strip)[1] > _MAX_SPAN:
             continue
         # Forward makes do with fewer, if that lets in another block.
-        registers -= 16 * (problem.direction == "forward")
+        registers = min(registers, _MAX_THREAD_REGISTERS) - 16 * (problem.direction == "forward")
         resident = min(_REGISTERS // registers, _MAX_RESIDENT_THREADS) // threads
         every = problem.channels // vector if problem.channels_last else 1
         most = min(threads, _MAX_SHARED_WEIGHTS // (vector * problem.flat.width))
@@ -86,6 +88,7 @@ def _cost(problem: Depthwise2dProblem, config: Depthwise2dConfig) -> tuple[float
     is_short = block < problem.channels and block * problem.dtype.itemsize < 128
     # Short runs of channels slow down what memory bounds, and few warps hide few waits.
     losses = 3.4 * is_short / products + 128 / (config.resident * config.threads)
+    losses += 0.12 * (_registers(problem, config.vector, config.strip) > _MAX_THREAD_REGISTERS)
     time = instructions * (1 + losses + 0.04 * (config.threads > 128)) / _filled(problem, config)
     # The threads of a planar warp should read neighbouring runs.
     return 0 if problem.channels_last else config.strip / run, time
@@ -125,6 +128,11 @@ def plan(problem: Depthwise2dProblem, config: Depthwise2dConfig, device: Device)
     first, workspaces = schedule.step(problem, config, device), {}
     runs = dict(zip(("input_run", "output_run"), _runs(problem, config.strip), strict=True))
     own = runs | {"admits_late": True} if config.strip else {}
+    if first.arguments.get("strips") == 1:
+        # The only strip need not multiply the zeros beside the image.
+        width = problem.width if problem.direction == "forward" else problem.plane[1]
+        end = sum(schedule.columns_read(problem, config.strip))
+        own |= {"first": 0, "span": min(width, end)}
     steps = [first._replace(constants=first.constants | own)]
     if problem.direction == "backward":
         team = int(first.arguments["team"])

@@ -89,6 +89,14 @@ def test_every_candidate(backend, launches, monkeypatch, layout):
         check(x, (3, 2), ("bias", "input_bias"), padding=1)
 
 
+@pytest.mark.gpu
+@pytest.mark.options(side=[5, 7], stride=[1, 2], layout=LAYOUTS, padding=[(3, 3), (0, 4, 4, 0)])
+def test_an_image_that_one_strip_covers(kernels, case):
+    x, side = sample((3, 40, 9, 4), torch.bfloat16, case["layout"]), case["side"]
+    padding = tuple(each + (side - 5) // 2 for each in case["padding"])
+    check(x, (side, side), ("bias", "input_bias"), stride=case["stride"], padding=padding)
+
+
 @pytest.mark.parametrize("device", GPUS, ids=lambda device: device.name)
 def test_every_plan_fits_its_device(device):
     draw = random.Random(0).choice
