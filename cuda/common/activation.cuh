@@ -44,6 +44,12 @@ __device__ inline float power_of_two(float x) {
   return x;
 }
 
+// Good to 11 bits, in one instruction.
+__device__ inline float rough_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 __device__ inline float exponential(float x) { return power_of_two(x * 1.44269504f); }
 
 // The normal distribution function, within 1e-7, in half the instructions of erff. The polynomial
@@ -104,9 +110,8 @@ __device__ void activate_all(float (&values)[size]) {
     if (lowest > -5.f) {
 #pragma unroll
       for (int i = 0; i < size; ++i) {
-        float half = 0.5f * values[i], bent;
-        asm("tanh.approx.f32 %0, %1;" : "=f"(bent) : "f"(half));
-        values[i] = half * bent + half;
+        const float half = 0.5f * values[i];
+        values[i] = half * rough_tanh(half) + half;
       }
       return;
     }

@@ -48,7 +48,11 @@ struct Prologue {
 
   __device__ float forward(float x, int own) const {
     if constexpr (!Config::has_prologue) return x;
-    return activate<Config::prologue_activation>((x - mean[own]) * scale[own] + bias[own]);
+    const float value = (x - mean[own]) * scale[own] + bias[own];
+    // PyTorch rounds the result to 16 bits, which loses no less.
+    constexpr bool is_narrow = sizeof(typename Config::Element) == 2;
+    if (is_narrow && Config::prologue_activation == Activation::tanh) return rough_tanh(value);
+    return activate<Config::prologue_activation>(value);
   }
 
   // The gradient of x as if the statistics were fixed. What they add later follows from the sums.

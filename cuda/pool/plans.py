@@ -1,18 +1,47 @@
 """The CUDA backend's configurations and plans for BatchNorm with max pooling."""
 
-from hybridops._base.plan import Device, Plan, Step, assemble
-from hybridops._ops.norm.schedule import Shape
+from hybridops._base.plan import Device, Plan, Step, assemble, divide_up
+from hybridops._ops.norm.schedule import Shape, team_of
 from hybridops._ops.pool import schedule
 from hybridops._ops.pool.problem import PoolProblem
 from hybridops._ops.pool.schedule import Cell, PoolConfig
 from hybridops.cuda.norm import plans as norm
 
 
-def _cell(problem: PoolProblem) -> Cell:
+def _is_paired(problem: PoolProblem) -> bool:
+    """Whether the two values of a cell's row can travel together."""
+    whole_pairs = problem.width % 2 == 0 and 2 * problem.pooled[1] <= problem.width
+    return not problem.channels_last and problem.window.stride_x == 2 and whole_pairs
+
+
+def _cell(problem: PoolProblem, stack: int = 1) -> Cell:
+    """In stacks, backward has the time to let neighbouring threads write neighbouring values."""
     down, across = problem.window.stride_y, problem.window.stride_x
     if problem.direction == "forward":
         return down, across
-    return down if down <= 2 else 1, across if across <= 2 else 1
+    is_wide = across <= 2 and (stack == 1 or _is_paired(problem))
+    return down if down <= 2 else 1, across if is_wide else 1
+
+
+def _stacked(problem: PoolProblem, device: Device, waves: tuple[int, ...]) -> list[PoolConfig]:
+    """For planar cells that move few bytes with each access. Every thread has as many steps."""
+    size, found = problem.window.height * problem.window.width, []
+    is_narrow = not _is_paired(problem) or (problem.dtype.itemsize, problem.direction) == (
+        2,
+        "forward",
+    )
+    if problem.channels_last or size > 16 or not is_narrow:
+        return []
+    for stack, resident in ((4, 8), (8, 6)) if size <= 4 else ((2, 8),):
+        # The samples of an incomplete stack go one at a time.
+        if 4 * (problem.batch % stack) > problem.batch:
+            continue
+        view = schedule.view_of_cells(problem, _cell(problem, stack), stack)
+        for each in schedule.configs(view, device, [Shape(128, resident, 1)], waves):
+            steps = divide_up(view.positions, each.team * each.lanes)
+            team = team_of(view, divide_up(view.positions, steps * each.lanes))
+            found.append(each._replace(team=team, stack=stack))
+    return list(dict.fromkeys(found))
 
 
 def configs(
@@ -32,7 +61,8 @@ def configs(
             if overlapping
             else [Shape(256, 2, 2), Shape(256, 3, 1)]
         )
-    return schedule.configs(view, device, shapes, waves)
+    stacked = _stacked(problem, device, waves[1:3])
+    return stacked + schedule.configs(view, device, shapes, waves)
 
 
 def extra_configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
@@ -40,13 +70,15 @@ def extra_configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
 
 
 def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:
-    window = problem.window
-    whole_pairs = problem.width % 2 == 0 and 2 * problem.pooled[1] <= problem.width
-    paired = not problem.channels_last and window.stride_x == 2 and whole_pairs
+    cell = _cell(problem, config.stack)
+    own = {"paired": _is_paired(problem), "Tap": problem.window.tap_dtype, "stack": config.stack}
+    own |= {"cell_y": cell[0], "cell_x": cell[1]}
 
     def adapt(step: Step) -> Step:
-        own = {"paired": paired, "Tap": window.tap_dtype} if step.source == "pool" else {}
-        return norm.typed(step._replace(constants=step.constants | own), schedule.as_norm(problem))
+        if step.source == "pool":
+            arguments = step.arguments | {"batch": problem.batch}
+            step = step._replace(constants=step.constants | own, arguments=arguments)
+        return norm.typed(step, schedule.as_norm(problem))
 
-    steps = schedule.steps(problem, config, _cell(problem), device, norm.steps)
+    steps = schedule.steps(problem, config, cell, device, norm.steps)
     return assemble("cuda", problem, map(adapt, steps), schedule.workspaces(problem, config))

@@ -4,6 +4,9 @@
 // and steps through cells, of which each block has one part. Cells tile the input without overlap,
 // so that every value is counted, or written, once. The input crosses memory once in either kernel;
 // overlapping windows share their loads in L1.
+//
+// A narrow cell costs more to find than to compute. So a thread may take it in a `stack` of
+// neighbouring samples at once, which then counts as one cell.
 #include "common/activation.cuh"
 #include "common/sweep.cuh"
 
@@ -12,9 +15,9 @@ struct PoolArguments {
   using Index = typename Config::Index;
   using Element = typename Config::Element;
 
-  Index channels, height, width, pooled_height, pooled_width;
+  Index batch, channels, height, width, pooled_height, pooled_width;
   Index cell_rows, cell_columns;  // of one sample
-  Index cells;                    // of all samples
+  Index cells;                    // of all stacks
   Index part, team;
   float eps;
   const Element *x, *direct;
@@ -41,6 +44,11 @@ struct Place {
     Index sample;
     int row, column;
   };
+  // One cell in so many samples, from that of `base` on.
+  template <int size>
+  struct Stack {
+    Cell base;
+  };
 
   const PoolArguments<Config>& arguments;
   Index member, first_channel, channel, first_cell, end_cell;
@@ -59,8 +67,36 @@ struct Place {
 
   __device__ Cell cell(Index number) const {
     const Index row = number / arguments.cell_columns;
-    return {row / arguments.cell_rows, int(row % arguments.cell_rows),
+    return {row / arguments.cell_rows * Config::stack, int(row % arguments.cell_rows),
             int(number % arguments.cell_columns)};
+  }
+
+  // Calls take(stacks) for all of the thread's cells, with as many at once as the plan says.
+  template <class Take>
+  __device__ void each_batch(Take take) const {
+    constexpr int count = Config::unroll, reach = (count - 1) * Config::lanes;
+    Index first = first_cell;
+#pragma unroll 1
+    for (; first + reach < end_cell; first += reach + Config::lanes) {
+      Stack<Config::stack> stacks[count];
+      unrolled<count>([&](int i) { stacks[i] = {cell(first + i * Config::lanes)}; });
+      const Index end = stacks[count - 1].base.sample + Config::stack;
+      if (Config::stack > 1 && end > arguments.batch) break;
+      take(stacks);
+    }
+    if constexpr (count * Config::stack > 1) each_alone(first, take);
+  }
+
+  template <class Take>
+  __device__ void each_alone(Index first, Take take) const {
+#pragma unroll 1
+    for (; first < end_cell; first += Config::lanes) {
+      Stack<1> one[1] = {{cell(first)}};
+      const Index end = min(one[0].base.sample + Config::stack, arguments.batch);
+#pragma unroll 1
+      do take(one);
+      while (Config::stack > 1 && ++one[0].base.sample < end);
+    }
   }
 
   // In vectors. A row or a column of -1 wraps round, and comes right again when one is added.
@@ -77,6 +113,12 @@ struct Place {
   }
   __device__ Index pooled(Index sample, int row, int column) const {
     return offset(sample, row, column, arguments.pooled_height, arguments.pooled_width);
+  }
+  // From one sample to the next.
+  __device__ Index input_step() const { return input(1, 0, 0) - input(0, 0, 0); }
+  __device__ Index pooled_step() const { return pooled(1, 0, 0) - pooled(0, 0, 0); }
+  __device__ static int nearest(int place, bool may_be_negative, int length) {
+    return min(may_be_negative ? max(place, 0) : place, length - 1);
   }
   __device__ bool in_input(int row, int column) const {
     return unsigned(row) < arguments.height && unsigned(column) < arguments.width;
@@ -105,11 +147,13 @@ namespace kernels {
 template <class Config>
 class pool_forward : Place<Config> {
   using Base = Place<Config>;
-  using Base::arguments;
+  using Base::arguments, Base::nearest;
   using typename Base::Cell;
   using typename Base::Data;
   using typename Base::Index;
   using typename Base::Taps;
+  template <int size>
+  using Stack = typename Base::template Stack<size>;
   static constexpr int vector = Config::vector;
   // The window and the cell together, counted from the window's corner.
   static constexpr int rows = at_least(Config::window_y, Config::padding_y + Config::stride_y);
@@ -118,6 +162,9 @@ class pool_forward : Place<Config> {
   float sign[vector], mean[vector], scale[vector], bias[vector];
   Accumulator<vector> moments;
 
+  struct Values {
+    Data at[rows][columns];
+  };
   struct Contest {
     float best[vector], winner[vector];
     int tap[vector];
@@ -126,9 +173,6 @@ class pool_forward : Place<Config> {
   __device__ static int top(Cell cell) { return cell.row * Config::stride_y - Config::padding_y; }
   __device__ static int left(Cell cell) {
     return cell.column * Config::stride_x - Config::padding_x;
-  }
-  __device__ static int nearest(int place, bool may_be_negative, int length) {
-    return min(may_be_negative ? max(place, 0) : place, length - 1);
   }
   __device__ static constexpr bool in_pair(int column) {
     return Config::paired && (column == Config::padding_x || column == Config::padding_x + 1);
@@ -210,10 +254,15 @@ class pool_forward : Place<Config> {
     return settled;
   }
 
-  __device__ void conclude(Cell cell, const Contest& contest) {
+  template <int size>
+  __device__ void conclude(Cell cell, const Contest (&contests)[size]) {
     if constexpr (Config::measures) moments.settle();
     if (!Config::selects || !this->in_pooled(cell.row, cell.column)) return;
     const Index offset = this->pooled(cell.sample, cell.row, cell.column);
+    unrolled<size>([&](int s) { write(offset + s * this->pooled_step(), contests[s]); });
+  }
+
+  __device__ void write(Index offset, const Contest& contest) const {
     float y[vector];
     Taps taps;
 #pragma unroll
@@ -244,46 +293,51 @@ class pool_forward : Place<Config> {
     }
   }
 
-  // The loads of several cells are in flight together.
-  template <int count>
-  __device__ void take_small_windows(Index first) {
-    Data data[count][rows][columns];
-    Cell cells[count];
-#pragma unroll
-    for (int i = 0; i < count; ++i) {
-      cells[i] = this->cell(first + i * Config::lanes);
-      each_place(cells[i], [&](int row, int column, int y, int x) {
-        const Index offset = this->input(cells[i].sample, y, x);
-        if (!in_pair(column)) {
-          data[i][row][column] = Data::template load<false>(arguments.x, offset);
-        } else if (column == Config::padding_x) {
-          this->load_pair(offset, data[i][row][column], data[i][row][column + 1]);
-        }
+  // The loads of several stacks are in flight together.
+  template <int size, int count>
+  __device__ void take_small_windows(const Stack<size> (&stacks)[count]) {
+    Values data[count][size];
+    unrolled<count>([&](int i) {
+      each_place(stacks[i].base, [&](int row, int column, int y, int x) {
+        unrolled<size>([&](int s) {
+          const Index offset = this->input(stacks[i].base.sample, y, x) + s * this->input_step();
+          if (!in_pair(column)) {
+            data[i][s].at[row][column] = Data::template load<false>(arguments.x, offset);
+          } else if (column == Config::padding_x) {
+            this->load_pair(offset, data[i][s].at[row][column], data[i][s].at[row][column + 1]);
+          }
+        });
       });
-    }
-#pragma unroll
-    for (int i = 0; i < count; ++i) {
-      constexpr int size = Config::window_y * Config::window_x;
-      Data window[size];
-      int taps[size];
-      each_place(cells[i], [&](int row, int column, int y, int x) {
-        const int down = y - top(cells[i]), across = x - left(cells[i]);
-        const Data value = data[i][row][column];
-        if (down == row && across == column) measure(value, row, column);
-        if (row >= Config::window_y || column >= Config::window_x) return;
-        window[row * Config::window_x + column] = value;
-        taps[row * Config::window_x + column] = down * Config::window_x + across;
-      });
-      Contest contest;
-      if constexpr (Config::monotonic) {
-        if (Config::selects && !take_maximum(window, taps, contest)) scan<false>(cells[i], contest);
-      } else {
-#pragma unroll
-        for (int place = 0; place < size; ++place)
-          enter(window[place], taps[place], place == 0, contest);
+    });
+    unrolled<count>([&](int i) {
+      const Cell cell = stacks[i].base;
+      Contest contests[size];
+      bool settled = true;
+      unrolled<size>([&](int s) { settled &= decide(cell, data[i][s], contests[s]); });
+      if (!settled) {
+        unrolled<size>(
+            [&](int s) { scan<false>({cell.sample + s, cell.row, cell.column}, contests[s]); });
       }
-      conclude(cells[i], contest);
-    }
+      conclude(cell, contests);
+    });
+  }
+
+  // Also measures. False if it has left the contest to `scan`.
+  __device__ bool decide(Cell cell, Values data, Contest& contest) {
+    constexpr int size = Config::window_y * Config::window_x;
+    Data window[size];
+    int taps[size];
+    each_place(cell, [&](int row, int column, int y, int x) {
+      const int down = y - top(cell), across = x - left(cell);
+      const Data value = data.at[row][column];
+      if (down == row && across == column) measure(value, row, column);
+      if (row >= Config::window_y || column >= Config::window_x) return;
+      window[row * Config::window_x + column] = value;
+      taps[row * Config::window_x + column] = down * Config::window_x + across;
+    });
+    if constexpr (Config::monotonic) return !Config::selects || take_maximum(window, taps, contest);
+    unrolled<size>([&](int place) { enter(window[place], taps[place], place == 0, contest); });
+    return true;
   }
 
   // One place at a time, for any window.
@@ -309,21 +363,14 @@ class pool_forward : Place<Config> {
   __device__ void take_part() {
     prepare();
     moments.clear();
-    Index cell = this->first_cell;
     if constexpr (static_cast<long long>(rows) * columns <= 16) {
-      constexpr int reach = (Config::unroll - 1) * Config::lanes;
-#pragma unroll 1
-      for (; cell + reach < this->end_cell; cell += reach + Config::lanes) {
-        take_small_windows<Config::unroll>(cell);
-      }
-#pragma unroll 1
-      for (; reach && cell < this->end_cell; cell += Config::lanes) take_small_windows<1>(cell);
+      this->each_batch([&](const auto& stacks) { take_small_windows(stacks); });
     } else {
-      for (; cell < this->end_cell; cell += Config::lanes) {
-        Contest contest;
-        scan<true>(this->cell(cell), contest);
-        conclude(this->cell(cell), contest);
-      }
+      this->each_alone(this->first_cell, [&](const Stack<1>(&one)[1]) {
+        Contest contest[1];
+        scan<true>(one[0].base, contest[0]);
+        conclude(one[0].base, contest);
+      });
     }
     if constexpr (Config::measures) {
       merge_block<Config>(
@@ -346,17 +393,19 @@ class pool_forward : Place<Config> {
 template <class Config>
 class pool_backward : Place<Config> {
   using Base = Place<Config>;
-  using Base::arguments;
+  using Base::arguments, Base::nearest;
   using typename Base::Cell;
   using typename Base::Data;
   using typename Base::Index;
   using typename Base::Taps;
+  template <int size>
+  using Stack = typename Base::template Stack<size>;
   static constexpr int vector = Config::vector;
 
-  // One direction. A cell is a stride long if that is 1 or 2, and a single value if not.
-  template <int window, int stride, int padding>
+  // One direction. A cell is either a stride long, or a single value.
+  template <int length, int window, int stride, int padding>
   struct Axis {
-    static constexpr int cell = stride <= 2 ? stride : 1;
+    static constexpr int cell = length;
     static constexpr int ahead = (cell - 1 + padding) / stride;
     // How many windows may reach into a cell, and the last of them.
     static constexpr int windows =
@@ -369,23 +418,22 @@ class pool_backward : Place<Config> {
       return index * cell + inner + padding - (last(index) - back) * stride;
     }
   };
-  using Y = Axis<Config::window_y, Config::stride_y, Config::padding_y>;
-  using X = Axis<Config::window_x, Config::stride_x, Config::padding_x>;
+  using Y = Axis<Config::cell_y, Config::window_y, Config::stride_y, Config::padding_y>;
+  using X = Axis<Config::cell_x, Config::window_x, Config::stride_x, Config::padding_x>;
   static constexpr bool small = Y::windows * X::windows <= 9;
-  static constexpr int unrolled = small ? 9 : 1;
+  static constexpr int windows_unrolled = small ? 9 : 1;
 
+  template <int size>
   struct Item {
-    Cell cell;
-    Data x[Y::cell][X::cell];
-    Data direct[small ? Y::windows : 1][small ? X::windows : 1];
-    Taps taps[small ? Y::windows : 1][small ? X::windows : 1];
+    Data x[Y::cell][X::cell][size];
+    Data direct[small ? Y::windows : 1][small ? X::windows : 1][size];
+    Taps taps[small ? Y::windows : 1][small ? X::windows : 1][size];
   };
 
   float mean[vector], level[vector], tilt[vector];
 
   __device__ void prepare() {
-    const Index samples = arguments.cells / (arguments.cell_rows * arguments.cell_columns);
-    const float share = 1.f / (samples * arguments.height * arguments.width);
+    const float share = 1.f / (arguments.batch * arguments.height * arguments.width);
 #pragma unroll
     for (int own = 0; own < vector; ++own) {
       const Index channel = this->channel + own;
@@ -397,102 +445,110 @@ class pool_backward : Place<Config> {
     }
   }
 
-  // Calls visit(row, column, offset) for the cell's values; only for the left one of a pair.
+  // Calls visit(y, x, offset, exists) for the cell's values; only for the left one of a pair. One
+  // that does not exist gets the offset of its neighbour, which spares the loads their branches.
   template <class Visit>
   __device__ void each_value(Cell cell, Visit visit) const {
-#pragma unroll
-    for (int y = 0; y < Y::cell; ++y) {
-#pragma unroll
-      for (int x = 0; x < (Config::paired ? 1 : X::cell); ++x) {
-        const int row = cell.row * Y::cell + y, column = cell.column * X::cell + x;
-        if (this->in_input(row, column)) visit(y, x, this->input(cell.sample, row, column));
-      }
-    }
+    unrolled<Y::cell*(Config::paired ? 1 : X::cell)>([&](int place) {
+      const int y = place % Y::cell, x = place / Y::cell;
+      const int row = cell.row * Y::cell + y, column = cell.column * X::cell + x;
+      const Index offset = this->input(cell.sample, y ? nearest(row, false, arguments.height) : row,
+                                       x ? nearest(column, false, arguments.width) : column);
+      visit(y, x, offset, place == 0 || this->in_input(row, column));
+    });
   }
 
+  // The same for the windows that may reach into the cell.
   template <class Visit>
   __device__ void each_window(Cell cell, Visit visit) const {
-#pragma unroll unrolled
+#pragma unroll windows_unrolled
     for (int up = 0; up < Y::windows; ++up) {
-#pragma unroll unrolled
+#pragma unroll windows_unrolled
       for (int back = 0; back < X::windows; ++back) {
         const int row = Y::last(cell.row) - up, column = X::last(cell.column) - back;
-        if (this->in_pooled(row, column)) visit(up, back, this->pooled(cell.sample, row, column));
+        const Index offset = this->pooled(cell.sample, nearest(row, up, arguments.pooled_height),
+                                          nearest(column, back, arguments.pooled_width));
+        visit(up, back, offset, this->in_pooled(row, column));
       }
     }
   }
 
-  __device__ void load_window(Index offset, Data& direct, Taps& taps) const {
-    direct = Data::template load<false>(arguments.direct, offset);
-    taps = reinterpret_cast<const Taps*>(arguments.taps)[offset];
+  template <int size>
+  __device__ void load_window(Index offset, Data (&direct)[size], Taps (&taps)[size]) const {
+    unrolled<size>([&](int s) {
+      direct[s] = Data::template load<false>(arguments.direct, offset + s * this->pooled_step());
+      taps[s] = reinterpret_cast<const Taps*>(arguments.taps)[offset + s * this->pooled_step()];
+    });
   }
 
-  __device__ void load(Item& item) const {
+  template <int size>
+  __device__ void load(Cell cell, Item<size>& item) const {
     if constexpr (!Config::frozen) {
-      each_value(item.cell, [&](int y, int x, Index offset) {
-        if constexpr (Config::paired) {
-          this->load_pair(offset, item.x[y][0], item.x[y][1]);
-        } else {
-          item.x[y][x] = Data::template load<false>(arguments.x, offset);
-        }
+      each_value(cell, [&](int y, int x, Index first, bool) {
+        unrolled<size>([&](int s) {
+          const Index offset = first + s * this->input_step();
+          if constexpr (Config::paired) {
+            this->load_pair(offset, item.x[y][0][s], item.x[y][1][s]);
+          } else {
+            item.x[y][x][s] = Data::template load<false>(arguments.x, offset);
+          }
+        });
       });
     }
     if constexpr (small) {
-      each_window(item.cell, [&](int up, int back, Index offset) {
+      each_window(cell, [&](int up, int back, Index offset, bool) {
         load_window(offset, item.direct[up][back], item.taps[up][back]);
       });
     }
   }
 
-  __device__ void write(Item& item) const {
-    float sums[Y::cell][X::cell][vector] = {};
-    each_window(item.cell, [&](int up, int back, Index offset) {
-      Data& direct = item.direct[small ? up : 0][small ? back : 0];
-      Taps& taps = item.taps[small ? up : 0][small ? back : 0];
+  template <int size>
+  __device__ void write(Cell cell, Item<size>& item) const {
+    float sums[Y::cell][X::cell][size][vector] = {};
+    each_window(cell, [&](int up, int back, Index offset, bool exists) {
+      auto& direct = item.direct[small ? up : 0][small ? back : 0];
+      auto& taps = item.taps[small ? up : 0][small ? back : 0];
+      if (!small && !exists) return;
       if constexpr (!small) load_window(offset, direct, taps);
-#pragma unroll
-      for (int place = 0; place < Y::cell * X::cell; ++place) {
+      unrolled<Y::cell * X::cell>([&](int place) {
         const int y = place / X::cell, x = place % X::cell;
-        const unsigned row = Y::tap(item.cell.row, y, up),
-                       column = X::tap(item.cell.column, x, back);
-        if (row >= Config::window_y || column >= Config::window_x) continue;
-#pragma unroll
-        for (int own = 0; own < vector; ++own) {
-          if (taps.of[own] == row * Config::window_x + column) sums[y][x][own] += direct[own];
-        }
-      }
+        const unsigned row = Y::tap(cell.row, y, up), column = X::tap(cell.column, x, back);
+        if (row >= Config::window_y || column >= Config::window_x) return;
+        const unsigned tap = exists ? row * Config::window_x + column : -1;
+        unrolled<size * vector>([&](int i) {
+          const int s = i / vector, own = i % vector;
+          if (taps[s].of[own] == tap) sums[y][x][s][own] += direct[s][own];
+        });
+      });
     });
-    each_value(item.cell, [&](int y, int x, Index offset) {
-      constexpr int size = Config::paired ? 2 : vector;
-      float gradient[size];
-#pragma unroll
-      for (int i = 0; i < size; ++i) {
-        const int own = Config::paired ? 0 : i, column = Config::paired ? i : x;
-        gradient[i] = sums[y][column][own];
-        if constexpr (!Config::frozen) {
-          gradient[i] -= level[own] + (item.x[y][column][own] - mean[own]) * tilt[own];
-        }
-      }
-      Vector<typename Config::Element, size>::pack(gradient).template store<false>(
-          arguments.grad_x, Config::paired ? offset / 2 : offset);
+    each_value(cell, [&](int y, int x, Index first, bool exists) {
+      if (!exists) return;
+      unrolled<size>([&](int s) {
+        constexpr int length = Config::paired ? 2 : vector;
+        float gradient[length];
+        unrolled<length>([&](int i) {
+          const int own = Config::paired ? 0 : i, column = Config::paired ? i : x;
+          gradient[i] = sums[y][column][s][own];
+          if constexpr (!Config::frozen)
+            gradient[i] -= level[own] + (item.x[y][column][s][own] - mean[own]) * tilt[own];
+        });
+        const Index offset = first + s * this->input_step();
+        Vector<typename Config::Element, length>::pack(gradient).template store<false>(
+            arguments.grad_x, Config::paired ? offset / 2 : offset);
+      });
     });
+  }
+
+  template <int size, int count>
+  __device__ void take(const Stack<size> (&stacks)[count]) const {
+    Item<size> items[count];
+    unrolled<count>([&](int i) { load(stacks[i].base, items[i]); });
+    unrolled<count>([&](int i) { write(stacks[i].base, items[i]); });
   }
 
   __device__ void take_part() {
     if constexpr (!Config::frozen) prepare();
-    for (Index first = this->first_cell; first < this->end_cell;
-         first += Config::lanes * Config::unroll) {
-      Item items[Config::unroll];
-#pragma unroll
-      for (int i = 0; i < Config::unroll; ++i) {
-        items[i].cell = this->cell(first + i * Config::lanes);
-        if (first + i * Config::lanes < this->end_cell) load(items[i]);
-      }
-#pragma unroll
-      for (int i = 0; i < Config::unroll; ++i) {
-        if (first + i * Config::lanes < this->end_cell) write(items[i]);
-      }
-    }
+    this->each_batch([&](const auto& stacks) { take(stacks); });
   }
 
  public:

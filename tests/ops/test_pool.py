@@ -17,6 +17,7 @@ from parity import (
     clear_of_kinks,
     compare,
     each_candidate,
+    force_candidate,
     lay_out,
     only_with_full,
     sample,
@@ -195,6 +196,28 @@ LARGE_CASES = [
 def test_every_candidate(monkeypatch, launches, name, shape, options):
     for _ in each_candidate(monkeypatch, launches, name):
         check_pool(shape, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.options(
+    window=[(2, None, 0), (3, 2, 1), (2, 3, 1)], width=[10, 11], mode=["train", "eval"]
+)
+@pytest.mark.long
+def test_stacks_of_samples_of_which_the_last_is_incomplete(monkeypatch, launches, case):
+    shape, options = (17, 6, 13, case["width"]), {"window": case["window"], "mode": case["mode"]}
+    for rank in range(2):
+        force_candidate(monkeypatch, "cuda", rank)
+        with hybridops.use_backend("cuda"):
+            check_pool(shape, torch.float16, groups=2, activation="tanh", **options)
+    assert any(getattr(each.candidate.config, "stack", 1) > 1 for each in launches)
+
+
+@pytest.mark.gpu
+def test_a_nan_stays_in_its_sample_of_a_stack(kernels, launches):
+    x = torch.randn(8, 2, 5, 7, device=DEVICE)
+    x[5, 1, 2, 3] = torch.nan
+    torch.testing.assert_close(in_eval(x), F.max_pool2d(x, 2), equal_nan=True, atol=0, rtol=1e-4)
+    assert launches[0].candidate.config.stack > 1
 
 
 @both_layouts

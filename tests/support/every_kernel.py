@@ -20,7 +20,7 @@ TRAITS = (
     *("stage", "meeting", "relays", "rereads", "takes_turns", "ragged", "records"),
     *("has_prologue", "slope", "writes_mask", "window_x", "measures", "selects", "job", "taps"),
     *("crossed", "biased", "spreads", "kind", "prefetches", "halves"),
-    *("channels_last", "input_run", "strip", "packed"),
+    *("channels_last", "input_run", "strip", "packed", "stack", "first"),
 )
 
 
@@ -37,6 +37,7 @@ def problems():
     for layout in (None, "channels_last"):
         yield from pool_problems((3, 16, 26, 26), layout=layout, groups=4, activation="tanh")
         yield from pool_problems((3, 16, 17, 19), BF16, layout, (3, 2, 1), activation="silu")
+    yield from pool_problems((9, 8, 13, 11), BF16, groups=4, activation="tanh")
     for layout in (None, "channels_last"):
         yield from modulated_problems((3, 48, 72, 72), BF16, layout, 4, activation="silu")
     yield from kernel_problems()

@@ -129,6 +129,7 @@ FAMILY = Family(
         _diffusion("gn-nchw-512", 4, 128, 512),
         _diffusion("gn-nhwc-512", 4, 128, 512),
         _diffusion("gn-nhwc-mixed", 4, 128, 512).changed(gradient="contiguous"),
+        replace(_diffusion("gn-nhwc", 2, 320, 128), name="gn-few").changed(dtype=torch.float16),
         replace(_diffusion("gn-nhwc", 64, 128, 64), name="gn-modulated").changed(**_PLANES),
         Workload.of(
             "in-3d", _instance_norm, (2, 32, 128, 128, 128), activation="leaky_relu", **_VOLUME

@@ -53,6 +53,10 @@ def _pool_group_norm(
     )
 
 
+def _tail(name: str, shape: tuple[int, ...], **options: Any) -> Workload:
+    return Workload.of(name, _pool_group_norm, shape, (1.25, 3.5), groups=8, **options)
+
+
 def _backward(problem: PoolProblem) -> list[Problem]:
     """A GroupNorm after the pool has a problem of its own, and so a backward."""
     own = PoolProblem("backward", *problem[1:9])
@@ -67,7 +71,10 @@ FAMILY = Family(
     backward=_backward,
     ops={"batch_norm_max_pool2d": _max_pool, "batch_norm_pool_group_norm": _pool_group_norm},
     rules=RULES,
-    workloads=[Workload.of("tail", _pool_group_norm, (512, 128, 34, 34), (1.25, 3.5), groups=8)],
+    workloads=(
+        _tail("tail", (512, 128, 34, 34)),
+        _tail("tail-odd", (64, 160, 57, 41), dtype=torch.bfloat16),
+    ),
     samples=(
         "batch_norm_max_pool2d shape=2x4x7x8 activation=relu kernel_size=3 stride=2 mode=eval",
         "batch_norm_max_pool2d shape=3x4x4x6 activation=tanh padding=1",

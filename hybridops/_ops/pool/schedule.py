@@ -26,9 +26,11 @@ class PoolConfig(NamedTuple):
     unroll: int
     blocks_per_multiprocessor: int
     team: int
+    stack: int = 1
 
     def __str__(self) -> str:
-        return f"{self.columns}x{self.lanes}x{self.unroll} pool, team of {self.team}"
+        stacks = f", stacks of {self.stack}" * (self.stack > 1)
+        return f"{self.columns}x{self.lanes}x{self.unroll} pool, team of {self.team}{stacks}"
 
 
 def _grid(problem: PoolProblem, cell: Cell) -> tuple[int, int]:
@@ -39,10 +41,10 @@ def _grid(problem: PoolProblem, cell: Cell) -> tuple[int, int]:
     return max(rows, problem.pooled[0]), max(columns, problem.pooled[1])
 
 
-def view_of_cells(problem: PoolProblem, cell: Cell) -> View:
+def view_of_cells(problem: PoolProblem, cell: Cell, stack: int = 1) -> View:
     size = problem.dtype.itemsize
     vector = math.gcd(16 // size, problem.channels) if problem.channels_last else 1
-    cells = problem.batch * math.prod(_grid(problem, cell))
+    cells = divide_up(problem.batch, stack) * math.prod(_grid(problem, cell))
     return View(
         not problem.channels_last, 1, problem.channels, cells, 1, 1, vector, vector * size, False
     )
@@ -78,7 +80,8 @@ def steps(
     norm_steps: Callable[[NormProblem, NormConfig], Iterable[Step]],
 ) -> Iterator[Step]:
     """`norm_steps` is the backend's own; only its steps come out fitted to the backend."""
-    view, window, grid = view_of_cells(problem, cell), problem.window, _grid(problem, cell)
+    view = view_of_cells(problem, cell, config.stack)
+    window, grid = problem.window, _grid(problem, cell)
     part = schedule.part_of(view, config.team)
     monotonic = is_monotonic(problem.activation)
     sizes: dict[str, str | int] = {
