@@ -122,19 +122,27 @@ def multiplies(method: FunctionType) -> bool:
     return any(all(isinstance(each, ast.Name | ast.Call) for each in pair) for pair in pairs)
 
 
+def _passes_on(result: ast.expr, name: str | None) -> bool:
+    match result:
+        case _ if self_gating(result):
+            return True
+        case ast.IfExp(_, body, orelse):
+            return _passes_on(body, name) and _passes_on(orelse, name)
+        case ast.Call(ast.Attribute(x, called), [], []):
+            return _is_named(x, name) and called in rules.METHODS
+        case ast.Call(_, [x, *_]) | (ast.Name() as x):
+            return _is_named(x, name)
+    return False
+
+
 @functools.lru_cache(maxsize=1024)
 def passes_input_on(method: FunctionType) -> bool:
     """As a library's own module around an activation does."""
     if (definition := source.definition_of(method)) is None:
         return False
-    name = input_of(definition, is_method=True)
     match [each for each in definition.body if not isinstance(each, ast.Expr)]:
-        case [ast.Return(ast.expr() as result)] if self_gating(result):
-            return True
-        case [ast.Return(ast.Call(ast.Attribute(x, called), [], []))]:
-            return _is_named(x, name) and called in rules.METHODS
-        case [ast.Return(ast.Call(_, [x, *_]) | (ast.Name() as x))]:
-            return _is_named(x, name)
+        case [ast.Return(ast.expr() as result)]:
+            return _passes_on(result, input_of(definition, is_method=True))
     return False
 
 

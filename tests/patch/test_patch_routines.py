@@ -425,11 +425,12 @@ def unet():
         (functools.partial(timm_model, "test_efficientnet"), "Sequential"),
         (functools.partial(timm_model, "test_convnext"), "Sequential"),
         (functools.partial(timm_model, "test_vit", img_size=32, depth=2), "Sequential"),
+        (functools.partial(timm_model, "seresnet18"), "Sequential"),
         (detection_body, "Sequential"),
         (unet, "ResnetBlock2D"),
         (diffusion_transformer, "FeedForward"),
     ],
-    ids=["mobilenet", "efficientnet", "convnext", "vit", "detection", "unet", "dit"],
+    ids=["mobilenet", "efficientnet", "convnext", "vit", "se-resnet", "detection", "unet", "dit"],
 )
 def test_the_usual_libraries(followed, make, repeated, mode):
     model, x, *others = make()
