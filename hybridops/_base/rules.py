@@ -53,6 +53,8 @@ class Call:
     fork: "Fork | None" = None
     # Whether backward must not rely on one of its large inputs, as the model may yet change that.
     is_exposed = False
+    # Whether it may go on waiting while an ordered op starts.
+    outlasts_norms = False
     writes: Sequence[Tensor | None] = ()
     before: tuple[str, ...] = ()
     fused: tuple[str, ...] = ()
@@ -164,9 +166,11 @@ class Fork(Call):
     op, and so ends before any code that might change x.
     """
 
-    def __init__(self, x: Tensor, narrow: Tensor, wide: Tensor) -> None:
+    def __init__(
+        self, x: Tensor, narrow: Tensor, wide: Tensor, *, outlasts_norms: bool = False
+    ) -> None:
         super().__init__("fork", _itself, x, (), {})
-        self.narrow, self.wide = narrow, wide
+        self.narrow, self.wide, self.outlasts_norms = narrow, wide, outlasts_norms
 
     def is_ours(self) -> bool:
         return False
@@ -175,6 +179,7 @@ class Fork(Call):
 class Forked(NamedTuple):
     """An op that has run at once, and has left stand-ins for its input, if that has a gradient."""
 
+    # Empty, if it runs no kernel of ours.
     op: str
     result: Tensor
     fork: Fork | None
@@ -222,6 +227,8 @@ class Rule(NamedTuple):
     takes_source: tuple[str, ...] = ()
     # Whether a method that has this call is worth patching for that alone.
     is_a_reason: bool = True
+    # Whether it starts only from an input that may have other readers, and while no fork waits.
+    is_for_branches: bool = False
     # Whether it is one of a transformer's, whose ops gain nothing from fusion on a small input.
     of_rows: bool = False
     # `wish(x, weight)`

@@ -48,7 +48,7 @@ class Runnable(abc.ABC):
     def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None: ...
 
     def _launch(self, tensors: Tensors, scalars: Sequence[float]) -> None:
-        recording.thread.launches += 1
+        recording.thread.costly_steps += 1
         if self._launcher and not self._native and (runtime := replay.runtime()):
             self._native = self._launcher.native(runtime)
         if recorder := recording.current():

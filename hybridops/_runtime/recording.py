@@ -44,7 +44,8 @@ class _Step(NamedTuple):
 
 class _Thread(threading.local):
     recorder: "Recorder | None" = None
-    launches = 0
+    # The launches and the autograd nodes so far. A call without any needs no tape.
+    costly_steps = 0
     # Set while a routine is being written, outside its steps. To call it leaves no routine.
     doubt: Callable[[], None] | None = None
 
@@ -137,7 +138,9 @@ class Recorder(torch_private.QuietMode):
     def _note_op(self, op: Any, args: Sequence[Any], options: dict[str, Any], result: Any) -> None:
         given, made = tensors_in(args), tensors_in(result)
         inputs = list(map(self._slot, given))
-        only_tensors = len(made) == (len(result) if isinstance(result, list | tuple) else 1)
+        parts = result if isinstance(result, list | tuple) else [result]
+        absent = sum(each is None for each in parts)
+        only_tensors = result is not None and len(made) + absent == len(parts)
         reshapes = torch.Tag.inplace_view in op.tags
         if not only_tensors or reshapes or tensors_in(list(options.values())):
             self.spoil()
@@ -148,7 +151,10 @@ class Recorder(torch_private.QuietMode):
             self._aliases.append(result)
             return
         outputs = list(map(self._enter, made))
-        if (boxed := calls.boxed(op, args, options, inputs)) is None:
+        if absent:
+            caller = calls.caller(op, args, options)
+            call = self._call(lambda *tensors: tensors_in(caller(*tensors)), inputs, outputs)
+        elif (boxed := calls.boxed(op, args, options, inputs)) is None:
             call = self._call(calls.caller(op, args, options), inputs, outputs)
         else:
             call = _Step("dispatch", (*boxed, outputs, torch.is_grad_enabled()), inputs, outputs)

@@ -44,9 +44,9 @@ class _Library:
         if len(self._worth_recording) >= _MAX_SIGNATURES:
             self.clear()
         if not self._worth_recording.get(signature, self._at_once):
-            launches = recording.thread.launches
+            before = recording.thread.costly_steps
             result = call()
-            self._worth_recording.setdefault(signature, recording.thread.launches > launches)
+            self._worth_recording.setdefault(signature, recording.thread.costly_steps > before)
             return result
         with contextlib.closing(Recorder(self.runtime, tensors)) as recorder:
             with recorder.watching():
@@ -194,6 +194,7 @@ class Node:
 
     def _begin(self, ctx: Any, *inputs: Any) -> Sequence[Tensor]:
         ctx.set_materialize_grads(False)
+        recording.thread.costly_steps += 1
         if (recorder := recording.current()) is None:
             return self._forward(ctx, *inputs)
         places = [place for place, each in enumerate(inputs) if isinstance(each, Tensor)]

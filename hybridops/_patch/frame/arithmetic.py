@@ -8,12 +8,11 @@ from torch.nn import Module
 
 from hybridops._base.rules import Call, Site, Source
 from hybridops._patch import purity, rules
-from hybridops._patch.frame.guards import Guards
+from hybridops._patch.frame.guards import NEXT_OP, Guards
 from hybridops._patch.frame.pending import Pending, waits
 from hybridops._patch.purity import class_of
 from hybridops._runtime.torch_private import PLAIN_TENSORS
 
-NEXT_OP = "the next op, {}, comes first"
 TAKEN = "{} runs it along the way"
 OPERATORS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv}
 OPERATORS |= {"add_": operator.iadd, "mul_": operator.imul, "div_": operator.itruediv}

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from hybridops._base.rules import Call, Fork, Forked, Rule, Site, Start
 from hybridops._patch import purity, rules
-from hybridops._patch.frame.arithmetic import NEXT_OP, OPERATORS, TAKEN, Arithmetic, is_tensor
+from hybridops._patch.frame.arithmetic import OPERATORS, TAKEN, Arithmetic, is_tensor
 from hybridops._patch.frame.guards import Note
 from hybridops._patch.frame.pending import Pending, waits
 from hybridops._patch.purity import class_of
@@ -75,12 +75,16 @@ class Frame(Arithmetic):
         if not kind:
             return stock(self._for_unknown_code(x, module))
         rule, is_suited = rules.rule_of(kind, module)
+        if rule.is_for_branches and class_of(x) is Pending and (x.waits or not x.shared):
+            is_suited = False
         if waits(x) and kind in x.call.absorbers:
             options = {name: getattr(module, name) for name in rule.parameters or ()}
             if self._absorbs(x, kind, options, module):
                 return x
         elif rule.fork is not None and not waits(x):
             x = self._narrowed(rule.fork, self.value(x, ""), module)
+            if rule.is_for_branches and any(isinstance(e.call, Fork) for e in self.waiting):
+                is_suited = False
         tensors = self._tensors_of(module, rule) if self.waiting or self._copies else ()
         if not (is_suited and rule.of_module):
             x = self._input(rule, x, module, tensors)
@@ -180,7 +184,7 @@ class Frame(Arithmetic):
         x = self.value(x, _CONSUMED, subject)
         if self.waiting or self._copies:
             if rule.is_ordered:
-                self.make_way(NEXT_OP, subject)
+                self.keep_order(subject)
             else:
                 self.operand((x, tensors), subject)
         return x
@@ -199,7 +203,7 @@ class Frame(Arithmetic):
         if source is not None:
             tensor, self._has_sources = source.x, True
         elif bias is not None and rule.takes_bias is not None and rule.takes_bias(bias, x.call.x):
-            self.make_way(NEXT_OP, subject, spared=x)
+            self.keep_order(subject, spared=x)
             tensor = x.call.x
         else:
             tensor, bias = self._input(rule, x, subject, tensors), None
@@ -212,7 +216,7 @@ class Frame(Arithmetic):
         keeps_layout = not (self._is_traced and self._has_views())
         outcome = start(tensor, given, Site(keeps_layout, self._is_spent(tensor, is_spent), source))
         if source is not None and rule.is_ordered and not self._is_inert(outcome, source):
-            self.make_way(NEXT_OP, subject, spared=x)
+            self.keep_order(subject, spared=x)
         if source is not None and outcome is source:
             return x
         if isinstance(outcome, Call):
@@ -238,19 +242,25 @@ class Frame(Arithmetic):
         return joins and not any(each.call.writes for each in self.waiting)
 
     def _keep(self, module: Module, outcome: Forked) -> Tensor:
-        if self._notes is not None:
+        if self._notes is not None and outcome.op:
             self._notes.calls.append(Note(module, outcome.op, (), "", None))
         if outcome.fork is not None:
             self._hold_fork(outcome.fork)
         return outcome.result
 
     def _narrowed(self, fork: Callable[[Tensor], Fork | None], x: Any, module: Module) -> Any:
-        """What a layer may read in the place of x, which autocast would cast for it."""
-        if self._is_traced or type(x) is not Tensor or x.dtype != torch.float32:
+        """What a layer may read in the place of x: a stand-in, cast as autocast would cast x."""
+        if self._is_traced or type(x) is not Tensor:
+            return x
+        held = self._fork_of(x)
+        if held is not None and held.call.outlasts_norms and purity.has_plain_state(module):
+            narrow = held.call.narrow
+            self._release(held)  # it serves one other branch
+            return narrow
+        if x.dtype != torch.float32:
             return x
         if not rules.may_cast(x, module):
             return x
-        held = self._fork_of(x)
         if held is None and (made := fork(self.operand(x, module))) is not None:
             held = self._hold_fork(made)
         return x if held is None else held.call.narrow

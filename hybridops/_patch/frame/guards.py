@@ -15,6 +15,7 @@ from hybridops._patch.frame.pending import Pending
 from hybridops._patch.purity import class_of
 from hybridops._runtime.torch_private import PLAIN_TENSORS
 
+NEXT_OP = "the next op, {}, comes first"
 _RETURNS = "{} returns"
 _IMPURE = "{} might change its input, or read its statistics"
 
@@ -64,6 +65,14 @@ class Guards:
     def make_way(self, reason: str, subject: object = None, spared: object = None) -> None:
         """The same before code of torch's or of ours, which a routine can repeat."""
         self.flush(reason, subject, spared)
+
+    def keep_order(self, subject: object, spared: object = None) -> None:
+        """The same before an ordered op, which changes nothing but its own statistics."""
+        if self._copies:
+            self._reconcile()
+        for each in self.waiting:
+            if each is not spared and each.waits and not each.call.outlasts_norms:
+                self._run(each, NEXT_OP, subject)
 
     def hearing(self, function: Any) -> Any:
         """After `make_way`, for a function that a routine may be able to repeat."""
