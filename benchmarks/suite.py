@@ -57,7 +57,8 @@ _COMPILING = "compiled", "both"
 _held: dict[str, Any] = {}
 
 
-def _build(name: str, cache: str) -> str:
+def _build(name: str, cache: str, tunes: bool) -> str:
+    os.environ["HYBRIDOPS_AUTOTUNE"] = str(int(tunes))
     os.environ.update({each: os.path.join(cache, each) for each in start.CACHES})
     _held["case"] = zoo.build(**CASES[name])
     return torch.cuda.get_device_name()
@@ -99,7 +100,7 @@ def _steady(processes: dict[str, ProcessPoolExecutor]) -> dict[str, dict[str, fl
     }
 
 
-def measure(names: Sequence[str]) -> tuple[str, dict[str, Any]]:
+def measure(names: Sequence[str], tuned: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The GPU's name, and the figures by model and contender."""
     with contextlib.ExitStack() as stack:
         cache, spawn = (
@@ -108,7 +109,9 @@ def measure(names: Sequence[str]) -> tuple[str, dict[str, Any]]:
         )
         pairs = [(name, contender) for name in names for contender in CONTENDERS]
         process = {pair: stack.enter_context(ProcessPoolExecutor(1, spawn)) for pair in pairs}
-        built = [process[n, c].submit(_build, n, os.path.join(cache, n, c)) for n, c in pairs]
+        built = [
+            process[n, c].submit(_build, n, os.path.join(cache, n, c), n in tuned) for n, c in pairs
+        ]
         (gpu,) = {each.result() for each in built}
         first = {}
         for name, contender in sorted(pairs, key=lambda pair: [*CONTENDERS].index(pair[1])):
@@ -148,8 +151,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"by default all: {', '.join(CASES)}")
     parser.add_argument("--jobs", type=int, default=1, help="how many models compile at once")
     parser.add_argument("--json", type=Path, help="write the figures, after each group of models")
+    parser.add_argument("--tune", nargs="*", default=[*CASES], help="only these models are tuned")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in CASES]:
+    if unknown := [name for name in (*options.names, *options.tune) if name not in CASES]:
         parser.error(f"there is no model named {unknown[0]}")
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
@@ -158,8 +162,9 @@ def main() -> None:
 
     names = [*dict.fromkeys(options.names or CASES)]
     report: dict[str, Any] = {"torch": torch.__version__, "jobs": options.jobs, "models": {}}
+    report["tuned"] = [name for name in names if name in options.tune]
     for place in range(0, len(names), options.jobs):
-        report["gpu"], rows = measure(names[place : place + options.jobs])
+        report["gpu"], rows = measure(names[place : place + options.jobs], options.tune)
         report["models"] |= rows
         if options.json:
             options.json.write_text(json.dumps(report, indent=1))

@@ -107,12 +107,16 @@ class Bench:
     def call(self, runnable: Runnable) -> Callable[[], object]:
         return functools.partial(runnable, self._tensors, self._scalars)
 
+    def restore(self) -> None:
+        """Puts back what a call changes in place."""
+        for name, values in self._before.items():
+            self.outputs[name].copy_(values)
+
     def fault(self, runnable: Runnable) -> str | None:
         """Poison leaves nothing of an earlier candidate's work for this one to pass with."""
         for output in self.outputs.values():
             output.fill_(torch.nan if output.is_floating_point() else 0xFF)
-        for name, values in self._before.items():
-            self.outputs[name].copy_(values)
+        self.restore()
         with runnable.poisoning():
             self.call(runnable)()
         wrong = [n for n, each in self.outputs.items() if not self._expected[n].is_met_by(each)]

@@ -34,6 +34,7 @@ def test_a_thousand_repeats_give_the_same_bits():
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             for _ in range(10):
+                bench.restore()
                 call()
                 differs |= (torch.cat(outputs) != first).any()
         for _ in range(100):

@@ -103,6 +103,8 @@ assert not sharing.barred(0)
 torch.cuda.synchronize()
 green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
 green.set_context()
+# Autograd's thread would stay outside, on a default stream that is not ordered with this one.
+torch.autograd.set_multithreading_enabled(False)
 for _ in range(4):
     step()
 torch.cuda.synchronize()
