@@ -9,6 +9,7 @@ from pathlib import PurePath
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from hybridops._patch import rules, source
@@ -16,6 +17,7 @@ from hybridops._patch.rewrite import Rewrite
 from hybridops._patch.routine.repeating import Repeating
 from hybridops._patch.short import blocks, limit
 from hybridops._runtime import override
+from hybridops._runtime.torch_private import dynamo_callback
 
 
 def _signature(function: FunctionType) -> inspect.Signature:
@@ -43,11 +45,16 @@ def _entry(original: FunctionType, body: Callable[..., Any]) -> FunctionType:
     read_setting, open_frame, failure = override.backend, Repeating, Exception
     line = f"{PurePath(original.__code__.co_filename).name}:{original.__code__.co_firstlineno}"
     is_short, short = limit.is_short, blocks.way_of(original, body)
+    is_compiling, is_dynamo_on = torch.compiler.is_compiling, dynamo_callback
+    untraced = rules.UNTRACED_MARK
     is_forward = original.__name__ == "forward"
     # One of torch's forwards has no routine of its own. The frame looks for a Sequential's.
     is_stock = bool(rules.kind_of_forward(original))
 
     def template(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # Dynamo is slow to trace a frame, and after a graph break would compile it in shreds.
+        if hasattr(type(self), untraced) if is_compiling() else is_dynamo_on():
+            return original(self, *args, **kwargs)
         if is_forward and is_short(self, args or kwargs):
             return short(self, args, kwargs)
         if read_setting() == "torch":

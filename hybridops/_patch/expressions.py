@@ -336,6 +336,9 @@ class Expressions(abc.ABC):
     def _call(self, node: ast.Call) -> ast.expr | None:
         """The same for a call that is not routed."""
         match self._builtin_of(node), node:
+            case "super", ast.Call(_, []) if self._module and "__class__" in self._locals:
+                # In torch 2.11, Dynamo finds these by itself only where an attribute follows.
+                node.args = [ast.Name(each, ast.Load()) for each in ("__class__", self._module)]
             case "isinstance" | "super", _:
                 return self._inside(node)
             case "len" | "tuple", ast.Call(_, [sized]):

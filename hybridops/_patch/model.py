@@ -30,6 +30,8 @@ class _Patcher:
         self._unreached: dict[int, nn.Module] = {}
         # The modules of which no call is short.
         self._long: set[int] = set()
+        # Those in which an op may start under a compiler.
+        self._traced: set[int] = set()
 
     def run(self) -> None:
         self._visit(self._model)
@@ -39,7 +41,8 @@ class _Patcher:
 
     def _assign(self, module: nn.Module, methods: tuple[str, ...]) -> dict[str, Derived]:
         short = () if id(module) in self._long else (limit.MARK,)
-        return assign(module, (*methods, *self._marks, *short))
+        untraced = () if id(module) in self._traced else (rules.UNTRACED_MARK,)
+        return assign(module, (*methods, *self._marks, *short, *untraced))
 
     def _pass_by(self, module: nn.Module) -> None:
         """Nothing routes the calls of this module, so an op needs a subclass to get its kernel."""
@@ -62,6 +65,8 @@ class _Patcher:
         is_above_one = not self._long.isdisjoint(map(id, children.values()))
         if is_above_one or survey.is_long(module, with_views=bool(self._marks)):
             self._long.add(id(module))
+        if not self._traced.isdisjoint(map(id, children.values())) or survey.is_traced(module):
+            self._traced.add(id(module))
         starts = survey.starts_an_op(module)
         gates = not starts and survey.has_gate(module)
         methods = survey.methods_worth_patching(

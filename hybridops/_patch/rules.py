@@ -104,6 +104,9 @@ STARTING_METHODS = {rule.kind for rule in _CALLABLE if rule.of_call} & METHODS
 # Those that run alone in a short call, and those that keep any call of a module from being short.
 ALONE = [rule for rule in _DECLARED if rule.of_rows and not rule.wish]
 LONG = [rule for rule in _DECLARED if rule.of_module and rule.is_a_reason and not rule.of_rows]
+TRACED = {rule.kind for rule in _DECLARED if rule.is_traced}
+# A patched class has this member if no op in its module starts under a compiler.
+UNTRACED_MARK = "_hybridops_untraced"
 KEEPING_LAYOUT = [rule for rule in _DECLARED if rule.keeps_layout]
 
 

@@ -19,7 +19,7 @@ from hybridops._runtime.torch_private import constant, is_parametrized
 
 # What tells where a class is from. `inspect.getsource` needs the first line from Python 3.13.
 _IDENTITY = "__module__", "__doc__", "__firstlineno__", "__static_attributes__"
-_MARKS = views.MARK, limit.MARK
+_MARKS = views.MARK, limit.MARK, rules.UNTRACED_MARK
 
 
 def _install(patched: Any, name: str, derived: Derived) -> None:

@@ -88,6 +88,15 @@ def is_long(module: nn.Module, with_views: bool) -> bool:
     return has_op or (with_views and not names.isdisjoint(views.METHODS))
 
 
+def is_traced(module: nn.Module) -> bool:
+    """Whether its own work may start an op under a compiler."""
+    names = {name for each in _own_methods(module).values() for name in names_in(each)}
+    forward = _own_methods(module).get("forward")
+    names |= {n for each in (patterns.helpers(forward) if forward else ()) for n in names_in(each)}
+    rule = rules.suited_rule(module)
+    return bool((rule and rule.is_traced) or names & rules.TRACED)
+
+
 def has_gate(module: nn.Module) -> bool:
     """Whether its forward has a product, and it has an activation that could be a factor."""
     if (forward := _own_methods(module).get("forward")) is None:

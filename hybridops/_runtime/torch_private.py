@@ -212,8 +212,12 @@ def constant(function: _Function) -> _Function:
     return function
 
 
+# It is native, so Dynamo finds no frame of it to compile.
+dynamo_callback: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+
+
 def is_dynamo_watching() -> bool:
-    return bool(_C._dynamo.eval_frame.get_eval_frame_callback())
+    return bool(dynamo_callback())
 
 
 def is_watched() -> bool:

@@ -410,6 +410,33 @@ class TestCompiled:
         compiled = torch.compile(patched, backend="eager")
         torch.testing.assert_close(step(patched, x, call=compiled), step(model, x))
 
+    def test_a_graph_break_cuts_a_patched_model_only_where_it_cuts_the_original(self):
+        class Breaking(Block):
+            def forward(self, x):
+                y = self.relu(self.bn1(self.conv1(x)))
+                return self.bn2(self.conv2(y if y.sum() > 0 else x))
+
+        def graphs_of(model):
+            def count(graph, _):
+                graphs.append(graph)
+                return graph
+
+            graphs = []
+            torch.compiler.reset()
+            torch.compile(model, backend=count)(torch.rand(2, 8, 3, 3))
+            return len(graphs)
+
+        model = nn.Sequential(Breaking(), Block())
+        assert graphs_of(hybridops.patch(copy.deepcopy(model))) == graphs_of(model)
+
+    def test_a_call_of_super_is_compiled_whole(self, fusing_anywhere):
+        class Padded(nn.Conv2d):
+            def forward(self, x):
+                return super().forward(F.pad(x, [1, 0, 1, 0]))
+
+        model = stirred(nn.Sequential(Padded(4, 4, 2), nn.BatchNorm2d(4))).double()
+        assert_compiles_whole(model, torch.rand(2, 4, 3, 3).double(), dynamic=False)
+
     def test_export(self, plain, patched):
         x = images()
         with hybridops.use_backend("auto" if DEVICE == "cuda" else "triton"):

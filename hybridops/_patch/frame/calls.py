@@ -26,9 +26,11 @@ _UNKNOWN = "the call of {} might change its input"
 ON_HOOKED: list[Callable[[Module], None]] = []
 
 
-def _is_short(module: Module, x: Any) -> bool:
+def _needs_no_frame(module: Module, x: Any) -> bool:
     """A layer without others inside can still join the op that waits."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not submodules(module):
+    if torch.compiler.is_compiling():
+        return hasattr(type(module), rules.UNTRACED_MARK) and len(submodules(module)) > 0
+    if torch.is_grad_enabled() or not submodules(module):
         return False
     if type(x) is Pending:
         x = x.call.x if x.waits else x.tensor
@@ -44,7 +46,7 @@ class Frame(Arithmetic):
             kind = rules.kind_of_class(cls)
             if kind and is_observed(callee):
                 self._pass_to_hooked(callee, kind)
-            elif kind == "derived" and not _is_short(callee, x):
+            elif kind == "derived" and not _needs_no_frame(callee, x):
                 return self._enter(callee, self._forward_of(callee), x, is_spent, args, kwargs)
             elif kind not in ("", "derived") and not args and not kwargs:
                 return self.forward(kind, callee, callee, x, is_spent)
