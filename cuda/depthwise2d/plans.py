@@ -61,10 +61,9 @@ def _tiles(problem: Depthwise2dProblem) -> Iterator[Depthwise2dConfig]:
     strips = dict.fromkeys(round_up(each, multiple) for each in (1, 2, 4, 5, 7, 8, 14))
     for vector, strip, threads in itertools.product(vectors, strips, (128, 256)):
         registers = _registers(problem, vector, strip)
-        most = (
-            _SQUEEZED_REGISTERS if vector == 1 and problem.channels_last else _MAX_THREAD_REGISTERS
-        )
-        if registers > most or schedule.columns_read(problem, strip)[1] > _MAX_SPAN:
+        may_squeeze = vector == 1 and problem.channels_last
+        fits = registers <= (_SQUEEZED_REGISTERS if may_squeeze else _MAX_THREAD_REGISTERS)
+        if not fits or schedule.columns_read(problem, strip)[1] > _MAX_SPAN:
             continue
         # Forward makes do with fewer, if that lets in another block.
         registers = min(registers, _MAX_THREAD_REGISTERS) - 16 * (problem.direction == "forward")

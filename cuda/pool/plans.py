@@ -26,11 +26,8 @@ def _cell(problem: PoolProblem, stack: int = 1) -> Cell:
 def _stacked(problem: PoolProblem, device: Device, waves: tuple[int, ...]) -> list[PoolConfig]:
     """For planar cells that move few bytes with each access. Every thread has as many steps."""
     size, found = problem.window.height * problem.window.width, []
-    is_narrow = not _is_paired(problem) or (problem.dtype.itemsize, problem.direction) == (
-        2,
-        "forward",
-    )
-    if problem.channels_last or size > 16 or not is_narrow:
+    gains_on_pairs = problem.dtype.itemsize == 2 and problem.direction == "forward"
+    if problem.channels_last or size > 16 or (_is_paired(problem) and not gains_on_pairs):
         return []
     for stack, resident in ((4, 8), (8, 6)) if size <= 4 else ((2, 8),):
         # The samples of an incomplete stack go one at a time.

@@ -1,6 +1,6 @@
 """How pooling is cut into tiles and launches. Both backends cut it the same way.
 
-cuda/pool/pool.cu defines the words.
+cuda/pool/cells.cuh defines the words.
 """
 
 import math

@@ -259,9 +259,7 @@ class Frame(Arithmetic):
             narrow = held.call.narrow
             self._release(held)  # it serves one other branch
             return narrow
-        if x.dtype != torch.float32:
-            return x
-        if not rules.may_cast(x, module):
+        if x.dtype != torch.float32 or not rules.may_cast(x, module):
             return x
         if held is None and (made := fork(self.operand(x, module))) is not None:
             held = self._hold_fork(made)
