@@ -49,7 +49,7 @@ def _pool_group_norm(
     ending: dict[str, Any] = {"num_groups": groups, "gn_weight": weight, "gn_bias": bias}
     return (
         partial(batch_norm_pool_group_norm, **ours.keywords, **ending),
-        lambda x: F.group_norm(stock(x), groups, weight, bias),
+        lambda x: F.group_norm(stock(x), groups, weight.to(x.dtype), bias.to(x.dtype)),
     )
 
 
