@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hybridops._dispatch import flops, precompile
 from hybridops._runtime import recording, torch_private
-from hybridops._runtime.replay import Node
+from hybridops._runtime.replay import Node, replayed
 
 Results = Sequence[Tensor | None]
 # A function, and the number of its results.
@@ -95,6 +95,9 @@ class Registered:
     the types of the function's parameters can change. One that `mutates` some has no gradient.
     """
 
+    # Whether what it does follows from the signature of its call, so that a tape can repeat it.
+    recurs = True
+
     def __init__(
         self, name: str, function: Callable[..., Results], results: int, mutates: Sequence[str] = ()
     ) -> None:
@@ -102,10 +105,15 @@ class Registered:
             found = [inputs[0].new_empty(0) if each is None else each for each in function(*inputs)]
             return found[0] if results == 1 else tuple(found)
 
+        def real(*inputs: Any) -> Tensor | tuple[Tensor, ...]:
+            may_replay = self.recurs and recording.thread.recorder is None
+            return (from_tape if may_replay else kernel)(*inputs)
+
+        from_tape = replayed(kernel)
         schema = f"({_arguments_of(function, mutates)}) -> ({', '.join(['Tensor'] * results)})"
         self.function, self._mutates = function, bool(mutates)
         self.op = torch.library.custom_op(
-            f"hybridops::{name}", kernel, mutates_args=mutates, schema=schema
+            f"hybridops::{name}", real, mutates_args=mutates, schema=schema
         )
         self.op.register_fake(kernel)
 

@@ -81,8 +81,7 @@ def test_calls_that_the_contract_suite_does_not_make(dispatched, name, mode):
         warm(*CASES[name])
         dispatched.clear()
         assert_identical(seeded(0, *CASES[name]), expected)
-    # Strided statistics go through the registered op, which a tape calls as it is.
-    assert bool(dispatched) == (name == "strided statistics")
+    assert not dispatched
 
 
 def norm(x, weight, residual, eps=1e-5):
@@ -190,6 +189,23 @@ def test_compiled_autograd_takes_both_kinds_of_node():
             results.append(x.grad)
     assert "CppNode" in y.grad_fn.name()
     assert_identical(results[1:], results[:-1])
+
+
+def test_a_compiled_graph_replays_the_registered_ops(dispatched):
+    def function(x, mean, var, weight):
+        y = hybridops.batch_norm(x, mean, var, weight, training=True, activation="relu")
+        return hybridops.depthwise_conv2d(y, weight.view(8, 1, 1, 1))
+
+    def make():
+        return leaf(*IMAGES), torch.zeros(8, device=DEVICE), torch.ones(8, device=DEVICE), leaf(8)
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    first = seeded(0, compiled, make)
+    warm(compiled, make)
+    dispatched.clear()
+    assert_identical(seeded(0, compiled, make), first)
+    assert not dispatched
 
 
 def test_a_node_outlives_its_tape():

@@ -199,6 +199,7 @@ _sync_norm = operators.StatefulOperator(
 # A compiler orders ops by their sizes, and those differ between ranks.
 for _each in (_sync_norm.forward, _sync_norm.backward):
     keep_in_order(_each.op)
+    _each.recurs = False
 
 
 def sync_batch_norm(
