@@ -113,7 +113,6 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
 
-    torch.backends.cudnn.benchmark = True
     is_last = options.layout == "channels_last"
     model, inputs, last = zoo.build(options.model, options.batch, is_last, options.inference)
     layout = "channels_last" if last else "contiguous"
