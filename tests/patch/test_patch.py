@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hybridops
 from hybridops._base.family import family_of
+from hybridops._dispatch.operators import Registered
 from parity import DEVICE, LAYOUTS, WARM, assert_ran, sample
 from patching import (
     NET_FUSES,
@@ -321,7 +322,8 @@ class TestCompiled:
         torch.compiler.reset()
 
     @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
-    def test_full_graph(self, backend, launches, plain, patched, dynamic):
+    def test_full_graph(self, backend, launches, plain, patched, dynamic, monkeypatch):
+        monkeypatch.setattr(Registered, "recurs", False)  # so that every launch is listed
         compiler = "inductor" if backend == "auto" and dynamic else "aot_eager"
         compiled = torch.compile(patched, fullgraph=True, dynamic=dynamic, backend=compiler)
         for number, x in enumerate([images(2, 10), images(5, 14)][: 1 + dynamic]):
