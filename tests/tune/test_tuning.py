@@ -343,7 +343,9 @@ def restored(kind, fields):
         if isinstance(each, str) and "float" in each:
             return getattr(torch, each)
         if isinstance(each, list):
-            return annotation(*each) if hasattr(annotation, "_fields") else tuple(each)
+            parts = [value(part, None) for part in each]
+            named = (e for e in (annotation, *typing.get_args(annotation)) if hasattr(e, "_fields"))
+            return next((e(*parts) for e in named), tuple(parts))
         return each
 
     annotations = typing.get_type_hints(kind)
