@@ -90,10 +90,9 @@ def is_long(module: nn.Module, with_views: bool) -> bool:
 
 def is_traced(module: nn.Module) -> bool:
     """Whether its own work may start an op under a compiler."""
-    names = {name for each in _own_methods(module).values() for name in names_in(each)}
-    forward = _own_methods(module).get("forward")
-    names |= {n for each in (patterns.helpers(forward) if forward else ()) for n in names_in(each)}
-    rule = rules.suited_rule(module)
+    methods, rule = _own_methods(module), rules.suited_rule(module)
+    helpers = patterns.helpers(methods["forward"]) if "forward" in methods else ()
+    names = {name for each in (*methods.values(), *helpers) for name in names_in(each)}
     return bool((rule and rule.is_traced) or names & rules.TRACED)
 
 

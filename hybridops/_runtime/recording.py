@@ -151,11 +151,9 @@ class Recorder(torch_private.QuietMode):
             self._aliases.append(result)
             return
         outputs = list(map(self._enter, made))
-        if absent:
+        if (boxed := None if absent else calls.boxed(op, args, options, inputs)) is None:
             caller = calls.caller(op, args, options)
             call = self._call(lambda *tensors: tensors_in(caller(*tensors)), inputs, outputs)
-        elif (boxed := calls.boxed(op, args, options, inputs)) is None:
-            call = self._call(calls.caller(op, args, options), inputs, outputs)
         else:
             call = _Step("dispatch", (*boxed, outputs, torch.is_grad_enabled()), inputs, outputs)
         if torch_private.schema_of(op).name in _ALLOCATING:
