@@ -313,8 +313,9 @@ py::tuple describe(const py::args& parts) {
 py::tuple describe_module(py::handle module, py::handle module_class) {
   HANDLE_TH_ERRORS
   State state(module_class);
-  if (!state.add_held(module)) return py::make_tuple(py::none(), py::tuple(), py::tuple());
-  return py::make_tuple(py::bytes(state.text()), wrap(state.tensors), state.others);
+  if (!state.add_held(module)) return py::make_tuple(py::none(), py::tuple());
+  return py::make_tuple(py::bytes(state.text()), wrap(state.tensors), state.others,
+                        state.callables);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 

@@ -18,6 +18,8 @@ class State : public Signature {
  public:
   // What is known only by its address. Whoever relies on one's value must keep it alive.
   py::list others;
+  // Those of them whose attributes are described too, as a module's are.
+  py::list callables;
 
   explicit State(py::handle module_class) : module_class_(module_class) {}
 
@@ -33,7 +35,8 @@ class State : public Signature {
         if (!add_held(PySequence_Fast_GET_ITEM(object, i), depth + 1)) return false;
       }
     } else if (type == &PySet_Type) {
-      put('S');  // No pure code looks into one, and its address would tell like modules apart.
+      put('S', uint16_t(PySet_GET_SIZE(object)));
+      if (PySet_GET_SIZE(object)) return add_as_list(value, depth);
     } else if (THPVariable_CheckExact(object)) {
       put('p', type, type->tp_version_tag);
       return add(object);
@@ -45,6 +48,10 @@ class State : public Signature {
     } else if (!add(object)) {
       put('o', type, object);
       others.append(value);
+      if (is_plain_callable(type)) {
+        callables.append(value);
+        return add_module(value, depth);
+      }
     }
     return true;
   }
@@ -52,6 +59,17 @@ class State : public Signature {
  private:
   static constexpr size_t kMaxValues = 1 << 15, kMaxTensors = 1 << 10;
   static constexpr int kMaxDepth = 64;
+
+  // Whether its instances can be called, and its bases are all written in Python.
+  static bool is_plain_callable(PyTypeObject* type) {
+    if (!type->tp_call || !type->tp_dictoffset) return false;
+    const auto is_pythons = [](PyTypeObject* each) {
+      return PyType_HasFeature(each, Py_TPFLAGS_HEAPTYPE) &&
+             !PyType_HasFeature(each, Py_TPFLAGS_IMMUTABLETYPE);
+    };
+    while (is_pythons(type)) type = type->tp_base;
+    return type == &PyBaseObject_Type;
+  }
 
   bool add_module(py::handle module, int depth) {
     const auto [first, is_new] = modules_.try_emplace(module.ptr(), modules_.size());
@@ -69,11 +87,13 @@ class State : public Signature {
     const bool is_ordered = PyODict_CheckExact(mapping.ptr());
     const Py_ssize_t size = PyDict_GET_SIZE(mapping.ptr());
     put(is_ordered ? 'D' : 'd', uint16_t(size));
-    if (is_ordered && size > 1) {  // which keeps its order apart from its table
-      return add_held(py::list(py::reinterpret_borrow<py::object>(mapping)), depth + 1) &&
-             add_table(mapping, depth);
-    }
+    // An ordered one keeps its order apart from its table.
+    if (is_ordered && size > 1 && !add_as_list(mapping, depth)) return false;
     return add_table(mapping, depth);
+  }
+
+  bool add_as_list(py::handle items, int depth) {
+    return add_held(py::list(py::reinterpret_borrow<py::object>(items)), depth + 1);
   }
 
   bool add_table(py::handle mapping, int depth) {

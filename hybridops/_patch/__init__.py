@@ -13,6 +13,7 @@ expressions.py  and for expressions: calls and arithmetic go through a Frame
 liveness.py     which variables will be read again
 escapes.py      which values no other code can get hold of
 frame/          at call time, starts ops and lets them absorb what follows
+routine/        takes the frame out of a pure module's calls that recur
 short/          the calls that are too short for a frame to pay
 purity.py       what may run meanwhile
 views.py        keeps `view` working where we have chosen the layout

@@ -4,11 +4,11 @@
     out * scale        frame.arithmetic(line, "mul", out, scale, which_are_spent)
     skip - 2           frame.operand(skip, line) - 2
     out.shape          frame.peeking(out, line).shape
-    out.cos()          frame.flush(...) or frame.value(out, ...).cos()
+    out.cos()          frame.make_way(...) or frame.hearing(frame.value(out, ...).cos)()
 
 So a variable may hold a `Pending` in place of a tensor. Only the last read of the variable passes
 that on; any other read asks for its `value`. Whatever could run the user's code, as an attribute or
-an operator can, first shows the frame its operands. All else has a `flush` before it.
+an operator can, first shows the frame its operands. Nothing waits before all else.
 """
 
 import abc
@@ -24,7 +24,6 @@ from torch import Tensor
 
 from hybridops._patch import liveness, patterns, purity, rules, views
 from hybridops._patch.liveness import Names
-from hybridops._patch.routine.heard import HEARD
 
 FRAME = "_hybridops_frame"
 
@@ -32,6 +31,7 @@ FRAME = "_hybridops_frame"
 _INERT = {"Name", "Constant", "Tuple", "List", "Lambda", "Slice", "JoinedStr", "Interpolation"}
 _NO_TENSORS = ast.Tuple, ast.List, ast.JoinedStr
 OPERATORS: dict[type, str] = {ast.Add: "add", ast.Mult: "mul", ast.Div: "div"}
+PAIRING_BUILTINS = "enumerate", "zip"
 _TENSOR_METHODS = purity.METHODS | purity.CHANGING_METHODS | views.METHODS
 # The result of one of these methods may have its tensor's memory.
 _ALIASING = purity.CHANGING_METHODS | views.METHODS | {"contiguous", "to", "type_as", "float"}
@@ -138,7 +138,7 @@ class Expressions(abc.ABC):
 
     def _is_routed(self, call: ast.Call) -> bool:
         """Whether the callee may be a module, or a function that has a rule."""
-        if not call.args or isinstance(call.args[0], ast.Starred):
+        if not call.args or isinstance(call.args[0], ast.Starred) or self._builtin_of(call):
             return False
         if self._is_global(callee := call.func):
             return _name_of(callee) in rules.FUNCTION_NAMES or ast.unparse(callee) in self.helpers
@@ -246,18 +246,14 @@ class Expressions(abc.ABC):
             pure := self._call(node) if isinstance(node, ast.Call) else self._pure(node)
         ) is not None:
             return ast.copy_location(pure, node)
-        is_heard = self._may_be_heard(node)
-        flush, node = self._flush(node, "make_way" if is_heard else "flush"), self._inside(node)
-        if is_heard and isinstance(node, ast.Call):
-            node.func = on_frame("hearing", node, node.func)
-        return ast.copy_location(ast.BoolOp(ast.Or(), [flush, node]), node)
-
-    def _may_be_heard(self, node: ast.expr) -> bool:
-        """By its name; or as a global function without arguments, which may only tell a setting."""
-        match node:
-            case ast.Call(ast.Name(name), [], []):
-                return name not in self._locals and name not in self._builtins
-        return isinstance(node, ast.Call) and _name_of(node.func) in HEARD
+        if not isinstance(node, ast.Call):
+            return ast.copy_location(
+                ast.BoolOp(ast.Or(), [self._flush(node), self._inside(node)]), node
+            )
+        node.func = on_frame("hearing", node, self._forced(node.func))
+        node.args = list(map(self._forced, node.args))
+        node.keywords = list(map(self._keyword, node.keywords))
+        return ast.copy_location(ast.BoolOp(ast.Or(), [self._flush(node, "make_way"), node]), node)
 
     def _keyword(self, node: ast.keyword) -> ast.keyword:
         node.value = (
@@ -303,7 +299,7 @@ class Expressions(abc.ABC):
     def _pure(self, node: ast.expr) -> ast.expr | None:
         """The expression with its guards; or None, if no guard can tell that it is pure."""
         match node:
-            case ast.Attribute(_, name) if not name.startswith("__"):  # those may be mangled
+            case ast.Attribute(_, name) if name == "__call__" or not name.startswith("__"):
                 node.value = self._reading(node)
             case ast.Subscript(value, index):
                 node.value, node.slice = self._guarded("container", value), self._index(index)
@@ -329,9 +325,37 @@ class Expressions(abc.ABC):
             case ast.IfExp(test, body, orelse):
                 node.test = self._guarded("container", test)
                 node.body, node.orelse = self._forced(body), self._forced(orelse)
+            case ast.Set(items):
+                node.elts = list(map(self._index, items))
+            case ast.Dict(keys, values) if all(keys):
+                node.keys = [each and self._guarded("operand", each) for each in keys]
+                node.values = list(map(self._forced, values))
+            case ast.ListComp(item, loops) if self._guard_loops(loops):
+                node.elt = self._forced(item)
+            case ast.DictComp(key, value, loops) if self._guard_loops(loops):
+                node.key, node.value = self._guarded("operand", key), self._forced(value)
             case _:
                 return self._inside(node) if type(node).__name__ in _INERT else None
         return node
+
+    def _guard_loops(self, loops: list[ast.comprehension]) -> bool:
+        """Rewrites those of a comprehension, if it can."""
+        if not all(self._unpacks_plainly(each) for each in loops):
+            return False
+        for each in loops:
+            each.iter = self._guarded("container", each.iter)
+            each.ifs = [self._guarded("container", test) for test in each.ifs]
+        return True
+
+    def _unpacks_plainly(self, loop: ast.For | ast.comprehension) -> bool:
+        """Whether its target is a name, or names for the parts of what is known to be a tuple."""
+        match loop.target, loop.iter:
+            case ast.Name(), _:
+                return True
+            case ast.Tuple(names), ast.Call(ast.Name(maker) | ast.Attribute(_, maker)):
+                pairs = maker == "items" or (maker in PAIRING_BUILTINS and maker in self._builtins)
+                return pairs and all(isinstance(each, ast.Name) for each in names)
+        return False
 
     def _call(self, node: ast.Call) -> ast.expr | None:
         """The same for a call that is not routed."""
@@ -341,7 +365,7 @@ class Expressions(abc.ABC):
                 node.args = [ast.Name(each, ast.Load()) for each in ("__class__", self._module)]
             case "isinstance" | "super", _:
                 return self._inside(node)
-            case "len" | "tuple", ast.Call(_, [sized]):
+            case "len" | "tuple" | "list", ast.Call(_, [sized]):
                 node.args = [self._guarded("container", sized)]
             case "getattr" | "hasattr", ast.Call(_, [_, _, *_] as arguments):
                 given = on_frame(

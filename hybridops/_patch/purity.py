@@ -30,8 +30,9 @@ INERT = *SCALARS, torch.memory_format, types.FunctionType
 # Pure code can read more of one than its identity, and no code can change it.
 VALUES = *SCALARS, torch.memory_format, range
 _MAPPINGS: tuple[dict[Any, Any], ...] = {}, collections.OrderedDict()
+SETS: tuple[type, ...] = set, *(type(each.keys()) for each in _MAPPINGS)
 _CONTAINERS = (
-    *(tuple, list, range),
+    *(tuple, list, set, range),
     *(type(each) for m in _MAPPINGS for each in (m, m.keys(), m.values(), m.items())),
 )
 _PROTOCOL = "__bool__", "__len__", "__iter__", "__getitem__"
@@ -54,18 +55,18 @@ METHODS = {
     "float",
 } | PEEKS
 CHANGING_METHODS = {"bernoulli_", "uniform_", "normal_", "floor_", "add_", "mul_", "div_"}
-BUILTINS = {"abs", "float", "int", "max", "min", "pow", "range"}
+BUILTINS = {"abs", "float", "int", "max", "min", "pow", "range", "set"}
 # To draw random numbers is pure enough, because no op that waits does.
 _NAMES = *_SHARED.split(), "empty", "ones", "zeros", "rand", "randn", "bernoulli", "is_tensor"
 _QUESTIONS = "is_scripting", "is_tracing"
 _FUNCTIONS = (
     *filter(is_torchs, (getattr(torch, name) for name in _NAMES)),
     *(getattr(torch.jit, name) for name in _QUESTIONS),
-    *(assertion, math.sqrt),
+    *(assertion, math.sqrt, math.log),
 )
 # Its stochastic depth calls this, which does no more than tell torch a name.
 _COUNTER = "torchvision.utils", "_log_api_usage_once"
-FUNCTION_NAMES = {*_NAMES, *_QUESTIONS, "_assert", _COUNTER[1]}
+FUNCTION_NAMES = {*_NAMES, *_QUESTIONS, "_assert", "log", _COUNTER[1]}
 
 
 def class_of(value: object) -> Any:
@@ -104,7 +105,8 @@ def _lookup_of(kind: Any, name: str) -> str:
     if not native or is_computed(kind, name):
         return "computed"
     if issubclass(kind, nn.Module):
-        return "plain" if kind.__getattr__ is nn.Module.__getattr__ else "__getattr__"
+        is_member = any(name in vars(each) for each in kind.__mro__)
+        return "plain" if is_member or kind.__getattr__ is nn.Module.__getattr__ else "__getattr__"
     foreign = issubclass(kind, (type, super, Tensor)) and kind not in PLAIN_TENSORS
     return "computed" if foreign or hasattr(kind, "__getattr__") else "plain"
 

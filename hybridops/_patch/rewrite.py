@@ -15,13 +15,12 @@ from collections import Counter
 from types import FunctionType
 
 from hybridops._patch import escapes, liveness, patterns
-from hybridops._patch.expressions import FRAME, OPERATORS, Expressions, on_frame
+from hybridops._patch.expressions import FRAME, OPERATORS, PAIRING_BUILTINS, Expressions, on_frame
 from hybridops._patch.liveness import Names
 from hybridops._patch.source import NotUnderstood
 
 _REFUSED = ast.Global, ast.Nonlocal, ast.ClassDef
 _INTROSPECTING = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"}
-_PAIRING_BUILTINS = "enumerate", "zip"
 
 
 class Rewrite(Expressions):
@@ -29,7 +28,7 @@ class Rewrite(Expressions):
 
     def __init__(self, function: FunctionType, is_method: bool = True) -> None:
         code = function.__code__
-        if not code.co_argcount:
+        if is_method and not code.co_argcount:
             raise NotUnderstood("it has no parameter for the module")
         if looking := _INTROSPECTING.intersection(code.co_names):
             raise NotUnderstood(f"it uses {min(looking)}")
@@ -161,20 +160,10 @@ class Rewrite(Expressions):
         node.orelse = self._block(node.orelse, live, head, returns_lazily)
         return [*start, node]
 
-    def _unpacks_plainly(self, loop: ast.For) -> bool:
-        """Whether its target is a name, or names for the parts of what is known to be a tuple."""
-        match loop.target, loop.iter:
-            case ast.Name(), _:
-                return True
-            case ast.Tuple(names), ast.Call(ast.Name(maker) | ast.Attribute(_, maker)):
-                pairs = maker == "items" or (maker in _PAIRING_BUILTINS and maker in self._builtins)
-                return pairs and all(isinstance(each, ast.Name) for each in names)
-        return False
-
     def _iterable(self, node: ast.expr, doubts: ast.Name) -> ast.expr:
         match node:
             case ast.Call(ast.Name(name), arguments) if (
-                name in _PAIRING_BUILTINS and name in self._builtins
+                name in PAIRING_BUILTINS and name in self._builtins
             ) and not any(isinstance(each, ast.Starred) for each in arguments):
                 node.args = [self._iterable(each, doubts) for each in arguments]
                 node.keywords = [self._keyword(each) for each in node.keywords]

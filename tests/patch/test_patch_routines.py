@@ -49,7 +49,7 @@ class Inner(nn.Module):
         self.tail = nn.Sequential(nn.BatchNorm2d(4), nn.SiLU(), nn.Dropout(0.25))
         self.gain, self.gains, self.named, self.act = 2.0, [2.0], {{"gain": 2.0}}, F.silu
         self.options, self.way = types.SimpleNamespace(gain=2.0), self.relu.forward
-        self.size, self.gn = torch.Size([1, 2]), nn.GroupNorm(2, 4)
+        self.size, self.gn, self.names = torch.Size([1, 2]), nn.GroupNorm(2, 4), set()
         self.leaky, self.pool = functools.partial(F.leaky_relu, inplace=False), nn.AvgPool2d(1)
         self.register_buffer("number", torch.tensor(2))
     def twice(self, x):
@@ -114,6 +114,14 @@ CHANGES = [
     ("y = self.pool(y)", "m.pool.divisor_override = 2"),
     ("y = self.pool(y)", "replace(code.F, 'avg_pool2d', lambda x, *_: x.cos())"),
     ("y = F.gelu(y)", "replace(code.F, 'gelu', torch.cos)"),
+    ("z = [y]; z[0] = x; z.append(y); y = torch.cat(z)", "m.eval()"),
+    ("y = y * [GAIN for _ in range(2)][1]", "replace(code, 'GAIN', 3.0)"),
+    (
+        "y = y * {k: v for k, v in self.named.items() if k in {'gain'}}['gain']",
+        "m.named['gain'] = 3",
+    ),
+    ("y = y * self.named.copy().pop('gain')", "m.named['gain'] = 3.0"),
+    ("y = y * (2 + ('a' in self.names))", "m.names.add('a')"),
     ("y = y + torch.ones(1) / 3", "replace_default_dtype(torch.float64)"),
 ]
 # What no routine may repeat, and a change that would show it.
@@ -134,6 +142,10 @@ IMPURE = [
     ("self.gain += 1; y = y * self.gain", "pass"),
     ("self.gains[0] = gain * self.gains[0]; y = y * self.gains[0]", "pass"),
     ("self.gains.append(1); y = y * len(self.gains)", "pass"),
+    ("z = self.gains; old = z[0]; z[0] = x.detach(); y = y * old", "pass"),
+    ("z = self.gains; old = z.pop(); z.append(x.detach().sin()); y = y * old", "pass"),
+    ("y = y * torch.arange(self.number.float()).shape[0]", "m.number.fill_(3)"),
+    ("y = y * torch.where(y > 1)[0].shape[0]", "m.conv.bias.data.add_(1)"),
     ("with torch.no_grad(): y = y * 2", "pass"),
 ]
 
@@ -243,6 +255,15 @@ class TestOnPyTorchsOps:
                 with torch.no_grad():
                     results.append(each.eval()(x, x[:] if shares else x.clone()))
             torch.testing.assert_close(*results)
+
+    @pytest.mark.parametrize("store", ["gain[0] = y", "gain.pop(); gain.append(y)"])
+    def test_a_list_of_the_callers_gets_each_result(self, tmp_path, store):
+        _, model = inner(tmp_path, store)
+        patched, due, found = hybridops.patch(copy.deepcopy(model)), [None], [None]
+        for _ in range(2 * ROUTINE):
+            x = data()
+            step(patched, x, found), step(model, x, due)
+            torch.testing.assert_close(found, due)
 
     def test_a_layer_that_is_called_twice_counts_twice(self, tmp_path, followed):
         _, model = inner(tmp_path, "y = self.bn(y).relu()")
@@ -422,13 +443,13 @@ def unet():
     ("make", "repeated"),
     [
         (functools.partial(torchvision_model, "mobilenet_v3_small"), "MobileNetV3"),
-        (functools.partial(timm_model, "test_efficientnet"), "Sequential"),
-        (functools.partial(timm_model, "test_convnext"), "Sequential"),
+        (functools.partial(timm_model, "test_efficientnet"), "EfficientNet"),
+        (functools.partial(timm_model, "test_convnext"), "ConvNeXt"),
         (functools.partial(timm_model, "test_vit", img_size=32, depth=2), "Sequential"),
-        (functools.partial(timm_model, "seresnet18"), "Sequential"),
+        (functools.partial(timm_model, "seresnet18"), "ResNet"),
         (detection_body, "Sequential"),
-        (unet, "ResnetBlock2D"),
-        (diffusion_transformer, "FeedForward"),
+        (unet, "UNetMidBlock2D"),
+        (diffusion_transformer, "BasicTransformerBlock"),
     ],
     ids=["mobilenet", "efficientnet", "convnext", "vit", "se-resnet", "detection", "unet", "dit"],
 )

@@ -63,7 +63,7 @@ class Frame(Arithmetic):
         elif body := rules.body_of(callee):
             return self._enter(self._owner, body, x, is_spent, args, kwargs)
         x = self._for_unknown_code(x, callee)
-        return callee(x, *args, **kwargs)
+        return self.hearing(callee)(x, *args, **kwargs)
 
     def forward(self, kind: str, module: Any, stock: Any, x: Any, is_spent: bool = False) -> Any:
         """Does the work of one of torch's modules, or else has `stock(x)` do it."""
@@ -75,7 +75,8 @@ class Frame(Arithmetic):
             self.make_way(_UNKNOWN, module, spared=x)
             return stock(self.operand(self.value(x, _CONSUMED, module), module))
         if not kind:
-            return stock(self._for_unknown_code(x, module))
+            x = self._for_unknown_code(x, module)
+            return self.hearing(stock)(x)
         rule, is_suited = rules.rule_of(kind, module)
         if rule.is_for_branches and class_of(x) is Pending and (x.waits or not x.shared):
             is_suited = False
@@ -132,7 +133,7 @@ class Frame(Arithmetic):
 
     def _for_unknown_code(self, x: Any, callee: object) -> Any:
         if self.waiting or self._copies:
-            self.flush(_UNKNOWN, callee, spared=x if waits(x) else None)
+            self.make_way(_UNKNOWN, callee, spared=x if waits(x) else None)
         return self.value(x, _CONSUMED, callee)
 
     def _forward_of(self, module: Any) -> Callable[..., Any]:
@@ -153,6 +154,7 @@ class Frame(Arithmetic):
         options = rules.bind(rules.RULES[kind][-1], args, kwargs)
         if options is None:
             self._for_unknown_code(x, kind)
+            self.flush(_UNKNOWN, kind)
             return None
         if kind in OPERATORS:
             return self._combine(name, x, options.get("other"), (is_spent, False))

@@ -63,7 +63,7 @@ class Guards:
                 self._run(each, reason, subject)
 
     def make_way(self, reason: str, subject: object = None, spared: object = None) -> None:
-        """The same before code of torch's or of ours, which a routine can repeat."""
+        """The same before code that a routine may be able to repeat."""
         self.flush(reason, subject, spared)
 
     def keep_order(self, subject: object, spared: object = None) -> None:
@@ -74,9 +74,9 @@ class Guards:
             if each is not spared and each.waits and not each.call.outlasts_norms:
                 self._run(each, NEXT_OP, subject)
 
-    def hearing(self, function: Any) -> Any:
-        """After `make_way`, for a function that a routine may be able to repeat."""
-        return function
+    def hearing(self, callee: Any) -> Any:
+        """What to call in the place of unknown code, after `make_way`."""
+        return callee
 
     def value(self, x: Any, reason: str, subject: object = None) -> Any:
         """What the original code would have in the place of x."""
@@ -113,7 +113,7 @@ class Guards:
         return tuple([self.value(each, reason) for each in arguments])
 
     def finish(self, result: Any) -> Any:
-        self.flush(_RETURNS, self._owner)
+        self.make_way(_RETURNS, self._owner)
         return self.value(result, "")
 
     def close(self, result: Any) -> Any:
@@ -274,6 +274,8 @@ class Guards:
         if kind is dict:
             return self._permits([*operand.items()])
         if operand is None or not purity.is_among(kind, PLAIN_TENSORS):
+            if purity.is_among(kind, purity.SETS):
+                return all(map(self._permits, operand))
             return operand is None or purity.is_among(kind, purity.INERT)
         return not [each for each in self.waiting if each.call.writes and each.writes(operand)]
 

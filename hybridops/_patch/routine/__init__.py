@@ -6,7 +6,9 @@ run that. They launch the same kernels on the same values, so no bit of a result
 
 repeating.py   the frame that looks routines up, and has them written
 memory.py      keeps them
-watching.py    tells whether the module's code is pure, and what it reads outside the module
+watching.py    tells whether the module's code is pure
+entering.py    takes that watch into the code that is not patched
+findings.py    notes what the code reads outside the module
 heard.py       lists the calls of torch's that it lets pass, though they make ops run
 listening.py   hears the calls that it makes
 writing.py     turns those into a function

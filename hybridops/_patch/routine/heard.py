@@ -3,6 +3,7 @@
 No tensor's values decide the shapes of their results.
 """
 
+from types import MappingProxyType
 from typing import Any
 
 from torch import nn
@@ -12,26 +13,32 @@ from hybridops._runtime.torch_private import PLAIN_TENSORS, is_observed
 
 _HEARD = """
     cat concat stack roll flip movedim repeat expand_as unflatten narrow matmul bmm einsum softmax
-    scaled_dot_product_attention dropout sin cos abs avg_pool2d pixel_shuffle zeros_like get
-    is_grad_enabled norm amax amin cumsum
+    scaled_dot_product_attention dropout sin cos abs avg_pool2d pixel_shuffle zeros_like
+    is_grad_enabled norm amax amin cumsum arange where
 """
-HEARD = frozenset(_HEARD.split())
+_NAMES = frozenset(_HEARD.split())
+# A call that leaves a container of its module or of its caller changed gets no routine.
+_OF_CONTAINERS: dict[type, set[str]] = {
+    dict: {"get", "copy", "pop", "keys", "values", "items"},
+    list: {"append", "copy", "pop"},
+    MappingProxyType: {"keys"},
+}
 _HEARD_LAYERS = (
-    *(nn.Flatten, nn.Softmax, nn.PReLU, nn.PixelShuffle, nn.PixelUnshuffle),
+    *(nn.Flatten, nn.Softmax, nn.PReLU, nn.PixelShuffle, nn.PixelUnshuffle, nn.Embedding),
     *(getattr(nn, f"{name}{rank}d") for name in ("AvgPool", "ReflectionPad") for rank in (1, 2, 3)),
     *(nn.MaxPool1d, nn.MaxPool3d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool3d),
 )
 
 
 def is_heard(function: Any) -> bool:
-    """Whether it is one of torch's that HEARD names, or the `get` of a dict."""
+    """Whether it is one of the functions or methods above."""
     if not is_torchs(function):
         return False
     owner, name = getattr(function, "__self__", None), function.__name__
-    if type(owner) is dict:
-        return bool(name == "get")
+    if type(owner) in _OF_CONTAINERS:
+        return name in _OF_CONTAINERS[type(owner)]
     is_own = type(owner) in PLAIN_TENSORS or str(function.__module__).startswith("torch")
-    return is_own and name in HEARD - {"get"}
+    return is_own and name in _NAMES
 
 
 def is_heard_layer(callee: Any) -> bool:

@@ -33,7 +33,9 @@ _PLACEHOLDERS = "empty", "new_empty", "expand"
 
 def _may_steer(name: str, tensors: Sequence[Tensor]) -> bool:
     """Whether one's values could decide a shape: as a size, as a factor or as a mask."""
-    if name == "__getitem__" and len(tensors) > 1:
+    if (name == "__getitem__" and len(tensors) > 1) or (name == "arange" and tensors):
+        return True
+    if name == "where" and len(tensors) == 1:
         return True
     single = [(place, each) for place, each in enumerate(tensors) if each.numel() == 1]
     return any(not each.is_floating_point() or (place and not each.dim()) for place, each in single)

@@ -13,9 +13,10 @@ from hybridops._base.rules import Fork, Source
 from hybridops._patch.frame.calls import Frame
 from hybridops._patch.frame.pending import Pending, waits
 from hybridops._patch.routine import memory
+from hybridops._patch.routine.entering import Entering
+from hybridops._patch.routine.findings import Findings
 from hybridops._patch.routine.listening import Listener
 from hybridops._patch.routine.memory import Ending, Routine, Verdict
-from hybridops._patch.routine.watching import Watching
 from hybridops._runtime import override, replay, torch_private
 from hybridops._runtime.torch_private import share_memory, submodules
 
@@ -35,17 +36,30 @@ class _Call(NamedTuple):
 
 
 class _State(NamedTuple):
-    """A module's signature, its tensors, and what the signature knows only by address."""
+    """A module's signature, its tensors, and what else it holds, as `Findings` takes that."""
 
     signature: int
     owned: Sequence[Tensor]
     others: Sequence[object]
+    callables: Sequence[object]
 
 
 def _describe(call: _Call, *parts: Any) -> Any:
     runtime: Any = replay.runtime()
     settings = id(call.body), override.current(), torch_private.switches()
     return runtime.describe(settings, parts, *call.others)
+
+
+def _contents(call: _Call) -> tuple[tuple[Any, Any], list[Tensor]]:
+    """All that pure code could change, in a list or a dict of the module's or of the caller's."""
+    runtime: Any = replay.runtime()
+    text, owned, *_ = runtime.describe_module(call.module, Module)
+    signature, given = _describe(call, call.x if type(call.x) in (list, tuple) else None)
+    return (text, signature), [*owned, *given]
+
+
+def _are_same(*contents: tuple[tuple[Any, Any], list[Tensor]]) -> bool:
+    return len({(texts, *map(id, tensors)) for texts, tensors in contents}) == 1
 
 
 def _is_debugged() -> bool:
@@ -108,10 +122,10 @@ class Repeating(Frame):
         runtime: Any = replay.runtime()
         if not all(_can_wait(each, call.x) for each in self.waiting):
             return self._go_without(call)
-        text, owned, others = runtime.describe_module(call.module, Module)
+        text, *held = runtime.describe_module(call.module, Module)
         if text is None:
             return self._go_without(call)
-        state = _State(hash(text), owned, others)
+        state = _State(hash(text), *held)
         if not waits(call.x):
             return self._repeat_from_tensors(call, state, is_hurried=False)
 
@@ -143,10 +157,13 @@ class Repeating(Frame):
             return call.run(self)
         if found is Verdict.NEVER or not set(map(id, state.owned)).isdisjoint(map(id, given)):
             return self._go_without(call)
-        frame = Watching(self, Listener(parameters, state.owned), state.others)
-        result = frame.watch(call.run, call.body)
-        routine = None if result is call.x else frame.routine_for(call.module, result)
-        memory.note(key, routine or Verdict.NEVER)
+        before, findings = _contents(call), Findings(Listener(parameters, state.owned), *state[2:])
+        frame = Entering(call.module, findings)
+        result = frame.watch(self, call.run, call.body)
+        findings.require(
+            findings.is_open and result is not call.x and _are_same(before, _contents(call))
+        )
+        memory.note(key, frame.routine_for(call.module, result) or Verdict.NEVER)
         return result
 
     def _relations(self, given: Sequence[Tensor]) -> list[object]:
@@ -162,12 +179,12 @@ class Repeating(Frame):
     def _learn_ending(self, call: _Call, state: _State, key: object) -> Any:
         x, uses, owned = call.x, call.x.uses, state.owned
         listener = Listener((*owned, *x.call.reads, *_describe(call, x.call.x)[1]), owned)
-        frame = Watching(self, listener, state.others, until=x)
-        result = frame.watch(call.run, call.body)
+        findings = Findings(listener, *state[2:])
+        result = Entering(call.module, findings, until=x).watch(self, call.run, call.body)
         wish, weight = x.granted or (None, None)
         place = next((i for i, each in enumerate(owned) if each is weight), None)
         is_alone = x.uses == uses and hasattr(x, "tensor") and (wish is None or place is not None)
-        ending = Ending(x.is_forked, wish, place or 0, frame.premises)
+        ending = Ending(x.is_forked, wish, place or 0, findings.premises)
         memory.note(key, ending if is_alone and listener.is_sure else Verdict.NEVER)
         return result
 

@@ -29,15 +29,20 @@ def body_of_stock(forward: FunctionType) -> Callable[..., Any]:
     return stock
 
 
-def _call(callee: Any, x: Any) -> Any:
+def is_stock_norm(callee: Any, x: Any) -> bool:
     """Torch's own norms have no subclass through which they could reach a kernel."""
     if not isinstance(callee, _LAYERS) or type(x) is not Tensor or is_observed(callee):
-        return callee(x)
+        return False
     cls: Any = type(callee)
     is_stock = cls.__call__ is nn.Module.__call__ and not hasattr(cls, "_hybridops_base")
-    if is_stock and rules.kind_of_class(cls):
-        return alone.run(callee, cls.forward, body_of_stock(cls.forward), x)
-    return callee(x)
+    return bool(is_stock and rules.kind_of_class(cls))
+
+
+def _call(callee: Any, x: Any) -> Any:
+    if not is_stock_norm(callee, x):
+        return callee(x)
+    forward = type(callee).forward
+    return alone.run(callee, forward, body_of_stock(forward), x)
 
 
 def _route(variables: tuple[str, ...], definition: ast.FunctionDef) -> None:
@@ -82,14 +87,19 @@ def _has_a_norm(cls: Any) -> bool:
     return issubclass(cls, _LAYERS) or not names.isdisjoint(_KINDS)
 
 
+def runs_alone(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a patched module is itself a norm."""
+    cls: Any = type(module)
+    return not (submodules(module) or kwargs) and len(args) == 1 and _has_a_norm(cls)
+
+
 def way_of(forward: FunctionType, body: Callable[..., Any]) -> Callable[..., Any]:
     """What to call in the place of `forward`. `body` is the copy of that which takes a frame."""
     routed = functools.cache(functools.partial(_routed, forward))
 
     def call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        cls: Any = type(module)
-        if submodules(module) or kwargs or len(args) != 1 or not _has_a_norm(cls):
-            return routed()(module, *args, **kwargs)
-        return alone.run(module, forward, body, *args)
+        if runs_alone(module, args, kwargs):
+            return alone.run(module, forward, body, *args)
+        return routed()(module, *args, **kwargs)
 
     return call
