@@ -132,7 +132,7 @@ class TestOnPyTorchsOps:
                 assert ("Outer" in followed) == ((statement, change) in CHANGES)
                 for each in (patched.attention, model.attention):
                     exec(change, {"code": code, "torch": torch, "a": each, "p": each.processor})
-            x = data()
+            x = data() + number
             torch.testing.assert_close(step(patched, x), step(model, x))
 
     def test_a_processor_that_is_a_module(self, tmp_path, followed):

@@ -142,8 +142,6 @@ IMPURE = [
     ("self.gain += 1; y = y * self.gain", "pass"),
     ("self.gains[0] = gain * self.gains[0]; y = y * self.gains[0]", "pass"),
     ("self.gains.append(1); y = y * len(self.gains)", "pass"),
-    ("z = self.gains; old = z[0]; z[0] = x.detach(); y = y * old", "pass"),
-    ("z = self.gains; old = z.pop(); z.append(x.detach().sin()); y = y * old", "pass"),
     ("y = y * torch.arange(self.number.float()).shape[0]", "m.number.fill_(3)"),
     ("y = y * torch.where(y > 1)[0].shape[0]", "m.conv.bias.data.add_(1)"),
     ("with torch.no_grad(): y = y * 2", "pass"),
@@ -256,14 +254,14 @@ class TestOnPyTorchsOps:
                     results.append(each.eval()(x, x[:] if shares else x.clone()))
             torch.testing.assert_close(*results)
 
-    @pytest.mark.parametrize("store", ["gain[0] = y", "gain.pop(); gain.append(y)"])
-    def test_a_list_of_the_callers_gets_each_result(self, tmp_path, store):
-        _, model = inner(tmp_path, store)
+    @pytest.mark.parametrize("items", ["gain", "self.gains"])
+    @pytest.mark.parametrize("store", ["z[0] = y.detach()", "z.pop(); z.append(y.detach())"])
+    def test_a_list_gets_each_result(self, tmp_path, items, store):
+        _, model = inner(tmp_path, f"z = {items}; {store}")
         patched, due, found = hybridops.patch(copy.deepcopy(model)), [None], [None]
-        for _ in range(2 * ROUTINE):
-            x = data()
+        for x in data((2 * ROUTINE, 3, 4, 5, 5)):
             step(patched, x, found), step(model, x, due)
-            torch.testing.assert_close(found, due)
+            torch.testing.assert_close((found, patched.gains), (due, model.gains))
 
     def test_a_layer_that_is_called_twice_counts_twice(self, tmp_path, followed):
         _, model = inner(tmp_path, "y = self.bn(y).relu()")
