@@ -106,16 +106,21 @@ class Registered:
             return found[0] if results == 1 else tuple(found)
 
         def real(*inputs: Any) -> Tensor | tuple[Tensor, ...]:
+            for place in changed:
+                torch.autograd.graph.increment_version(inputs[place])
             may_replay = self.recurs and recording.thread.recorder is None
             return (from_tape if may_replay else kernel)(*inputs)
 
         from_tape = replayed(kernel)
         schema = f"({_arguments_of(function, mutates)}) -> ({', '.join(['Tensor'] * results)})"
         self.function, self._mutates = function, bool(mutates)
-        self.op = torch.library.custom_op(
-            f"hybridops::{name}", real, mutates_args=mutates, schema=schema
-        )
-        self.op.register_fake(kernel)
+        changed = list(map([*inspect.signature(function).parameters].index, mutates))
+        # `custom_op` would put three more layers of Python around each call in a compiled graph.
+        qualified = f"hybridops::{name}"
+        torch.library.define(qualified, schema, tags=[torch.Tag.pt2_compliant_tag])
+        torch.library.impl(qualified, "default", torch_private.without_dynamo(real))
+        torch.library.register_fake(qualified, kernel)
+        self.op = getattr(torch.ops.hybridops, name).default
 
     def __call__(self, *inputs: Any) -> Results:
         if is_traced(*inputs):
@@ -171,7 +176,8 @@ class Operator:
         self._name, self.forward = name, Registered(name, *forward)
         self.backward = Registered(f"{name}_backward", *backward)
         self._node = Node(name.title().replace("_", ""), eager_forward, eager_backward)
-        self.forward.op.register_autograd(
+        torch.library.register_autograd(
+            self.forward.op,
             lambda ctx, *incoming: self._node.backward(ctx, *incoming[:outputs]),
             setup_context=set_up_context,
         )
@@ -223,8 +229,8 @@ class StatefulOperator(Operator):
         in_place = mean is None or (mean.is_contiguous() and var.is_contiguous())
         if in_place and not is_traced(*inputs):
             return super().__call__(differentiable, *inputs)
-        y: Tensor
-        y, next_mean, next_var, *_ = self.forward.op(*inputs)
+        results: Sequence[Tensor] = self.forward.op(*inputs)
+        y, next_mean, next_var, *_ = results
         if next_mean.numel() != 0:
             mean.copy_(next_mean)
             var.copy_(next_var)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch._library.effects import EffectType
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses import FakeTensor
@@ -214,6 +215,8 @@ def constant(function: _Function) -> _Function:
 
 # It is native, so Dynamo finds no frame of it to compile.
 dynamo_callback: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+# Unlike `torch.compiler.disable`, it imports Dynamo only at the first call.
+without_dynamo = _disable_dynamo
 
 
 def is_dynamo_watching() -> bool:
@@ -265,7 +268,7 @@ def schema_of(op: Any) -> Any:
 
 def keep_in_order(op: Any) -> None:
     """A compiler may then not reorder the calls of this custom op."""
-    op.register_effect(EffectType.ORDERED)
+    torch.library._register_effectful_op(op, EffectType.ORDERED)
 
 
 class QuietMode(TorchDispatchMode):
