@@ -62,11 +62,11 @@ _QUESTIONS = "is_scripting", "is_tracing"
 _FUNCTIONS = (
     *filter(is_torchs, (getattr(torch, name) for name in _NAMES)),
     *(getattr(torch.jit, name) for name in _QUESTIONS),
-    *(assertion, math.sqrt, math.log),
+    *(assertion, math.sqrt, math.log, math.ceil, math.floor),
 )
 # Its stochastic depth calls this, which does no more than tell torch a name.
 _COUNTER = "torchvision.utils", "_log_api_usage_once"
-FUNCTION_NAMES = {*_NAMES, *_QUESTIONS, "_assert", "log", _COUNTER[1]}
+FUNCTION_NAMES = {*_NAMES, *_QUESTIONS, "_assert", "log", "ceil", _COUNTER[1]}
 
 
 def class_of(value: object) -> Any:

@@ -52,6 +52,7 @@ class Inner(nn.Module):
         self.size, self.gn, self.names = torch.Size([1, 2]), nn.GroupNorm(2, 4), set()
         self.leaky, self.pool = functools.partial(F.leaky_relu, inplace=False), nn.AvgPool2d(1)
         self.register_buffer("number", torch.tensor(2))
+        self.register_buffer("order", torch.tensor([3, 1, 2, 0]))
     def twice(self, x):
         return self.relu(self.gn(x)) * 2
     def thrice(self, x):
@@ -122,6 +123,8 @@ CHANGES = [
     ),
     ("y = y * self.named.copy().pop('gain')", "m.named['gain'] = 3.0"),
     ("y = y * (2 + ('a' in self.names))", "m.names.add('a')"),
+    ("y = y / y.norm(dim=1, keepdim=True).add(1)", "m.eval()"),
+    ("y = y[:, self.order]", "m.order.fill_(1)"),
     ("y = y + torch.ones(1) / 3", "replace_default_dtype(torch.float64)"),
 ]
 # What no routine may repeat, and a change that would show it.

@@ -13,7 +13,7 @@ import torch
 from hybridops._ops.convolution import rules as convolution_rules
 from hybridops._ops.gemm import rules as gemm_rules
 from hybridops._ops.scale_shift import expression, squeezing
-from patching import assert_patch_keeps, stirred
+from patching import ROUTINE, assert_patch_keeps, stirred
 
 pytestmark = pytest.mark.portable
 SAMPLE = {"shufflenet_v2_x0_5", "squeezenet1_1", "ghostnet", "edgenext"}
@@ -29,7 +29,7 @@ def cases(package, names):
 
 
 @pytest.fixture(autouse=True)
-def _as_if_large(fusing_anywhere, monkeypatch):
+def _as_if_large(fusing_anywhere, host_runtime, monkeypatch):
     """Rules that wait for large tensors take these small ones."""
     for module, name in (
         *((gemm_rules, "_LEAST"), (gemm_rules, "_LEAST_ALONE"), (convolution_rules, "_LEAST")),
@@ -57,10 +57,13 @@ def check(model, side):
         shorten(model)
     x = torch.randn(2, 3, side, side, dtype=torch.float64)
     patched = assert_patch_keeps(stirred(model).double(), x, rtol=1e-5, atol=1e-6)
-    # Some rules hold only in channels-last inference.
+    # Some rules hold only in channels-last inference. The last call has routines, and a new input.
     x = x.contiguous(memory_format=torch.channels_last)
     with torch.no_grad():
-        torch.testing.assert_close(patched.eval()(x), model.eval()(x), rtol=1e-5, atol=1e-6)
+        due = model.eval()(x)
+        for _ in range(ROUTINE):
+            torch.testing.assert_close(patched.eval()(x), due, rtol=1e-5, atol=1e-6)
+        torch.testing.assert_close(patched(-x), model(-x), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", cases("torchvision", lambda t: t.models.list_models(t.models)))

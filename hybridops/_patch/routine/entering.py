@@ -40,6 +40,11 @@ def _may_be_entered(function: FunctionType) -> bool:
     return package not in _CLOSED and set(function.__code__.co_freevars) <= {"__class__"}
 
 
+def _method_of(owner: object, name: str) -> MethodType | None:
+    function = inspect.getattr_static(type(owner), name, None)
+    return MethodType(function, owner) if type(function) is FunctionType else None
+
+
 class Entering(Watching):
     def hearing(self, callee: Any) -> Any:
         way = self._way_into(callee) if self._findings.is_open else None
@@ -49,30 +54,23 @@ class Entering(Watching):
         if callee is _SIGNATURE:
             return self._signature_of
         if self._findings.is_described(callee):
-            called = inspect.getattr_static(type(callee), "__call__", None)
-            return (
-                self._way_into(MethodType(called, callee)) if type(called) is FunctionType else None
-            )
+            return self._way_into(_method_of(callee, "__call__"))
         if type(callee) is FunctionType:
             return self._unfused(callee, is_method=False)
         if type(callee) is not MethodType or type(function := callee.__func__) is not FunctionType:
             return None
         owner: Any = callee.__self__
         if function is Module.__call__:
-            forward = inspect.getattr_static(type(owner), "forward")
             is_plain = is_called_as_usual(type(owner)) and not is_observed(owner)
-            return (
-                self._way_into(MethodType(forward, owner))
-                if is_plain and type(forward) is FunctionType
-                else None
-            )
+            return self._way_into(_method_of(owner, "forward")) if is_plain else None
         if function in rules.STAND_INS:
             return self._patched(owner, rules.STAND_INS[function])
         way = self._unfused(function, is_method=True)
         return way and functools.partial(way, owner)
 
     def _signature_of(self, callee: Any, /, **options: Any) -> inspect.Signature:
-        if options or function_of(callee) is None or isinstance(callee, Module):
+        """Diffusers asks a processor for its parameters at each call."""
+        if options or type(callee) not in (FunctionType, MethodType):
             self.flush("")
         self._findings.note_signature(callee, found := _SIGNATURE(callee, **options))
         return found

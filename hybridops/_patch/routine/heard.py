@@ -3,7 +3,7 @@
 No tensor's values decide the shapes of their results.
 """
 
-from types import MappingProxyType
+from types import MappingProxyType, MethodType
 from typing import Any
 
 from torch import nn
@@ -14,7 +14,7 @@ from hybridops._runtime.torch_private import PLAIN_TENSORS, is_observed
 _HEARD = """
     cat concat stack roll flip movedim repeat expand_as unflatten narrow matmul bmm einsum softmax
     scaled_dot_product_attention dropout sin cos abs avg_pool2d pixel_shuffle zeros_like
-    is_grad_enabled norm amax amin cumsum arange where
+    is_grad_enabled norm amax amin cumsum arange where reshape_as addcmul
 """
 _NAMES = frozenset(_HEARD.split())
 # A call that leaves a container of its module or of its caller changed gets no routine.
@@ -30,15 +30,15 @@ _HEARD_LAYERS = (
 )
 
 
-def is_heard(function: Any) -> bool:
+def is_heard(callee: Any) -> bool:
     """Whether it is one of the functions or methods above."""
+    function = callee.__func__ if type(callee) is MethodType else callee
     if not is_torchs(function):
         return False
-    owner, name = getattr(function, "__self__", None), function.__name__
-    if type(owner) in _OF_CONTAINERS:
-        return name in _OF_CONTAINERS[type(owner)]
-    is_own = type(owner) in PLAIN_TENSORS or str(function.__module__).startswith("torch")
-    return is_own and name in _NAMES
+    if (owner := type(getattr(callee, "__self__", None))) in _OF_CONTAINERS:
+        return function.__name__ in _OF_CONTAINERS[owner]
+    is_function = function is callee and str(function.__module__).startswith("torch")
+    return (is_function or owner in PLAIN_TENSORS) and function.__name__ in _NAMES
 
 
 def is_heard_layer(callee: Any) -> bool:

@@ -29,13 +29,13 @@ _OF_ITS_OWN = "retains_grad", "_backward_hooks"
 _VIEWING_PROPERTIES = "T", "mT", "data"
 # An op that waits stands a tensor in for its result, which nothing reads.
 _PLACEHOLDERS = "empty", "new_empty", "expand"
+_MASKS = torch.bool, torch.uint8
 
 
 def _may_steer(name: str, tensors: Sequence[Tensor]) -> bool:
     """Whether one's values could decide a shape: as a size, as a factor or as a mask."""
-    if (name == "__getitem__" and len(tensors) > 1) or (name == "arange" and tensors):
-        return True
-    if name == "where" and len(tensors) == 1:
+    is_masked = name == "__getitem__" and any(each.dtype in _MASKS for each in tensors[1:])
+    if is_masked or (name == "arange" and tensors) or (name == "where" and len(tensors) == 1):
         return True
     single = [(place, each) for place, each in enumerate(tensors) if each.numel() == 1]
     return any(not each.is_floating_point() or (place and not each.dim()) for place, each in single)

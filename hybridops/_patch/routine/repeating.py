@@ -50,16 +50,15 @@ def _describe(call: _Call, *parts: Any) -> Any:
     return runtime.describe(settings, parts, *call.others)
 
 
-def _contents(call: _Call) -> tuple[tuple[Any, Any], list[Tensor]]:
-    """All that pure code could change, in a list or a dict of the module's or of the caller's."""
+def _contents(call: _Call) -> tuple[list[object], list[Tensor]]:
+    """What tells of a change to a list or a dict of the module's or of the caller's.
+
+    It has the identities of tensors, which hold as long as those are kept.
+    """
     runtime: Any = replay.runtime()
     text, owned, *_ = runtime.describe_module(call.module, Module)
     signature, given = _describe(call, call.x if type(call.x) in (list, tuple) else None)
-    return (text, signature), [*owned, *given]
-
-
-def _are_same(*contents: tuple[tuple[Any, Any], list[Tensor]]) -> bool:
-    return len({(texts, *map(id, tensors)) for texts, tensors in contents}) == 1
+    return [text, signature, *map(id, (*owned, *given))], [*owned, *given]
 
 
 def _is_debugged() -> bool:
@@ -157,12 +156,10 @@ class Repeating(Frame):
             return call.run(self)
         if found is Verdict.NEVER or not set(map(id, state.owned)).isdisjoint(map(id, given)):
             return self._go_without(call)
-        before, findings = _contents(call), Findings(Listener(parameters, state.owned), *state[2:])
-        frame = Entering(call.module, findings)
+        findings = Findings(Listener(parameters, state.owned), state.others, state.callables)
+        frame, before = Entering(call.module, findings), _contents(call)
         result = frame.watch(self, call.run, call.body)
-        findings.require(
-            findings.is_open and result is not call.x and _are_same(before, _contents(call))
-        )
+        findings.require(result is not call.x and _contents(call)[0] == before[0])
         memory.note(key, frame.routine_for(call.module, result) or Verdict.NEVER)
         return result
 
@@ -179,7 +176,7 @@ class Repeating(Frame):
     def _learn_ending(self, call: _Call, state: _State, key: object) -> Any:
         x, uses, owned = call.x, call.x.uses, state.owned
         listener = Listener((*owned, *x.call.reads, *_describe(call, x.call.x)[1]), owned)
-        findings = Findings(listener, *state[2:])
+        findings = Findings(listener, state.others, state.callables)
         result = Entering(call.module, findings, until=x).watch(self, call.run, call.body)
         wish, weight = x.granted or (None, None)
         place = next((i for i, each in enumerate(owned) if each is weight), None)
