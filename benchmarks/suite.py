@@ -165,7 +165,8 @@ def main() -> None:
     report["tuned"] = [name for name in names if name in options.tune]
     for place in range(0, len(names), options.jobs):
         report["gpu"], rows = measure(names[place : place + options.jobs], options.tune)
-        report["models"] |= rows
+        rows |= report["models"]
+        report["models"] = {name: rows[name] for name in CASES if name in rows}
         if options.json:
             options.json.write_text(json.dumps(report, indent=1))
     print(report["gpu"], summary(report["models"]), sep="\n\n")
