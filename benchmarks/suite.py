@@ -84,6 +84,11 @@ def _round() -> float:
     return 1e3 * models.seconds(_held["step"], models.STEPS)
 
 
+def _load_profiler() -> None:
+    """That takes seconds, and may slow later launches."""
+    models.kernel_milliseconds(lambda: torch.ones(1, device="cuda"), count=1)
+
+
 def _on_the_device() -> dict[str, float]:
     found = {"device_ms": sum(models.kernel_milliseconds(_held["step"]).values())}
     found["peak_mib"] = models.peak_mebibytes(_held["step"])
@@ -91,13 +96,12 @@ def _on_the_device() -> dict[str, float]:
     return found
 
 
-def _steady(processes: dict[str, ProcessPoolExecutor]) -> dict[str, dict[str, float]]:
+def _walls(processes: Sequence[ProcessPoolExecutor]) -> list[float]:
     """They take turns, so that a change in the machine's load meets them all."""
-    rounds = [[p.submit(_round).result() for p in processes.values()] for _ in range(models.ROUNDS)]
-    return {
-        contender: {"wall_ms": statistics.median(times)} | process.submit(_on_the_device).result()
-        for (contender, process), *times in zip(processes.items(), *rounds, strict=True)
-    }
+    rounds = [[each.submit(_round).result() for each in processes] for _ in range(models.ROUNDS)]
+    for each in processes:
+        each.submit(torch.cuda.empty_cache).result()
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def measure(names: Sequence[str], tuned: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -122,9 +126,13 @@ def measure(names: Sequence[str], tuned: Sequence[str]) -> tuple[str, dict[str, 
         for each in process.values():
             each.submit(_settle).result()
             each.submit(torch.cuda.empty_cache).result()
-        rows = {name: _steady({c: process[name, c] for c in CONTENDERS}) for name in names}
-    for name, contender in pairs:
-        rows[name][contender]["first_s"] = seconds[name, contender]
+        walls = [ms for name in names for ms in _walls([process[name, c] for c in CONTENDERS])]
+        for loading in [each.submit(_load_profiler) for each in process.values()]:
+            loading.result()
+        rows: dict[str, Any] = {name: {} for name in names}
+        for (name, contender), wall in zip(pairs, walls, strict=True):
+            found = process[name, contender].submit(_on_the_device).result()
+            rows[name][contender] = {"wall_ms": wall, **found, "first_s": seconds[name, contender]}
     return gpu, rows
 
 
