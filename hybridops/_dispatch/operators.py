@@ -232,7 +232,8 @@ class StatefulOperator(Operator):
         results: Sequence[Tensor] = self.forward.op(*inputs)
         y, next_mean, next_var, *_ = results
         if next_mean.numel() != 0:
-            torch_private.copy_each([mean, var], [next_mean, next_var])
+            mean.copy_(next_mean)
+            var.copy_(next_var)
         return y
 
 

@@ -8,7 +8,7 @@
 
 So a variable may hold a `Pending` in place of a tensor. Only the last read of the variable passes
 that on; any other read asks for its `value`. Whatever could run the user's code, as an attribute or
-an operator can, first shows the frame its operands. Nothing waits before all else.
+an operator can, first shows the frame its operands. Before all else, the waiting ops run.
 """
 
 import abc

@@ -28,7 +28,6 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 share_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 add_to_each: Callable[[list[Tensor], int], None] = torch._foreach_add_  # in one launch
-copy_each: Callable[[list[Tensor], list[Tensor]], None] = torch._foreach_copy_
 
 
 def is_fake(tensor: Tensor) -> bool:
