@@ -36,6 +36,7 @@ def _copy_of(function: FunctionType, code: CodeType, is_method: bool) -> Functio
 
 
 def _may_be_entered(function: FunctionType) -> bool:
+    """No premise covers a closure, and the cache of copies would keep it alive."""
     package = str(function.__globals__.get("__name__")).partition(".")[0]
     return package not in _CLOSED and set(function.__code__.co_freevars) <= {"__class__"}
 

@@ -1,6 +1,6 @@
-"""Torch's calls across which no op waits, but which a routine can repeat.
+"""The calls of torch's and of containers across which no op waits, but which a routine can repeat.
 
-No tensor's values decide the shapes of their results.
+listening.py tells when a tensor's values could decide the shape of a result.
 """
 
 from types import MappingProxyType, MethodType
