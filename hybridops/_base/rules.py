@@ -75,9 +75,15 @@ class Call:
     def run(self) -> Tensor:
         return self.function(self.x, *self.arguments, **self.options)
 
-    def run_and_fork(self) -> "tuple[Tensor, Fork | None]":
-        """For a result that the method goes on to use, perhaps in several ways."""
+    def run_and_fork(self, is_unseen: bool = False) -> "tuple[Tensor, Fork | None]":
+        """For a result that the method goes on to use, perhaps in several ways.
+
+        If that `is_unseen`, its gradient may lack the part that comes through the fork.
+        """
         return self.run(), None
+
+    def gains_if_unseen(self) -> bool:
+        return False
 
     def take(self, step: str, option: str, value: Any) -> None:
         self.options[option], self.fused = value, (*self.fused, step)
@@ -153,6 +159,24 @@ class Source(Call):
 
     def is_due(self) -> bool:
         return self.result is not None or super().is_due()
+
+
+class Unseen(Call):
+    """Another `call`, whose result has several readers, of which none can show it to other code.
+
+    It absorbs no more, and waits to learn whether the first of them is a product.
+    """
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call.op, call.function, call.x, (), {})
+        self.call, self.dtype, self.reads = call, call.dtype, call.reads
+        self.before, self.fused = call.before, call.fused
+
+    def run(self) -> Tensor:
+        return self.call.run()
+
+    def run_and_fork(self, is_unseen: bool = False) -> "tuple[Tensor, Fork | None]":
+        return self.call.run_and_fork(is_unseen)
 
 
 def _itself(x: Tensor) -> Tensor:

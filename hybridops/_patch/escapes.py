@@ -1,17 +1,19 @@
 """Which values no other code can get hold of, and so put a hook on or ask the gradient of.
 
 An op that makes a value along the way, as a norm does the sum before it, leaves that value's
-gradient without the op's own part. So the value must go to one call at most, which is that op's.
-Arithmetic may read it freely, because that gives a new tensor.
+gradient without the op's own part. So does a product that reads a narrow copy in its place. The
+value must therefore go to one call at most, which is that op's. Arithmetic may read it freely,
+because that gives a new tensor.
 """
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from hybridops._patch import liveness, purity
 from hybridops._patch.liveness import Names
 
 _MANY = 2
+_Block = list[ast.stmt]
 
 
 def _handed_on(node: ast.AST, names: Names) -> int:
@@ -32,44 +34,71 @@ def _handed_on(node: ast.AST, names: Names) -> int:
     return sum(_handed_on(each, names) for each in parts) * (1 + repeats)
 
 
-def _follow(statements: Sequence[ast.stmt], names: Names, count: int) -> tuple[Names, int]:
-    """The variables that may still hold the value after these, and how often it was handed on."""
-    for each in statements:
-        if not names or count >= _MANY:
-            break
-        match each:
-            case ast.Assign([ast.Name(alias)], ast.Name(name)) if name in names:
-                names |= {alias}
-            case ast.If(test, body, orelse):
-                ends = [_follow(e, names, count + _handed_on(test, names)) for e in (body, orelse)]
-                names, count = ends[0][0] | ends[1][0], max(ends[0][1], ends[1][1])
-            case ast.Return():
-                return frozenset(), count + _handed_on(each, names)
-            case _:
-                names, count = names - {liveness.target_of(each)}, count + _handed_on(each, names)
-    return names, count
+class _Follower:
+    """It takes each of the `optional` layers to be `absent`, if that would be handed the value."""
+
+    def __init__(self, optional: Mapping[str, str]) -> None:
+        self._optional, self.absent = optional, set[str]()
+
+    def follow(self, statements: Sequence[ast.stmt], names: Names, count: int) -> tuple[Names, int]:
+        """The variables that may hold the value after these, and how often it was handed on."""
+        for each in statements:
+            if not names or count >= _MANY:
+                break
+            match each:
+                case ast.Assign([ast.Name(alias)], ast.Name(name)) if name in names:
+                    names |= {alias}
+                case ast.If():
+                    names, count = self._branch(each, names, count + _handed_on(each.test, names))
+                case ast.Return():
+                    return frozenset(), count + _handed_on(each, names)
+                case _:
+                    count += _handed_on(each, names)
+                    names -= {liveness.target_of(each)}
+        return names, count
+
+    def _branch(self, node: ast.If, names: Names, count: int) -> tuple[Names, int]:
+        then, otherwise = (self.follow(each, names, count) for each in (node.body, node.orelse))
+        if then[1] > count and (layer := self._optional.get(ast.unparse(node.test))):
+            self.absent.add(layer)
+            return otherwise
+        return then[0] | otherwise[0], max(then[1], otherwise[1])
 
 
-def _inner_reads(block: list[ast.stmt], after: list[ast.stmt], lazy: Names) -> Iterator[int]:
+def _reads(block: list[ast.stmt], after: list[ast.stmt]) -> Iterator[tuple[ast.Name, _Block]]:
+    """Each name outside loops and other blocks, with the statements from its own on."""
     for place, each in enumerate(block):
         rest = [*block[place + 1 :], *after]
         if isinstance(each, ast.If):
-            yield from (
-                read for e in (each.body, each.orelse) for read in _inner_reads(e, rest, lazy)
-            )
+            yield from (read for e in (each.body, each.orelse) for read in _reads(e, rest))
         elif isinstance(each, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return):
-            for node in ast.walk(each):
-                is_lazy = isinstance(node, ast.Name) and node.id in lazy
-                if (
-                    is_lazy
-                    and _follow([each, *rest], frozenset(liveness.reads(node)), 0)[1] < _MANY
-                ):
-                    yield id(node)
+            yield from ((e, [each, *rest]) for e in ast.walk(each) if isinstance(e, ast.Name))
 
 
-def inner_reads(body: list[ast.stmt], lazy: Names) -> set[int]:
-    """The reads of a function's `lazy` variables from which on the value stays inside.
+def _optional_layers(function: ast.FunctionDef, module: str | None) -> dict[str, str]:
+    """The attributes that it only reads, by the test that would tell whether one is there."""
+    nodes = [each for each in ast.walk(function) if isinstance(each, ast.Attribute | ast.Name)]
+    changed = {ast.unparse(each) for each in nodes if not isinstance(each.ctx, ast.Load)}
+    names = (each.attr for each in nodes if isinstance(each, ast.Attribute))
+    return {
+        f"{module}.{name} is not None": name
+        for name in names
+        if module and changed.isdisjoint([module, f"{module}.{name}"])
+    }
 
-    They are given by the identities of their nodes. None is inside a loop or another block.
+
+def inner_reads(
+    function: ast.FunctionDef, lazy: Names, module: str | None
+) -> dict[int, tuple[str, ...]]:
+    """The reads of its `lazy` variables from which on the value stays inside.
+
+    They are given by the identities of their nodes. Each has the attributes of the `module`, such
+    as a projection on a shortcut, that must be None for that.
     """
-    return set(_inner_reads(body, [], lazy))
+    found: dict[int, tuple[str, ...]] = {}
+    optional = _optional_layers(function, module)
+    for node, rest in _reads(function.body, []):
+        for follower in (_Follower({}), _Follower(optional)) if node.id in lazy else ():
+            if follower.follow(rest, frozenset(liveness.reads(node)), 0)[1] < _MANY:
+                found.setdefault(id(node), tuple(sorted(follower.absent)))
+    return found

@@ -83,8 +83,8 @@ class Expressions(abc.ABC):
         self._lazy: Names = frozenset()
         # Those that no later statement reads, and how often this one does.
         self._last = Counter[str]()
-        # The reads after which a variable's value stays inside patched arithmetic, by identity.
-        self._inner_reads: set[int] = set()
+        # As `escapes.inner_reads` gives them.
+        self._inner_reads: dict[int, tuple[str, ...]] = {}
         # The global functions that a frame may enter, by name.
         self.helpers: dict[str, FunctionType] = {}
         # Each `name` of a `self.name(...)` that goes through the frame.
@@ -206,7 +206,7 @@ class Expressions(abc.ABC):
         match node:
             case ast.Name() if not self._is_spent(node):
                 reason = f"its result is read at {line}, and may be read again"
-                return on_frame("read_again", node, node, reason, id(node) in self._inner_reads)
+                return on_frame("read_again", node, node, reason, self._inner_reads.get(id(node)))
             case ast.IfExp(test, body, orelse):
                 parts = self._guarded("container", test), self._lazily(body), self._lazily(orelse)
                 return ast.copy_location(ast.IfExp(*parts), node)

@@ -18,6 +18,7 @@ from hybridops._runtime.torch_private import (
     PLAIN_TENSORS,
     assertion,
     constant,
+    stored,
     submodules,
 )
 
@@ -119,6 +120,13 @@ def is_plain_attribute(value: Any, name: str) -> bool:
     if lookup == "__getattr__":
         return name in submodules(value) or name in value.__dict__
     return lookup == "plain"
+
+
+def lacks(module: nn.Module, names: tuple[str, ...] | None) -> bool:
+    """Whether there are such names, perhaps none, and each of those attributes is plainly None."""
+    return names is not None and all(
+        is_plain_attribute(module, name) and stored(module, name, module) is None for name in names
+    )
 
 
 def has_plain_state(layer: nn.Module) -> bool:

@@ -44,7 +44,7 @@ class Rewrite(Expressions):
         first = patterns.input_of(definition, self._is_a_method)
         assigned = frozenset(filter(None, [first, *map(liveness.target_of, nodes)]))
         self._lazy = assigned - liveness.captured(definition)
-        self._inner_reads = escapes.inner_reads(definition.body, self._lazy)
+        self._inner_reads = escapes.inner_reads(definition, self._lazy, self._module)
         found = patterns.helpers_of(self._function, definition, self._is_a_method)
         self.helpers = {name: each for name, each in found.items() if name not in self._locals}
         body = self._block(definition.body, frozenset(), frozenset(), returns_lazily=True)

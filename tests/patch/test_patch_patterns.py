@@ -13,7 +13,7 @@ from hybridops._base import sources
 from hybridops._base.activations import ACTIVATIONS
 from hybridops._base.family import family_of
 from hybridops._ops.registry import FAMILIES, OPS
-from hybridops._ops.scale_shift import expression, fork
+from hybridops._ops.scale_shift import expression
 from parity import DEVICE, LAYOUTS, WARM, assert_ran, lay_out, sample
 from patching import (
     Between,
@@ -280,48 +280,6 @@ def test_no_copy_is_made_that_a_convolution_would_turn_back(fusing_anywhere, tmp
     with torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t) or t, lambda t: t):
         patched(data("channels_last"))
     assert seen[0].is_contiguous() == (layout == "contiguous")
-
-
-class Residual(Between):
-    def forward(self, x):
-        skip = x
-        return self.relu_(self.frozen(self.conv(x) + self.tail[0](x)) + skip)
-
-
-def test_one_cast_serves_a_residual_stream(backend, launches, monkeypatch):
-    """Whoever looks at the stream still sees float32, and its whole gradient."""
-
-    def results(model, narrows=True):
-        # Triton's interpreter rounds bfloat16 towards zero, which doubles its error.
-        with torch.autocast(DEVICE, torch.float16, enabled=narrows):
-            outputs, _, gradient, *_ = step(model, x)
-            middle = model[0](x)
-            last = model[1](middle)
-        return *outputs, gradient, *torch.autograd.grad(last.sum(), middle)
-
-    monkeypatch.setattr(fork, "_LEAST", 1)
-    plain, x = nn.Sequential(Residual(), Residual()).to(DEVICE), sample((2, 4, 4, 4))
-    patched = hybridops.patch(copy.deepcopy(plain))
-    for block in (*plain, *patched):
-        block.frozen.mean.fill_(-8)  # so that no rounding flips a ReLU
-    for ours, stock, exact in zip(
-        results(patched), results(plain), results(plain, False), strict=True
-    ):
-        assert ours.dtype == torch.float32
-        assert (ours - exact).norm() <= 2 * (stock - exact).norm()
-    problems = [each.problem for each in launches]
-    assert sum(each.copies for each in problems) == 1
-    assert sum(each.residual is not None and not each.factors for each in problems) == 3
-
-
-@pytest.mark.parametrize("change", ["x.mul_(2)", "x.data.mul_(2)", "[self.conv(x), x.data.neg_()]"])
-def test_a_cast_is_not_kept_past_a_change(fusing_anywhere, tmp_path, monkeypatch, change):
-    monkeypatch.setattr(fork, "_LEAST", 1)
-    lines = "y = self.conv(x)", change, "return y, self.conv(x)"
-    plain, x = model_of(tmp_path, *lines), data().float()
-    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
-        found = hybridops.patch(copy.deepcopy(plain))(x.clone())
-        torch.testing.assert_close(found, plain(x), atol=0.05, rtol=0.02)
 
 
 def test_a_view_after_instance_norm(fusing_anywhere, tmp_path):

@@ -118,6 +118,7 @@ def write_gradients(
 @triton.jit
 def scale_shift_backward(
     grad_y: tl.tensor,
+    grad_copy: tl.tensor,
     x: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
@@ -159,6 +160,8 @@ def scale_shift_backward(
     for start in span(area[2], area[3], config.long_tile):
         place, valid = locate(area, start, config.long_tile, 1, config)
         gradient = read_incoming(grad_y, area, start, config.long_tile, spatial, False, config)
+        if grad_copy is not None:
+            gradient += read(grad_copy, place, valid, False)
         if x is not None:
             value = read(x, place, valid, False)
         if config.slope == "mask":

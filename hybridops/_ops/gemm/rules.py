@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hybridops._base.rules import Absorber, Call, Declined, Fork, Rule, Site
+from hybridops._base.rules import Absorber, Call, Declined, Rule, Site
 from hybridops._dispatch.operators import wants_gradient
 from hybridops._ops.common import rules
 from hybridops._ops.gated.op import gated
@@ -67,8 +67,8 @@ class _Product(expression.Expression):
         self._multiply_out()
         return super().terms()
 
-    def run_and_fork(self) -> tuple[Tensor, Fork | None]:
-        return self.run(), None
+    def _forks(self) -> bool:
+        return False
 
     def run(self, copy: Tensor | None = None) -> Tensor:
         activation, value = self.options.get("activation"), self.options.get("value")

@@ -18,8 +18,8 @@ from hybridops._ops.common.rules import NO_PLACE
 from hybridops._ops.pool.functions import signed_max_pool2d
 from hybridops._ops.pool.rules import UNUSUAL_POOL, pooling_of
 from hybridops._ops.scale_shift.fork import fork, is_worth_a_fork
-from hybridops._ops.scale_shift.function import fused
-from hybridops._ops.scale_shift.op import NO_NUMBERS
+from hybridops._ops.scale_shift.function import fused, fused_with_copy
+from hybridops._ops.scale_shift.op import NO_NUMBERS, Tensors
 from hybridops._ops.scale_shift.squeezing import Squeezed
 
 _OPERATORS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv}
@@ -56,6 +56,35 @@ class Expression(Call):
     def run(self, copy: Tensor | None = None) -> Tensor:
         if self.started is not None and not self.is_ours():
             return self.started[0](self.x, self.started[1])
+        x, scale, shift, residual, weight = self._tensors()
+        is_plain = copy is None and self.numbers == NO_NUMBERS and self.dtype == x.dtype
+        squeezed = self.fork if is_plain and isinstance(self.fork, Squeezed) else None
+        if squeezed is not None and (y := squeezed.excite(self.options)) is not None:
+            return y
+        options = self.numbers, self.options.get("activation"), self.dtype, self.owns_x
+        return fused(x, scale, shift, residual, *options, copy, weight)
+
+    def run_and_fork(self, is_unseen: bool = False) -> tuple[Tensor, Fork | None]:
+        if not self._forks():
+            return self.run(), None
+        if is_unseen:
+            options = self.numbers, self.options.get("activation"), self.dtype
+            y, copy = fused_with_copy(self._tensors(), *options)
+            return y, Fork(y, copy, y)
+        y = self.run(copy := torch.empty_like(self.x))
+        return y, fork(y, copy)
+
+    def gains_if_unseen(self) -> bool:
+        return self._forks() and wants_gradient(*self.reads)
+
+    def _forks(self) -> bool:
+        """What ends a residual block will likely go to the next one's convolution, and its add."""
+        x, held = self.x, self.options
+        ends_a_block = "residual" in held and ("activation" in held or x.dim() == 4)
+        widens = ends_a_block and self.dtype == torch.float32 and x.dtype == rules.autocast_dtype(x)
+        return widens and is_worth_a_fork(x) and not operators.is_traced(*self.reads)
+
+    def _tensors(self) -> Tensors:
         x, get = self.x, self.options.get
         scale, shift, activation = get("scale"), get("shift"), get("activation")
         residual, weight = get("residual"), get("residual_scale")
@@ -67,22 +96,7 @@ class Expression(Call):
                 shift = self._own_shift()
             if weight is not None and not wants_gradient(residual):
                 weight = weight.clone()
-        is_plain = copy is None and self.numbers == NO_NUMBERS and self.dtype == x.dtype
-        squeezed = self.fork if is_plain and isinstance(self.fork, Squeezed) else None
-        if squeezed is not None and (y := squeezed.excite(self.options)) is not None:
-            return y
-        options = self.numbers, activation, self.dtype, self.owns_x
-        return fused(x, scale, shift, residual, *options, copy, weight)
-
-    def run_and_fork(self) -> tuple[Tensor, Fork | None]:
-        """What ends a residual block will likely go to the next one's convolution, and its add."""
-        x, held = self.x, self.options
-        ends_a_block = "residual" in held and ("activation" in held or x.dim() == 4)
-        widens = ends_a_block and self.dtype == torch.float32 and x.dtype == rules.autocast_dtype(x)
-        if not (widens and is_worth_a_fork(x) and not operators.is_traced(*self.reads)):
-            return self.run(), None
-        y = self.run(copy := torch.empty_like(x))
-        return y, fork(y, copy)
+        return x, scale, shift, residual, weight
 
     def _own_shift(self) -> Tensor:
         shift: Tensor = self.options["shift"]

@@ -56,6 +56,20 @@ def compose(
     return x.clone() if y is x else y
 
 
+def _for_kernels(tensors: Tensors, dtype: torch.dtype) -> tuple[Tensors, str] | None:
+    """The tensors as the kernels read them, and the setting; or None, if no kernel takes them."""
+    setting, x = dispatcher.kernel_setting(tensors[0]), dense(tensors[0])
+    fits = x.numel() > 0 and dtype in dispatcher.DTYPES
+    if setting is None or not fits or fold(x, not x.is_contiguous(), *tensors[1:3]) is None:
+        return None
+    scale, shift, residual, residual_scale = (
+        None if t is None else readable(t) for t in tensors[1:]
+    )
+    if residual is not None and residual.shape != x.shape:
+        residual = residual.expand(x.shape)
+    return (x, scale, shift, residual, residual_scale), setting
+
+
 @replayed
 def fused(
     x: Tensor,
@@ -74,24 +88,32 @@ def fused(
     `copy`, which is like x and dense, gets the values of the result too. `residual_scale` is like
     the scale, and gets no gradient.
     """
-    setting, given = dispatcher.kernel_setting(x), dense(x)
-    fits = x.numel() > 0 and dtype in dispatcher.DTYPES
-    if setting is None or not fits or fold(given, not given.is_contiguous(), scale, shift) is None:
-        y = compose((x, scale, shift, residual, residual_scale), numbers, activation, dtype)
+    given = x, scale, shift, residual, residual_scale
+    if (found := _for_kernels(given, dtype)) is None:
+        y = compose(given, numbers, activation, dtype)
         if copy is not None:
             copy.copy_(y.detach())
         return y
-    scale, shift, residual, residual_scale = (
-        None if t is None else readable(t) for t in (scale, shift, residual, residual_scale)
-    )
-    if residual is not None and residual.shape != x.shape:
-        residual = residual.expand(x.shape)
-    tensors = given, scale, shift, residual, residual_scale
+    tensors, setting = found
     is_free = not (operators.wants_gradient(*tensors) or operators.is_traced(*tensors))
     if owns_x and is_free and dtype == x.dtype and is_dense(x):
         op.forward(*tensors, *numbers, activation, dtype, False, setting, copy, overwrites=True)
         return x
     return strides.in_order_of(x, op.on_kernels(tensors, numbers, activation, dtype, setting, copy))
+
+
+@replayed
+def fused_with_copy(
+    given: Tensors, numbers: Numbers, activation: str | None, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    """The same for a dense x, in an eager call that wants a gradient; and a copy that is like x.
+
+    The copy's gradient does not pass through the result.
+    """
+    if (found := _for_kernels(given, dtype)) is None:
+        y = compose(given, numbers, activation, dtype)
+        return y, y.to(given[0].dtype)
+    return tuple(op.with_copy(found[0], numbers, activation, dtype, found[1]))
 
 
 @replayed

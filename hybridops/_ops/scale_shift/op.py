@@ -26,6 +26,7 @@ from hybridops._ops.layout.op import arranged
 from hybridops._ops.norm.arithmetic import scaled_and_shifted, spread
 from hybridops._ops.scale_shift.folding import fold, in_order
 from hybridops._ops.scale_shift.problem import INPUTS, ScaleShiftProblem, Slope, own_gradients
+from hybridops._runtime.replay import Node
 
 # x, the scale, the shift, the residual and its scale.
 Tensors = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
@@ -92,6 +93,7 @@ def backward(
     wanted: Sequence[bool],
     setting: str,
     is_output: bool = False,
+    grad_copy: Tensor | None = None,
 ) -> Results:
     """The `wanted` gradients of the four inputs. With `is_output`, x is the result of a ReLU."""
     folding, numbers = fold(grad_y, channels_last, scale, shift), (factor, offset, gain)
@@ -113,7 +115,7 @@ def backward(
     tensors = {"grad_y": grad_y, "mask": mask}
     tensors["residual_scale"] = in_order(residual_scale, grad_y.dim(), channels_last)
     tensors |= {"grad_x": new("x", dtype), "grad_residual": new("residual", residual_dtype)}
-    for name, each in (("x", x), ("residual", residual)):
+    for name, each in (("x", x), ("residual", residual), ("grad_copy", grad_copy)):
         tensors[name] = None if each is None else arranged(each, channels_last, setting)
     for name, each in (("scale", scale), ("shift", shift)):
         tensors[name] = ordered = in_order(each, grad_y.dim(), channels_last)
@@ -122,7 +124,7 @@ def backward(
         )
     slope: Slope = "output" if is_output else "input" if mask is None else "mask"
     options = residual_dtype, numbers != NO_NUMBERS, activation, slope, names, crossed
-    fields = *folding[:4], dtype, grad_y.dtype, *folding[4:], *options
+    fields = *folding[:4], dtype, grad_y.dtype, *folding[4:], *options, grad_copy is not None
     _run(ScaleShiftProblem("backward", *fields), setting, tensors, numbers)
     return [tensors[f"grad_{name}"] for name in INPUTS]
 
@@ -174,7 +176,8 @@ def _composed_gradients(ctx: Any, grad_y: Tensor) -> Results:
     )
 
 
-def _gradients(ctx: Any, grad_y: Tensor) -> Results:
+def _gradients(ctx: Any, grad_y: Tensor, grad_copy: Tensor | None = None) -> Results:
+    """Only a plain eager backward can have a `grad_copy`."""
     if operators.composes_backward():
         return _composed_gradients(ctx, grad_y)
     saved, needed = ctx.saved_tensors, ctx.needs_input_grad
@@ -187,6 +190,7 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
         and not is_in_layout(grad_y, channels_last)
     )
     changes = is_other or activation is not None or numbers != NO_NUMBERS or saved[4] is not None
+    changes |= grad_copy is not None
     own = own_gradients(dtype, grad_y.dtype, residual_dtype, changes, scales)
     shares = needed[3] and "residual" not in own and (changes or residual_dtype != grad_y.dtype)
     wanted = ["x" in own and (needed[0] or shares), *needed[1:3], "residual" in own and needed[3]]
@@ -195,7 +199,8 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
         if not (operators.is_traced(grad_y) or is_dense(grad_y)):
             grad_y = in_layout(grad_y, channels_last)  # so that what it is passed to needs no copy
         options = *numbers, activation, dtype, residual_dtype, channels_last, wanted, setting
-        found = on_backward(grad_y, *saved, *options)
+        more = () if grad_copy is None else (False, grad_copy)
+        found = on_backward(grad_y, *saved, *options, *more)
     of_residual = found[3] if wanted[3] else found[0] if shares else grad_y
     return found[0] if "x" in own else grad_y, *found[1:3], of_residual if needed[3] else None
 
@@ -217,6 +222,32 @@ def on_kernels(
     masked = differentiable and is_gate(activation)
     options = activation, dtype, masked, setting, *([] if copy is None else [copy])
     return _scale_shift(differentiable, *tensors, *numbers, *options)
+
+
+def _forward_with_copy(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+    copy = torch.empty_like(inputs[0])
+    inputs = *inputs, copy
+    y, mask = forward(*inputs)
+    assert y is not None
+    _save(ctx, inputs, (y, mask))
+    return y, copy
+
+
+def _backward_with_copy(ctx: Any, grad_y: Tensor | None, grad_copy: Tensor | None) -> Results:
+    first, *others = (each for each in (grad_y, grad_copy) if each is not None)
+    if operators.composes_backward() or operators.is_traced(first, *others):
+        return _gradients(ctx, sum(others, first))
+    return _gradients(ctx, first, *others)
+
+
+_with_copy = Node("ScaleShiftWithCopy", _forward_with_copy, _backward_with_copy)
+
+
+def with_copy(
+    tensors: Tensors, numbers: Numbers, activation: str | None, dtype: torch.dtype, setting: str
+) -> Sequence[Tensor]:
+    """The same in an eager call that wants a gradient. The copy is a second result, like x."""
+    return _with_copy(*tensors, *numbers, activation, dtype, is_gate(activation), setting)
 
 
 def finish_product(y: Tensor, bias: Tensor | None, activation: str | None, setting: str) -> None:

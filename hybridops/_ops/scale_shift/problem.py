@@ -23,8 +23,8 @@ class ScaleShiftProblem(NamedTuple):
     x is seen as `batch` by `channels` by `spatial`, whatever its own axes are. Without `numbers`,
     the factor and the gain are 1, and the offset is 0. Backward writes those `gradients` that are
     named; the incoming one is `crossed` as in a NormProblem. A forward that `copies` writes its
-    result also in the dtype of x. If it `scales_residual`, that scale is like the other, and gets
-    no gradient.
+    result also in the dtype of x, and such a backward adds the copy's gradient to the result's. If
+    it `scales_residual`, that scale is like the other, and gets no gradient.
     """
 
     direction: Literal["forward", "backward"]
@@ -123,7 +123,7 @@ class ScaleShiftProblem(NamedTuple):
                 "copy": full(self.dtype, self.copies, "output"),
             }
         return (
-            {"grad_y": full(self.result, True)}
+            {"grad_y": full(self.result, True), "grad_copy": full(self.dtype, self.copies)}
             | found
             | {
                 "grad_x": full(self.dtype, "x" in self.gradients, "output"),

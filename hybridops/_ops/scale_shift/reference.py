@@ -35,9 +35,8 @@ def expected(
         return value.mul_(gain)
 
     # Small numbers would leave results that are all within the tolerance.
-    for name, weakening in (("x", factor * gain), ("residual", gain), ("grad_y", factor * gain)):
-        if name in given:
-            given[name].div_(weakening)
+    for name in given.keys() & {"x", "residual", "grad_y", "grad_copy"}:
+        given[name].div_(gain if name == "residual" else factor * gain)
     whole, activation = shape(True, True, True), problem.activation
     scale, weight = small("scale", 1.0) * factor, small("residual_scale", 1.0)
     if problem.recomputes:
@@ -54,6 +53,8 @@ def expected(
         return found | dict.fromkeys(["y", "copy"], activate(value, activation))
 
     gradient = incoming(problem.as_norm(), given["grad_y"]).view(whole)
+    if problem.copies:
+        gradient = gradient + given["grad_copy"].view(whole)
     if problem.slope == "mask":
         gradient = gate(masks.unpacked(given["mask"], gradient), gradient, activation)
     elif activation:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hybridops._base.rules import Call, Fork, Forked, Rule, Site, Start
+from hybridops._base.rules import Call, Fork, Forked, Rule, Site, Start, Unseen
 from hybridops._patch import purity, rules
 from hybridops._patch.frame.arithmetic import OPERATORS, TAKEN, Arithmetic, is_tensor
 from hybridops._patch.frame.guards import Note
@@ -80,6 +80,8 @@ class Frame(Arithmetic):
         rule, is_suited = rules.rule_of(kind, module)
         if rule.is_for_branches and class_of(x) is Pending and (x.waits or not x.shared):
             is_suited = False
+        if rule.fork is not None and waits(x) and type(x.call) is Unseen:
+            self._run_and_fork(x, _CONSUMED, module, is_unseen=True)
         if waits(x) and kind in x.call.absorbers:
             options = {name: getattr(module, name) for name in rule.parameters or ()}
             if self._absorbs(x, kind, options, module):

@@ -87,17 +87,20 @@ class Guards:
         x.shared = True
         return x.tensor
 
-    def read_again(self, x: Any, reason: str, stays_inside: bool) -> Any:
+    def read_again(self, x: Any, reason: str, absent: tuple[str, ...] | None) -> Any:
         """The value of a variable that has further readers.
 
-        A source goes on waiting, if no code can come to see its gradient, which will lack a part.
+        An op may go on waiting, if no code can come to see its gradient, which will lack a part.
+        That is so if the module's attributes that should be `absent` are None.
         """
         if class_of(x) is Pending and x.waits:
-            may_wait = stays_inside or not torch.is_grad_enabled()
+            may_wait = (absent is not None and not absent) or not torch.is_grad_enabled()
             if may_wait and x.as_source(is_shared=True) is not None:
                 self._has_sources = True
                 return x
-            self._run_and_fork(x, reason)
+            if not self._is_traced and purity.lacks(self._owner, absent) and x.waits_unseen():
+                return x
+            self._run_and_fork(x, reason, None)
         return self.value(x, reason)
 
     def needed(self, earlier: tuple[Pending, ...], x: Any, reason: str) -> Any:
@@ -229,10 +232,12 @@ class Guards:
         if self._has_sources:
             self._run_due()
 
-    def _run_and_fork(self, pending: Pending, reason: str) -> None:
-        tensor, fork = self._noted(pending, reason, None).run_and_fork()
+    def _run_and_fork(
+        self, pending: Pending, reason: str, subject: object, is_unseen: bool = False
+    ) -> None:
+        tensor, fork = self._noted(pending, reason, subject).run_and_fork(is_unseen)
         pending.settle(tensor)
-        pending.is_forked = True
+        pending.is_forked, pending.is_unseen = True, is_unseen
         if fork is not None:
             self._hold_fork(fork)
         self._run_due()

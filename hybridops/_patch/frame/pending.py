@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hybridops._base.rules import Call, Source, Wish
+from hybridops._base.rules import Call, Source, Unseen, Wish
 from hybridops._ops.common.rules import NO_PLACE
 from hybridops._patch.purity import class_of
 from hybridops._runtime.torch_private import base_of, share_memory, version_of
@@ -35,8 +35,10 @@ class Pending:
 
     tensor: Tensor
     waits, shared = True, False
-    # How often its op has absorbed a step or was offered to another, and whether it ran for a fork.
-    uses, is_forked = 0, False
+    # How often its op has absorbed a step or was offered to another.
+    uses = 0
+    # Whether it ran for a fork, and whether as one that no other code sees.
+    is_forked = is_unseen = False
     granted: tuple[Any, Any] | None = None
 
     def __init__(self, module: Module, call: Call, line: str) -> None:
@@ -88,7 +90,8 @@ class Pending:
         """What code can learn of its op, and what decides whether that can absorb a step."""
         call = self.call
         outline = tuple(call.shape() or ()), call.dtype
-        return call.x, call.op, call.fused, *outline, call.is_exposed, type(call) is Source
+        kinds = type(call) is Source, type(call) is Unseen
+        return call.x, call.op, call.fused, *outline, call.is_exposed, *kinds
 
     def as_source(self, is_shared: bool = False) -> Source | None:
         """From then on it absorbs nothing."""
@@ -101,6 +104,12 @@ class Pending:
         self.shared |= is_shared
         self.uses += not is_shared
         return self.call
+
+    def waits_unseen(self) -> bool:
+        """Has it wait for its first reader, if its op gains by that."""
+        if self.call.gains_if_unseen():
+            self.call, self.shared = Unseen(self.call), True
+        return isinstance(self.call, Unseen)
 
     def likeness(self) -> Tensor | None:
         """A tensor with the shape, the dtype and the device of the result, if those are known."""

@@ -57,6 +57,7 @@ class Ending(NamedTuple):
     """How a call runs an input that waits. `weight` is a place among the module's tensors."""
 
     is_forked: bool
+    is_unseen: bool
     wish: Any
     weight: int
     premises: Premises

@@ -181,7 +181,7 @@ class Repeating(Frame):
         wish, weight = x.granted or (None, None)
         place = next((i for i, each in enumerate(owned) if each is weight), None)
         is_alone = x.uses == uses and hasattr(x, "tensor") and (wish is None or place is not None)
-        ending = Ending(x.is_forked, wish, place or 0, findings.premises)
+        ending = Ending(x.is_forked, x.is_unseen, wish, place or 0, findings.premises)
         memory.note(key, ending if is_alone and listener.is_sure else Verdict.NEVER)
         return result
 
@@ -189,7 +189,7 @@ class Repeating(Frame):
         if ending.wish is not None:
             x.grant(ending.wish, state.owned[ending.weight])
         if ending.is_forked:
-            self._run_and_fork(x, "")
+            self._run_and_fork(x, "", None, ending.is_unseen)
         else:
             self._run(x, "", None)
 
