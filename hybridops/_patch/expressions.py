@@ -374,6 +374,14 @@ class Expressions(abc.ABC):
                 node.args = [ast.Starred(given, ast.Load())]
             case name, _ if name in purity.BUILTINS:
                 node.args = list(map(self._index, node.args))
+            case _, ast.Call(
+                ast.Attribute(ast.Name() as items, "append" | "insert") as callee,
+                [*places, item],
+                [],
+            ):
+                line = self._where(node)
+                callee.value = on_frame("storing", node, self._forced(items), False, line)
+                node.args = [*map(self._index, places), self._forced(item)]
             case _:
                 return self._listed(node)
         return node

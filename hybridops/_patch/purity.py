@@ -36,6 +36,7 @@ _CONTAINERS = (
     *(tuple, list, set, range),
     *(type(each) for m in _MAPPINGS for each in (m, m.keys(), m.values(), m.items())),
 )
+STORES = list, *map(type, _MAPPINGS)
 _PROTOCOL = "__bool__", "__len__", "__iter__", "__getitem__"
 
 # A tensor's methods that change nothing, those that need no more than its shape, dtype and device,

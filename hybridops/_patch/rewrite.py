@@ -133,10 +133,17 @@ class Rewrite(Expressions):
             ):
                 items, counts = self._forced(item.value), isinstance(node, ast.AugAssign)
                 item.value = on_frame("storing", node, items, counts, self._where(node))
-                item.slice, node.value = self._index(item.slice), self._forced(value)
+                item.slice, node.value = self._index(item.slice), self._stored(value)
             case _ if not isinstance(node, ast.Pass):
                 return self._opaque(node)
         return [node]
+
+    def _stored(self, node: ast.expr) -> ast.expr:
+        """A variable that is stored may have further readers, to which a fork is of use."""
+        if not (isinstance(node, ast.Name) and self._may_wait(node)):
+            return self._forced(node)
+        reason = f"its result is needed at {self._where(node)}"
+        return on_frame("value", node, self._routed(node), reason)
 
     def _loop(
         self, node: ast.For | ast.While, live: Names, head: Names, returns_lazily: bool

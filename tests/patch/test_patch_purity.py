@@ -37,7 +37,7 @@ class Halving:
         return 1
 
     __mul__ = __radd__ = __getitem__ = __len__ = __neg__ = __lt__ = __index__ = __hash__ = _halve
-    __contains__ = __getattr__ = _halve
+    __contains__ = __getattr__ = __setitem__ = append = _halve
 
     def __iter__(self):
         try:
@@ -97,7 +97,8 @@ IMPURE = [
     *("z = self.bn.num_batches_tracked + 0", "z = 1 if self.bn.num_batches_tracked else 2"),
     *("z = self.wavering[2](a)", "z = self.wavering[0].weight", "z = F.relu(*[a], h and False)"),
     *("z = a.mul_(0.5)", "z = a[0].floor_()", "z = torch.neg(a, out=a)", "z = var.rsqrt()"),
-    *("z, _ = h", "z = self.relu_(a)", "z = max(h)"),
+    *("z, _ = h", "z = self.relu_(a)", "z = max(h)", "z = {}; z[h] = 1", "z = []; z.insert(h, 1)"),
+    *("h[0] = 1", "h.append(1)", "z = []; z.insert(*h)", "z = {0: h}; z[0] *= 2"),
 ]
 PURE = [
     *("z = self.conv.weight * 2", "z = a[:, :2] / -a.shape[0]", "z = self.layers[0].eps < 1"),
@@ -105,7 +106,11 @@ PURE = [
     *("z = self.conv(a)", "z = self.other.running_var ** 0.5", "for z in self.layers: pass"),
     *("for z, _ in enumerate(self.layers): pass", "z, _ = torch.chunk(a, 2, dim=1)"),
     *("z = a.new_empty(y.shape).bernoulli_(0.5).div_(2)", "z = self.relu(a).reshape(-1).rsqrt()"),
-    "assert y.ndim == 4, f'{a.ndim}'",
+    *(
+        "assert y.ndim == 4, f'{a.ndim}'",
+        "z = {}; z['a'] = a",
+        "z = []; z.append(a); z.insert(0, a)",
+    ),
 ]
 
 

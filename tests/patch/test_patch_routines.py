@@ -1,5 +1,6 @@
 """Routines: a pure module's calls that recur run no frame, and no code can tell."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -262,6 +263,16 @@ class TestOnPyTorchsOps:
     def test_a_list_gets_each_result(self, tmp_path, items, store):
         _, model = inner(tmp_path, f"z = {items}; {store}")
         patched, due, found = hybridops.patch(copy.deepcopy(model)), [None], [None]
+        for x in data((2 * ROUTINE, 3, 4, 5, 5)):
+            step(patched, x, found), step(model, x, due)
+            torch.testing.assert_close((found, patched.gains), (due, model.gains))
+
+    @pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+    @pytest.mark.parametrize("items", ["gain", "self.gains"])
+    def test_a_dict_gets_each_result(self, tmp_path, items, kind):
+        _, model = inner(tmp_path, f"z = {items}; z['last'] = y.detach()")
+        model.gains, due, found = kind(), kind(), kind()
+        patched = hybridops.patch(copy.deepcopy(model))
         for x in data((2 * ROUTINE, 3, 4, 5, 5)):
             step(patched, x, found), step(model, x, due)
             torch.testing.assert_close((found, patched.gains), (due, model.gains))

@@ -80,6 +80,24 @@ def test_a_cast_is_not_kept_past_a_change(fusing_anywhere, tmp_path, change):
         torch.testing.assert_close(found, plain(x), atol=0.05, rtol=0.02)
 
 
+def test_a_stage_that_is_stored_is_not_cast_again(backend, launches):
+    class Stages(nn.ModuleDict):
+        def forward(self, x):
+            found = {}
+            for name, stage in self.items():
+                x = stage(x)
+                found[name] = x
+            return found
+
+    def results(model):
+        found = [*model(x).values()]
+        return *found, *torch.autograd.grad(found[-1].square().mean(), found)
+
+    x = sample((2, 4, 4, 4))
+    assert_no_worse(results, Stages(zip("ab", stream(Residual(), Residual()), strict=True)))
+    assert copying(launches, "forward") == 2
+
+
 class Showing(nn.Module):
     """It reads its input as a convolution does, and then shows that to `seen`."""
 

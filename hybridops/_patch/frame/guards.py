@@ -176,8 +176,11 @@ class Guards:
         return self.operand(x, line) if self._copies else x
 
     def storing(self, x: Any, counts: bool, line: str) -> Any:
-        """For an assignment to an item; or if it `counts`, for an item's increase by a constant."""
-        is_plain = class_of(x) is list and not (counts and any(class_of(e) is not int for e in x))
+        """For an item that is added or assigned; or if it `counts`, increased by a constant."""
+        if counts:
+            is_plain = class_of(x) is list and all(class_of(each) is int for each in x)
+        else:
+            is_plain = purity.is_among(class_of(x), purity.STORES)
         if not is_plain:
             self.flush(_IMPURE, line)
         return x
