@@ -113,7 +113,7 @@ class Registered:
 
         from_tape = replayed(kernel)
         schema = f"({_arguments_of(function, mutates)}) -> ({', '.join(['Tensor'] * results)})"
-        self.function, self._mutates = function, bool(mutates)
+        self.function, self.kernel, self._mutates = function, real, bool(mutates)
         changed = list(map([*inspect.signature(function).parameters].index, mutates))
         # `custom_op` would put three more layers of Python around each call in a compiled graph.
         qualified = f"hybridops::{name}"
@@ -181,6 +181,7 @@ class Operator:
             lambda ctx, *incoming: self._node.backward(ctx, *incoming[:outputs]),
             setup_context=set_up_context,
         )
+        torch_private.shorten_calls_without_gradients(self.forward.op, self.forward.kernel)
 
     def count_flops(self, forward: Callable[..., int], backward: Callable[..., int]) -> None:
         flops.FORMULAS[getattr(torch.ops.hybridops, self._name)] = forward
@@ -231,9 +232,13 @@ class StatefulOperator(Operator):
             return super().__call__(differentiable, *inputs)
         results: Sequence[Tensor] = self.forward.op(*inputs)
         y, next_mean, next_var, *_ = results
-        if next_mean.numel() != 0:
-            mean.copy_(next_mean)
-            var.copy_(next_var)
+        if next_mean.numel() == 0:
+            return y
+        if torch.compiler.is_compiling():
+            # Inductor then stores both in one launch. `_foreach_copy_` refuses a lazy negation.
+            next_mean, next_var = torch_private.multiply_each([next_mean, next_var], 1)
+        mean.copy_(next_mean)
+        var.copy_(next_var)
         return y
 
 

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 _Function = TypeVar("_Function")
 _C: Any = torch._C
+_LIBRARY: Any = torch.library.Library("hybridops", "IMPL")
 
 # Tensors
 
@@ -28,6 +29,7 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 share_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 add_to_each: Callable[[list[Tensor], int], None] = torch._foreach_add_  # in one launch
+multiply_each: Callable[[list[Tensor], int], Sequence[Tensor]] = torch._foreach_mul
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -217,6 +219,26 @@ def constant(function: _Function) -> _Function:
 dynamo_callback: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
 # Unlike `torch.compiler.disable`, it imports Dynamo only at the first call.
 without_dynamo = _disable_dynamo
+
+
+def shorten_calls_without_gradients(op: Any, kernel: Callable[..., Any]) -> None:
+    """Sends those on plain tensors straight to `kernel`, as a compiled graph makes them.
+
+    The layer that `register_autograd` has left would double their host time.
+    """
+
+    def shortened(device: str) -> Callable[..., Any]:
+        usual = torch.library.get_kernel(op, key := f"Autograd{device}")
+        plain = _C.DispatchKeySet(getattr(_C.DispatchKey, device)).add(getattr(_C.DispatchKey, key))
+
+        def call(keys: Any, *inputs: Any) -> Any:
+            is_plain = keys == plain and not torch.is_grad_enabled()
+            return kernel(*inputs) if is_plain else usual.call_boxed(keys, *inputs)
+
+        return without_dynamo(call)
+
+    for device in ("CPU", "CUDA"):
+        _LIBRARY.impl(op, shortened(device), f"Autograd{device}", with_keyset=True)
 
 
 def is_dynamo_watching() -> bool:
