@@ -236,7 +236,7 @@ class StatefulOperator(Operator):
             return y
         if torch.compiler.is_compiling():
             # Inductor then stores both in one launch. `_foreach_copy_` refuses a lazy negation.
-            next_mean, next_var = torch_private.multiply_each([next_mean, next_var], 1)
+            next_mean, next_var = torch_private.FOR_EACH["mul"]([next_mean, next_var], 1)
         mean.copy_(next_mean)
         var.copy_(next_var)
         return y

@@ -29,7 +29,11 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 share_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 add_to_each: Callable[[list[Tensor], int], None] = torch._foreach_add_  # in one launch
-multiply_each: Callable[[list[Tensor], int], Sequence[Tensor]] = torch._foreach_mul
+# By the name of an op, one that takes lists of tensors.
+FOR_EACH: dict[str, Callable[..., Sequence[Tensor]]] = {
+    name: getattr(torch, f"_foreach_{name}")
+    for name in ("add", "sub", "mul", "div", "sqrt", "rsqrt")
+}
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -11,5 +11,6 @@ entering.py    takes that watch into the code that is not patched
 findings.py    notes what the code reads outside the module
 heard.py       lists the calls of torch's that it lets pass, though they make ops run
 listening.py   hears the calls that it makes
+batching.py    finds the small ones among them that can be made together
 writing.py     turns those into a function
 """

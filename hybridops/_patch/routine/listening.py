@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hybridops._patch.routine.batching import Batching
 from hybridops._patch.routine.writing import Unwritable, Writer
 from hybridops._runtime import recording
 from hybridops._runtime.recording import tensors_in
@@ -56,6 +57,7 @@ class Listener(TorchFunctionMode):
         self.is_sure, self.writer = True, Writer(parameters)
         self._grad_mode = torch.is_grad_enabled()
         self._owned, self._counted = set(map(id, owned)), set[int]()
+        self._batching = Batching(owned)
 
     def start(self) -> None:
         self.__enter__()
@@ -99,7 +101,10 @@ class Listener(TorchFunctionMode):
         if _may_steer(name, given) or (is_property and name not in _VIEWING_PROPERTIES):
             return False
         try:
-            writer.call(function, args, kwargs, result, is_idle=name in _PLACEHOLDERS)
+            if place := self._batching.place_of(name, args, kwargs, given, result):
+                writer.call_first(place, function, args, result)
+            else:
+                writer.call(function, args, kwargs, result, is_idle=name in _PLACEHOLDERS)
         except Unwritable:
             return False
         return True

@@ -10,7 +10,7 @@ A tensor is a variable, and every other value is a constant or is built from suc
 user's enters the source.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hybridops._patch import purity
+from hybridops._patch.routine.batching import Place
 
 
 class Unwritable(Exception):
@@ -31,6 +32,13 @@ class _Line(NamedTuple):
     makes: Sequence[str]
     # Whether it can go, if nothing reads what it makes.
     is_idle: bool
+
+
+class _Early(NamedTuple):
+    """A call that comes first: as a `line` of its own, or by its `arguments` in a batch."""
+
+    line: _Line
+    arguments: Sequence[str]
 
 
 def _is_ours(kind: type) -> bool:
@@ -55,6 +63,7 @@ class Writer:
 
     def __init__(self, parameters: Sequence[object]) -> None:
         self._lines: list[_Line] = []
+        self._early: dict[Place, list[_Early]] = {}
         self._constants: dict[str, Any] = {}
         self._tensors = WeakIdKeyDictionary()
         # Other objects that have a variable, by identity.
@@ -80,6 +89,12 @@ class Writer:
         target = makes[0] if is_single else f"[{', '.join(makes)}]"
         self._add(f"{target} = {self._constant(function)}({', '.join(given)})", makes, is_idle)
 
+    def call_first(self, place: Place, function: Any, args: Any, result: Tensor) -> None:
+        self.call(function, args, {}, result, is_idle=False)
+        early = _Early(self._lines.pop(), [*map(self._text, args)])
+        self._reads = set()
+        self._early.setdefault(place, []).append(early)
+
     def count(self, counter: Tensor) -> None:
         self._add(f"count({self._text(counter)})")
 
@@ -87,7 +102,7 @@ class Writer:
         """It takes `count`, and then the parameters. Each variable ends after its last use."""
         self._add(f"return {self._text(result)}")
         needed, body = {*self._parameters, *self._lines[-1].reads}, [self._lines[-1].text]
-        for line in reversed(self._lines[:-1]):
+        for line in reversed([*self._first_lines(), *self._lines[:-1]]):
             if line.is_idle and needed.isdisjoint(line.makes):
                 continue
             if ending := {*line.reads, *line.makes} - needed:
@@ -99,6 +114,19 @@ class Writer:
         exec(compile(source, f"<the routine of {name}>", "exec"), self._constants)
         routine: Callable[..., Any] = self._constants.pop("routine")
         return routine
+
+    def _first_lines(self) -> Iterator[_Line]:
+        for place in sorted(self._early, key=lambda each: each.depth):
+            lines, arguments = zip(*self._early[place], strict=True)
+            if place.batch is None or len(lines) == 1:
+                yield from lines
+                continue
+            reads = {name for each in lines for name in each.reads}
+            makes = [each.makes[0] for each in lines]
+            columns = zip(*arguments, strict=True)
+            given = (f"[{', '.join(each)}]" if each[0] in reads else each[0] for each in columns)
+            text = f"{', '.join(makes)} = {self._constant(place.batch)}({', '.join(given)})"
+            yield _Line(text, reads, makes, is_idle=False)
 
     def _add(self, text: str, makes: Sequence[str] = (), is_idle: bool = False) -> None:
         self._lines.append(_Line(text, self._reads, makes, is_idle))
