@@ -105,13 +105,28 @@ def test_each_input_in_turn(sample, lazily, plainly):
         torch.testing.assert_close(found, expected, **CLOSE)
 
 
-def test_negated_running_statistics():
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_negated_running_statistics(is_compiled):
+    def norm(*tensors):
+        return hybridops.batch_norm(*tensors, training=True)
+
+    call = torch.compile(norm, fullgraph=True, backend="eager") if is_compiled else norm
     x, stock = sample((3, 4, 5)), vector((2, 4), positive=True)
     lazy = [negated(each) for each in stock]
     for _ in range(WARM + 1):
-        hybridops.batch_norm(x, *lazy, training=True)
+        call(x, *lazy)
         F.batch_norm(x, *stock, training=True)
     torch.testing.assert_close(torch.stack(lazy), stock)
+
+
+@torch.no_grad()
+def test_a_registered_op_without_gradients():
+    """A plain tensor takes the short way to the kernel, and a negated one the usual way."""
+    x = leaf(2, 3, 4)
+    for each in [x, negated(x)] * (WARM + 1):
+        y = torch.ops.hybridops.upsample(each, [2], "cuda" if x.is_cuda else "triton")
+        assert torch.equal(y, x.repeat_interleave(2, 2))
+        assert not y.requires_grad
 
 
 def test_a_sparse_gradient():

@@ -11,6 +11,7 @@ from hybridops._ops.scale_shift import fork
 from parity import DEVICE, sample
 from patching import Between, assert_routines_keep, load, step
 from test_patch_purity import data, model_of
+from test_patch_routines import InTurn
 
 
 @pytest.fixture(autouse=True)
@@ -113,7 +114,8 @@ class Showing(nn.Module):
 
 def block_of(folder, first="h = self.conv(x)", last="self.relu_(self.frozen(h) + skip)"):
     lines = "skip = x", first, "if self.project is not None:", "    skip = self.project(x)"
-    text = "def forward(self, x):\n" + "".join(f"    {e}\n" for e in (*lines, f"return {last}"))
+    text = "import torch.nn.functional as F\ndef forward(self, x):\n"
+    text += "".join(f"    {each}\n" for each in (*lines, f"return {last}"))
     forward = load(folder / f"block{abs(hash(text))}.py", text).forward
     return type("Block", (Between,), {"forward": forward})
 
@@ -157,18 +159,17 @@ class TestAStreamThatNoCodeSees:
 
     @pytest.mark.parametrize("is_pure", [False, True])
     def test_routines_keep_it(self, backend, launches, followed, tmp_path, is_pure):
-        class Outer(nn.ModuleList):
-            def forward(self, x):
-                self.seen = True
-                for each in self:
-                    x = each(x)
-                return x
-
         model = blocks_of(tmp_path)
         with autocast():
-            assert_routines_keep(model if is_pure else Outer(model), sample((2, 4, 4, 4)), steps=7)
+            assert_routines_keep(model if is_pure else InTurn(model), sample((2, 4, 4, 4)), steps=7)
         assert followed
         assert copying(launches, "backward")
+
+    def test_it_stays_wide_for_the_add_if_a_function_reads_it(self, kernels, followed, tmp_path):
+        model = InTurn(blocks_of(tmp_path, "h = F.conv2d(x, self.conv.weight, None, 1, 1)"))
+        with autocast():
+            assert_routines_keep(model, sample((2, 4, 4, 4)), steps=7)
+        assert followed
 
 
 @pytest.mark.parametrize(

@@ -81,8 +81,8 @@ class Pending:
         return refusal
 
     def grant(self, wish: Callable[[Tensor, Any], Wish], weight: Any) -> None:
-        """A source may have other readers."""
-        if not isinstance(self.call, Source):
+        """Unless it may have other readers."""
+        if not isinstance(self.call, Source | Unseen):
             self.granted = wish, weight
             self.call.grant(wish, weight)
 
