@@ -128,6 +128,16 @@ def blocks_of(folder, *parts):
     return model
 
 
+class Looping(nn.ModuleList):
+    """It is not pure, so each block has its own routine, which finds its input waiting."""
+
+    def forward(self, x):
+        self.is_pure = False
+        for each in self:
+            x = each(x)
+        return x
+
+
 class TestAStreamThatNoCodeSees:
     @pytest.mark.parametrize(
         "last",
@@ -157,16 +167,17 @@ class TestAStreamThatNoCodeSees:
         x = sample((2, 4, 4, 4))
         assert_no_worse(results, blocks_of(tmp_path))
 
-    @pytest.mark.parametrize("is_pure", [False, True])
-    def test_routines_keep_it(self, backend, launches, followed, tmp_path, is_pure):
+    @pytest.mark.parametrize("outer", [nn.Sequential, Looping, InTurn])
+    def test_routines_keep_it(self, backend, launches, followed, tmp_path, outer):
         model = blocks_of(tmp_path)
+        model = model if outer is nn.Sequential else outer(model)
         with autocast():
-            assert_routines_keep(model if is_pure else InTurn(model), sample((2, 4, 4, 4)), steps=7)
+            assert_routines_keep(model, sample((2, 4, 4, 4)), steps=7)
         assert followed
         assert copying(launches, "backward")
 
     def test_it_stays_wide_for_the_add_if_a_function_reads_it(self, kernels, followed, tmp_path):
-        model = InTurn(blocks_of(tmp_path, "h = F.conv2d(x, self.conv.weight, None, 1, 1)"))
+        model = Looping(blocks_of(tmp_path, "h = F.conv2d(x, self.conv.weight, None, 1, 1)"))
         with autocast():
             assert_routines_keep(model, sample((2, 4, 4, 4)), steps=7)
         assert followed
