@@ -13,8 +13,8 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -104,15 +104,23 @@ def _walls(processes: Sequence[ProcessPoolExecutor]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
+@contextlib.contextmanager
+def _processes(count: int) -> Iterator[list[ProcessPoolExecutor]]:
+    """New ones. They end together, because one that has compiled takes seconds to exit."""
+    spawn = multiprocessing.get_context("spawn")
+    started = [ProcessPoolExecutor(1, spawn) for _ in range(count)]
+    try:
+        yield started
+    finally:
+        with ThreadPoolExecutor(count) as threads:
+            [*threads.map(ProcessPoolExecutor.shutdown, started)]
+
+
 def measure(names: Sequence[str], tuned: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The GPU's name, and the figures by model and contender."""
-    with contextlib.ExitStack() as stack:
-        cache, spawn = (
-            stack.enter_context(tempfile.TemporaryDirectory()),
-            multiprocessing.get_context("spawn"),
-        )
-        pairs = [(name, contender) for name in names for contender in CONTENDERS]
-        process = {pair: stack.enter_context(ProcessPoolExecutor(1, spawn)) for pair in pairs}
+    pairs = [(name, contender) for name in names for contender in CONTENDERS]
+    with tempfile.TemporaryDirectory() as cache, _processes(len(pairs)) as started:
+        process = dict(zip(pairs, started, strict=True))
         built = [
             process[n, c].submit(_build, n, os.path.join(cache, n, c), n in tuned) for n, c in pairs
         ]
