@@ -106,7 +106,7 @@ def _walls(processes: Sequence[ProcessPoolExecutor]) -> list[float]:
 
 @contextlib.contextmanager
 def _processes(count: int) -> Iterator[list[ProcessPoolExecutor]]:
-    """New ones. They end together, because one that has compiled takes seconds to exit."""
+    """New processes that end together, because one that has compiled takes seconds to exit."""
     spawn = multiprocessing.get_context("spawn")
     started = [ProcessPoolExecutor(1, spawn) for _ in range(count)]
     try:
