@@ -1,8 +1,4 @@
-"""`patch` on torchvision's classifiers, and on a small model of each of timm's families.
-
-Each fused op runs its composition in float64, so that any difference is a fault of `patch`. The
-default suite takes a sample.
-"""
+"""`patch` on torchvision's classifiers, and on a small model of each of timm's families."""
 
 import importlib.util
 import re
@@ -10,10 +6,7 @@ import re
 import pytest
 import torch
 
-from hybridops._ops.convolution import rules as convolution_rules
-from hybridops._ops.gemm import rules as gemm_rules
-from hybridops._ops.scale_shift import expression, squeezing
-from patching import ROUTINE, assert_patch_keeps, stirred
+from zoos import assert_stays_right, sampled, treat_as_large
 
 pytestmark = pytest.mark.portable
 SAMPLE = {"shufflenet_v2_x0_5", "squeezenet1_1", "ghostnet", "edgenext"}
@@ -24,18 +17,12 @@ SIDES = {"inception_v3": 299, "maxvit_t": 224, "vit_h_14": 70}
 def cases(package, names):
     if importlib.util.find_spec(package) is None:
         return []
-    found = names(importlib.import_module(package))
-    return [pytest.param(each, marks=[] if each in SAMPLE else pytest.mark.full) for each in found]
+    return sampled(names(importlib.import_module(package)), SAMPLE)
 
 
 @pytest.fixture(autouse=True)
 def _as_if_large(fusing_anywhere, host_runtime, monkeypatch):
-    """Rules that wait for large tensors take these small ones."""
-    for module, name in (
-        *((gemm_rules, "_LEAST"), (gemm_rules, "_LEAST_ALONE"), (convolution_rules, "_LEAST")),
-        *((squeezing, "_LEAST"), (expression, "_WORTH_A_KERNEL")),
-    ):
-        monkeypatch.setattr(module, name, 64)
+    treat_as_large(monkeypatch)
 
 
 def size_of(build):
@@ -55,15 +42,7 @@ def shorten(model):
 def check(model, side):
     if sum(each.numel() for each in model.parameters()) > 30e6:
         shorten(model)
-    x = torch.randn(2, 3, side, side, dtype=torch.float64)
-    patched = assert_patch_keeps(stirred(model).double(), x, rtol=1e-5, atol=1e-6)
-    # Some rules hold only in channels-last inference. The last call has routines, and a new input.
-    x = x.contiguous(memory_format=torch.channels_last)
-    with torch.no_grad():
-        due = model.eval()(x)
-        for _ in range(ROUTINE):
-            torch.testing.assert_close(patched.eval()(x), due, rtol=1e-5, atol=1e-6)
-        torch.testing.assert_close(patched(-x), model(-x), rtol=1e-5, atol=1e-6)
+    assert_stays_right(model, (2, 3, side, side))
 
 
 @pytest.mark.parametrize("name", cases("torchvision", lambda t: t.models.list_models(t.models)))
