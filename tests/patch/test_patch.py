@@ -334,6 +334,26 @@ class TestCompiled:
             assert_ran(launches, backend)
             assert sum(each.problem.direction == "forward" for each in launches) == len(NET_FUSES)
 
+    @pytest.mark.parametrize("way", ["inference", "gradients", "training", "export", "strict"])
+    def test_only_elementwise_norms_are_left_to_the_compiler(self, backend, plain, patched, way):
+        graphs, x = [], images()
+
+        def keep(graph, _):
+            graphs.append(graph)
+            return graph
+
+        for each in (plain, patched):
+            each.train(way == "training")
+        with torch.set_grad_enabled(way == "gradients"):
+            if way in ("export", "strict"):
+                program = torch.export.export(patched, (x,), strict=way == "strict")
+                traced = keep(program.module(), None)
+            else:
+                traced = torch.compile(patched, fullgraph=True, backend=keep)
+            torch.testing.assert_close(traced(x), plain(x), **CLOSE)
+        ours = [node for node in graphs[0].graph.nodes if "hybridops" in str(node.target)]
+        assert len(ours) == (2 if way == "inference" else len(NET_FUSES))
+
     @pytest.mark.gpu
     @pytest.mark.full
     def test_cuda_graphs(self, plain, patched, tuning):
