@@ -4,6 +4,7 @@ Eager calls take a `Node`, because a registered op costs too much host time.
 Whatever traces gets the registered op, whose fake kernel is the real one without its launches.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from hybridops._dispatch import flops, precompile
 from hybridops._runtime import recording, torch_private
-from hybridops._runtime.replay import Node, replayed
+from hybridops._runtime.replay import Node, from_tape, replayed
 
 Results = Sequence[Tensor | None]
 # A function, and the number of its results.
@@ -109,18 +110,21 @@ class Registered:
             for place in changed:
                 torch.autograd.graph.increment_version(inputs[place])
             may_replay = self.recurs and recording.thread.recorder is None
-            return (from_tape if may_replay else kernel)(*inputs)
+            return (taped if may_replay else kernel)(*inputs)
 
-        from_tape = replayed(kernel)
+        taped = replayed(kernel)
         schema = f"({_arguments_of(function, mutates)}) -> ({', '.join(['Tensor'] * results)})"
         self.function, self.kernel, self._mutates = function, real, bool(mutates)
         changed = list(map([*inspect.signature(function).parameters].index, mutates))
         # `custom_op` would put three more layers of Python around each call in a compiled graph.
         qualified = f"hybridops::{name}"
         torch.library.define(qualified, schema, tags=[torch.Tag.pt2_compliant_tag])
+        self.op = getattr(torch.ops.hybridops, name).default
+        if not mutates:
+            # A tape shows that the dispatcher has brought a call with this signature to the kernel.
+            torch_private.offer_calls(self.op, functools.partial(from_tape, taped))
         torch.library.impl(qualified, "default", torch_private.without_dynamo(real))
         torch.library.register_fake(qualified, kernel)
-        self.op = getattr(torch.ops.hybridops, name).default
 
     def __call__(self, *inputs: Any) -> Results:
         if is_traced(*inputs):
@@ -181,7 +185,8 @@ class Operator:
             lambda ctx, *incoming: self._node.backward(ctx, *incoming[:outputs]),
             setup_context=set_up_context,
         )
-        torch_private.shorten_calls_without_gradients(self.forward.op, self.forward.kernel)
+        for each in (self.forward, self.backward):
+            torch_private.shorten_calls_without_gradients(each.op, each.kernel)
 
     def count_flops(self, forward: Callable[..., int], backward: Callable[..., int]) -> None:
         flops.FORMULAS[getattr(torch.ops.hybridops, self._name)] = forward

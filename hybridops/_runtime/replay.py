@@ -130,7 +130,17 @@ def replayed(function: _Function) -> _Function:
 
     # Dynamo counts recompilations for each code object, and tracebacks show its name.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return cast(_Function, functools.wraps(function)(call))
+    vars(functools.update_wrapper(call, function))["_token"] = token
+    return cast(_Function, call)
+
+
+def from_tape(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """The result of a function that is `replayed`, if this call has a tape; or else None."""
+    if torch.compiler.is_compiling() or _library is None:
+        return None
+    if (watcher := _watcher) is not None:
+        watcher()
+    return _library.table.replay(vars(function)["_token"], override.current(), args, {})
 
 
 def by_signature(run: Callable[[], Any], *key: Any) -> Any:

@@ -245,6 +245,25 @@ def shorten_calls_without_gradients(op: Any, kernel: Callable[..., Any]) -> None
         _LIBRARY.impl(op, shortened(device), f"Autograd{device}", with_keyset=True)
 
 
+def offer_calls(op: Any, shortcut: Callable[[tuple[Any, ...]], Any]) -> None:
+    """Only a call for which `shortcut(inputs)` gives None then goes to torch's dispatcher.
+
+    The op's hash changes, so it must be new.
+    """
+    usual = op._op
+
+    def call(*inputs: Any, **named: Any) -> Any:
+        is_seen = named or _C._len_torch_function_stack() or is_profiling()
+        found = None if is_seen else shortcut(inputs)
+        return usual(*inputs, **named) if found is None else found
+
+    # `without_dynamo` would cost time, and leave a note on each node of an exported program.
+    frames = _C._dynamo.eval_frame
+    skipping = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(call.__code__, skipping)
+    op._op = call
+
+
 def is_dynamo_watching() -> bool:
     return bool(dynamo_callback())
 
