@@ -228,7 +228,8 @@ without_dynamo = _disable_dynamo
 def shorten_calls_without_gradients(op: Any, kernel: Callable[..., Any]) -> None:
     """Sends those on plain tensors straight to `kernel`, as a compiled graph makes them.
 
-    The layer that `register_autograd` has left would double their host time.
+    The layer for autograd would double their host time. It also sets keys of the thread's, so the
+    kernel's tape would not be found from outside the dispatcher.
     """
 
     def shortened(device: str) -> Callable[..., Any]:

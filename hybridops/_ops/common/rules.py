@@ -16,7 +16,7 @@ from hybridops._base.tensors import is_dense
 from hybridops._dispatch import dispatcher
 from hybridops._ops.common.modules import is_computed
 from hybridops._runtime.replay import remembered
-from hybridops._runtime.torch_private import PLAIN_TENSORS, suggest_memory_format
+from hybridops._runtime.torch_private import PLAIN_TENSORS, constant, suggest_memory_format
 
 UNUSUAL = "its arguments are not those of a kernel"
 NO_PLACE = "its kernel has no place for {}"
@@ -70,12 +70,26 @@ def dtypes_for(x: Tensor) -> Sequence[torch.dtype]:
     return (x.dtype,) if autocast_dtype(x) is None else (x.dtype, torch.float32)
 
 
-def obstacle_to(fits: Callable[..., bool]) -> Callable[..., str]:
-    """A function of x and the arguments, which tells why no kernel takes them; or else gives ""."""
+@constant
+def _is_exporting() -> bool:
+    """Asked directly, the Dynamo of torch 2.11 always says yes."""
+    return torch.compiler.is_exporting()
+
+
+def obstacle_to(
+    fits: Callable[..., bool], is_elementwise: Callable[..., bool] | None = None
+) -> Callable[..., str]:
+    """A function of x and the arguments, which tells why no kernel takes them; or else gives "".
+
+    A call that `is_elementwise` is left to a compiler, which fuses more around it than we do.
+    """
 
     def obstacle(x: Tensor, *arguments: Any) -> str:
         if dispatcher.kernel_setting(x) is None:
             return dispatcher.NO_KERNEL
+        is_compiled = torch.compiler.is_compiling() and not _is_exporting()
+        if is_compiled and is_elementwise is not None and is_elementwise(*arguments):
+            return "the compiler fuses it"
         return "" if fits(x, *arguments) else UNUSUAL
 
     return remembered(obstacle)

@@ -23,7 +23,6 @@ from hybridops._runtime.torch_private import (
     AnyBatchNorm,
     AnyInstanceNorm,
     check_rank,
-    constant,
     parameter,
     unbatched_rank,
 )
@@ -111,29 +110,13 @@ def _fits_group_norm(x: Tensor, groups: Any, weight: Any, bias: Any, eps: Any) -
     return isinstance(groups, int) and 0 < groups < x.numel() and x.shape[1] % groups == 0
 
 
-@constant
-def _is_exporting() -> bool:
-    """Asked directly, the Dynamo of torch 2.11 always says yes."""
-    return torch.compiler.is_exporting()
+def _is_elementwise(*arguments: Any) -> bool:
+    """Whether it uses its running statistics, and has no backward."""
+    return arguments[4] is False and not torch.is_grad_enabled()
 
 
-def _unless_elementwise(usual: Callable[..., str]) -> Callable[..., str]:
-    """With running statistics and no gradients, a compiler fuses more around a norm than we do.
-
-    An exported program keeps our op, because it may never be compiled.
-    """
-
-    def obstacle(x: Tensor, *arguments: Any) -> str:
-        is_compiled = torch.compiler.is_compiling() and not _is_exporting()
-        if is_compiled and arguments[4] is False and not torch.is_grad_enabled():
-            return "the compiler fuses it"
-        return usual(x, *arguments)
-
-    return obstacle
-
-
-_batch_obstacle = _unless_elementwise(rules.obstacle_to(_fits_batch_norm))
-_instance_obstacle = _unless_elementwise(rules.obstacle_to(_fits_instance_norm))
+_batch_obstacle = rules.obstacle_to(_fits_batch_norm, _is_elementwise)
+_instance_obstacle = rules.obstacle_to(_fits_instance_norm, _is_elementwise)
 _group_obstacle = rules.obstacle_to(_fits_group_norm)
 
 
