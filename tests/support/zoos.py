@@ -6,7 +6,7 @@ Each fused op runs its composition in float64, so that any difference is a fault
 import pytest
 import torch
 
-from hybridops._ops.convolution import branching
+from hybridops._ops.convolution import branching, sequences
 from hybridops._ops.convolution import rules as convolution_rules
 from hybridops._ops.gemm import rules as gemm_rules
 from hybridops._ops.scale_shift import expression, squeezing
@@ -22,7 +22,7 @@ def sampled(names, sample):
 
 def treat_as_large(monkeypatch):
     """Rules that wait for large tensors take these small ones."""
-    for module in (gemm_rules, convolution_rules, branching, squeezing):
+    for module in (gemm_rules, convolution_rules, branching, sequences, squeezing):
         monkeypatch.setattr(module, "_LEAST", 64)
     monkeypatch.setattr(gemm_rules, "_LEAST_ALONE", 64)
     monkeypatch.setattr(expression, "_WORTH_A_KERNEL", 64)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from hybridops._base.rules import Absorber, Call, Declined, Rule, Site
 from hybridops._ops.common import rules
+from hybridops._ops.convolution.sequences import prepared
 from hybridops._ops.depthwise.op import depthwise_conv1d, single
 from hybridops._ops.scale_shift.rules import OF_CONVOLUTION
 from hybridops._runtime.torch_private import convolution_of, parameter
@@ -60,7 +61,8 @@ _ABSORBERS: dict[str, Absorber] = rules.ACTIVATING | {"cut": _cut}
 class _Convolution(Call):
     def __init__(self, x: Tensor, weight: Tensor, bias: Any, padding: Any, dilation: Any) -> None:
         arguments = weight, bias, single(padding), single(dilation)
-        super().__init__(_OP, depthwise_conv1d, x.contiguous(), arguments, _ABSORBERS)
+        x = prepared(x, weight).contiguous()
+        super().__init__(_OP, depthwise_conv1d, x, arguments, _ABSORBERS)
         self.reads += rules.present(weight, bias)
 
     def run(self) -> Tensor:

@@ -12,6 +12,7 @@ from hybridops._base.rules import Call, Declined, Rule, Site, Source
 from hybridops._base.tensors import is_dense
 from hybridops._ops.common import rules
 from hybridops._ops.convolution import padding
+from hybridops._ops.convolution.sequences import prepared
 from hybridops._ops.norm.arithmetic import spread
 from hybridops._ops.scale_shift import squeezing
 from hybridops._ops.scale_shift.expression import Expression
@@ -77,7 +78,8 @@ def _of_module(x: Tensor, conv: Any, site: Site) -> Call | Declined | None:
     if not _leaves_bias(x, weight, bias, conv.groups, conv.transposed):
         return Declined("", convolve)
     if site.source is None or conv.padding_mode != "zeros":
-        return _waiting_bias(convolve(site.source.run() if site.source else x, None), bias)
+        x = site.source.run() if site.source else x
+        return _waiting_bias(convolve(prepared(x, weight), None), bias)
     given = {name: getattr(conv, name) for name in OF_CONVOLUTION[2:]} | {"weight": weight}
     return _after_margins(getattr(F, f"conv{x.dim() - 2}d"), site.source, given, bias)
 
@@ -94,7 +96,7 @@ def _of_call(
         return None
     if site.source is not None:
         return _after_margins(function, site.source, given, bias)
-    return _waiting_bias(function(x, **given | {"bias": None}), bias)
+    return _waiting_bias(function(prepared(x, weight), **given | {"bias": None}), bias)
 
 
 def _convolution(rank: int, is_transposed: bool) -> Rule:
