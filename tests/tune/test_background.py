@@ -414,6 +414,7 @@ def test_a_model_that_just_fits_goes_on(monkeypatch):
     x, total = sample((4, 16, 24, 24)), torch.cuda.mem_get_info()[1]
     hybridops.group_norm(x, 4)
     (waiting,) = dispatcher.background._tasks.values()
+    waiting.best_guess()  # or else the sitting might only replace a stand-in
     waiting.compilation.wait(None)
     torch.cuda.empty_cache()
     failures = torch.cuda.memory_stats()["num_ooms"]
