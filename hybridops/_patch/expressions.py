@@ -365,6 +365,10 @@ class Expressions(abc.ABC):
                 node.args = [ast.Name(each, ast.Load()) for each in ("__class__", self._module)]
             case "isinstance" | "super", _:
                 return self._inside(node)
+            case "tuple" | "list", ast.Call(_, [ast.Call() as pairs]) if (
+                self._builtin_of(pairs) == "zip"
+            ):
+                pairs.args = [self._guarded("container", each) for each in pairs.args]
             case "len" | "tuple" | "list", ast.Call(_, [sized]):
                 node.args = [self._guarded("container", sized)]
             case "getattr" | "hasattr", ast.Call(_, [_, _, *_] as arguments):

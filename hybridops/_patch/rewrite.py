@@ -23,6 +23,17 @@ _REFUSED = ast.Global, ast.Nonlocal, ast.ClassDef
 _INTROSPECTING = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"}
 
 
+def _unpack_in_body(loop: ast.For) -> None:
+    """`for i, (a, b) in ...` gets `a, b = item` as its first statement, which can be guarded."""
+    match loop.target:
+        case ast.Tuple([*_, ast.Tuple() as last] as parts):
+            name = f"_hybridops_item_{loop.lineno}"
+            parts = [*parts[:-1], ast.Name(name, ast.Store())]
+            loop.target = ast.copy_location(ast.Tuple(parts, ast.Store()), last)
+            unpacking = ast.Assign([last], ast.copy_location(ast.Name(name, ast.Load()), last))
+            loop.body.insert(0, ast.copy_location(unpacking, last))
+
+
 class Rewrite(Expressions):
     """Call it on the definition of `function`."""
 
@@ -149,6 +160,8 @@ class Rewrite(Expressions):
         self, node: ast.For | ast.While, live: Names, head: Names, returns_lazily: bool
     ) -> list[ast.stmt]:
         """`break` and `continue` have a flush before them, like all that is not understood."""
+        if isinstance(node, ast.For):
+            _unpack_in_body(node)
         inner, start, turn = liveness.at_head(node, live, head), list[ast.stmt](), list[ast.stmt]()
         if isinstance(node, ast.While):
             node.test = self._guarded("container", node.test)

@@ -99,11 +99,13 @@ IMPURE = [
     *("z = a.mul_(0.5)", "z = a[0].floor_()", "z = torch.neg(a, out=a)", "z = var.rsqrt()"),
     *("z, _ = h", "z = self.relu_(a)", "z = max(h)", "z = {}; z[h] = 1", "z = []; z.insert(h, 1)"),
     *("h[0] = 1", "h.append(1)", "z = []; z.insert(*h)", "z = {0: h}; z[0] *= 2"),
+    *("z = len(list(zip(self.layers, h)))", "for _, (_, _) in enumerate([h]): pass"),
 ]
 PURE = [
     *("z = self.conv.weight * 2", "z = a[:, :2] / -a.shape[0]", "z = self.layers[0].eps < 1"),
     *("z = len(self.layers) > 1 and not self.training", "z = getattr(self, 'absent', 1)"),
     *("z = self.conv(a)", "z = self.other.running_var ** 0.5", "for z in self.layers: pass"),
+    "for z, (_, _) in enumerate(list(zip(self.layers, self.tail))): pass",
     *("for z, _ in enumerate(self.layers): pass", "z, _ = torch.chunk(a, 2, dim=1)"),
     *("z = a.new_empty(y.shape).bernoulli_(0.5).div_(2)", "z = self.relu(a).reshape(-1).rsqrt()"),
     *(

@@ -117,6 +117,7 @@ CHANGES = [
     ("y = self.pool(y)", "replace(code.F, 'avg_pool2d', lambda x, *_: x.cos())"),
     ("y = F.gelu(y)", "replace(code.F, 'gelu', torch.cos)"),
     ("z = [y]; z[0] = x; z.append(y); y = torch.cat(z)", "m.eval()"),
+    ("for i, (k, _) in enumerate(list(zip(self.gains, [0]))): y = y * k + i", "m.gains[0] = 3.0"),
     ("y = y * [GAIN for _ in range(2)][1]", "replace(code, 'GAIN', 3.0)"),
     (
         "y = y * {k: v for k, v in self.named.items() if k in {'gain'}}['gain']",
@@ -449,6 +450,13 @@ def unet():
     return model, data((2, 3, 8, 8)), torch.tensor([3, 4])
 
 
+def conditional_unet():
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    sizes = {"block_out_channels": [8], "norm_num_groups": 2, "cross_attention_dim": 4}
+    model = pytest.importorskip("diffusers").UNet2DConditionModel(**blocks, **sizes)
+    return model, data((2, 4, 4, 4)), torch.tensor([3, 4]), torch.randn(2, 3, 4)
+
+
 @pytest.mark.usefixtures("fusing_anywhere", "small_is_large")
 @pytest.mark.parametrize("mode", ["training", "autocast", "inference"])
 @pytest.mark.parametrize(
@@ -461,9 +469,20 @@ def unet():
         (functools.partial(timm_model, "seresnet18"), "ResNet"),
         (detection_body, "Sequential"),
         (unet, "UNetMidBlock2D"),
+        (conditional_unet, "CrossAttnDownBlock2D"),
         (diffusion_transformer, "BasicTransformerBlock"),
     ],
-    ids=["mobilenet", "efficientnet", "convnext", "vit", "se-resnet", "detection", "unet", "dit"],
+    ids=[
+        "mobilenet",
+        "efficientnet",
+        "convnext",
+        "vit",
+        "se-resnet",
+        "detection",
+        "unet",
+        "sd",
+        "dit",
+    ],
 )
 def test_the_usual_libraries(followed, make, repeated, mode):
     model, x, *others = make()
