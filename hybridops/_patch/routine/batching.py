@@ -17,8 +17,6 @@ _MOST = 1 << 14
 # A batch takes its number as a float32.
 _LARGEST = 1e30
 _VIEWS = "reshape", "view", "unsqueeze", "__getitem__"
-# These may return their input, but never change it.
-_CONVERSIONS = "to", "float", "type_as", "contiguous"
 
 
 class Place(NamedTuple):
@@ -64,7 +62,7 @@ class Batching:
         others = [each for each in given if each not in self._apart]
         returns_one = any(each is one for each in results for one in others)
         # Running statistics change, and so may the table of an embedding.
-        if "norm" in name or name == "embedding" or (returns_one and name not in _CONVERSIONS):
+        if "norm" in name or name == "embedding" or returns_one:
             self._depths.clear()
         for each in results:
             if not any(share_memory(each, one) for one in others):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hybridops._patch.routine.batching import Batching
+from hybridops._patch.routine.skipping import Copies, does_nothing
 from hybridops._patch.routine.writing import Unwritable, Writer
 from hybridops._runtime import recording
 from hybridops._runtime.recording import tensors_in
@@ -57,7 +58,7 @@ class Listener(TorchFunctionMode):
         self.is_sure, self.writer = True, Writer(parameters)
         self._grad_mode = torch.is_grad_enabled()
         self._owned, self._counted = set(map(id, owned)), set[int]()
-        self._batching = Batching(owned)
+        self._batching, self._copies = Batching(owned), Copies()
 
     def start(self) -> None:
         self.__enter__()
@@ -100,9 +101,13 @@ class Listener(TorchFunctionMode):
             return False
         if _may_steer(name, given) or (is_property and name not in _VIEWING_PROPERTIES):
             return False
+        if does_nothing(name, args, kwargs, result):
+            return True
         try:
             if place := self._batching.place_of(name, args, kwargs, given, result):
                 writer.call_first(place, function, args, result)
+            elif self._copies.is_copy(name, args, kwargs, given, result):
+                writer.copy(function, args, result)
             else:
                 writer.call(function, args, kwargs, result, is_idle=name in _PLACEHOLDERS)
         except Unwritable:

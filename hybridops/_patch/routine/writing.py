@@ -32,6 +32,8 @@ class _Line(NamedTuple):
     makes: Sequence[str]
     # Whether it can go, if nothing reads what it makes.
     is_idle: bool
+    # Its text, if nothing later reads what it reads.
+    as_last_reader: str = ""
 
 
 class _Early(NamedTuple):
@@ -95,6 +97,13 @@ class Writer:
         self._reads = set()
         self._early.setdefault(place, []).append(early)
 
+    def copy(self, function: Any, args: Any, result: Tensor) -> None:
+        """A call whose first argument can be its result, unless that is read again."""
+        self.call(function, args, {}, result, is_idle=False)
+        # A view that was made without gradients could not be changed in place with them.
+        alias = f"{self._tensors[result]} = {self._tensors[args[0]]}.detach()"
+        self._lines[-1] = self._lines[-1]._replace(as_last_reader=alias)
+
     def count(self, counter: Tensor) -> None:
         self._add(f"count({self._text(counter)})")
 
@@ -107,8 +116,8 @@ class Writer:
                 continue
             if ending := {*line.reads, *line.makes} - needed:
                 body.append(f"del {', '.join(sorted(ending))}")
+            body.append((line.reads <= ending and line.as_last_reader) or line.text)
             needed |= ending
-            body.append(line.text)
         head = f"def routine(count, {', '.join(self._parameters)}):"
         source = "\n    ".join([head, *reversed(body)])
         exec(compile(source, f"<the routine of {name}>", "exec"), self._constants)
