@@ -98,10 +98,6 @@ class State : public Signature {
 
   bool add_table(py::handle mapping, int depth) {
     PyObject *name, *item;
-    // A module holds a dozen tables of hooks, and a step has pushed each out of the caches.
-    for (Py_ssize_t place = 0; PyDict_Next(mapping.ptr(), &place, nullptr, &item);) {
-      __builtin_prefetch(item);
-    }
     for (Py_ssize_t place = 0; PyDict_Next(mapping.ptr(), &place, &name, &item);) {
       // Names would be most of the text, and each has its 64-bit hash at hand.
       if (PyUnicode_CheckExact(name)) {
