@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import hybridops
 import zoo
+from hybridops._base.precision import without_tf32
 
 WARM_UP, ROUNDS, STEPS = 8, 7, 5
 
@@ -77,7 +78,7 @@ def _results(model: nn.Module, inputs: Sequence[Tensor], autocast: bool = True) 
 
 def print_errors(models: dict[str, nn.Module], inputs: Sequence[Tensor]) -> None:
     wide = [each.float() if each.is_floating_point() else each for each in inputs]
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+    with without_tf32():
         exact = _results(copy.deepcopy(models["eager"]).float(), wide, autocast=False)
     for name, model in models.items():
         pairs = zip(_results(model, inputs), exact, strict=True)

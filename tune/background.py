@@ -28,10 +28,10 @@ SHARE = 0.1
 _Key = TypeVar("_Key")
 
 
-def _local_ranks() -> int:
-    """Ranks wait for one another, so their sittings add up."""
+def _ranks() -> int:
+    """Ranks wait for one another, so their sittings add up, also those on other machines."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return min(torch.distributed.get_world_size(), torch.cuda.device_count()) if distributed else 1
+    return torch.distributed.get_world_size() if distributed else 1
 
 
 class Background(Generic[_Key]):
@@ -132,7 +132,7 @@ class Background(Generic[_Key]):
                 isolation.give_back()
         finally:
             now = time.monotonic()
-            pause = (now - began) * (_local_ranks() / SHARE - 1)
+            pause = (now - began) * (_ranks() / SHARE - 1)
             self._try_at = max(self._try_at, now) + pause
 
     def _advance(self, key: _Key, task: Task, until: float, insists: bool) -> None:

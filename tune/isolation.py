@@ -1,11 +1,16 @@
 """Keeps a trial that runs between a program's calls out of that program's way."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import TypeVar
 
 import torch
 
 from hybridops._runtime import backends, recording, torch_private
+
+_Result = TypeVar("_Result")
 
 # The GPUs on which torch's allocator still holds the memory of earlier trials.
 _holding: set[int] = set()
@@ -77,3 +82,34 @@ def apart(index: int, purpose: object) -> Iterator[None]:
         _holding.add(index)
         with torch.cuda.stream(stream):
             yield
+
+
+class _Helper(threading.Thread):
+    pass
+
+
+def outside_any_pool(index: int, work: Callable[[], _Result]) -> _Result:
+    """Waits while a thread of its own does the work, in this one's context and on its stream.
+
+    A memory pool takes all that one thread allocates, and would keep a trial's scratch tensors.
+    Torch does not tell whether this thread has one, as under `use_mem_pool` and in the warm-up
+    for a CUDA graph.
+    """
+    if isinstance(threading.current_thread(), _Helper):
+        return work()
+    driver = backends.module("cuda", "host.driver")
+    gpu, outcome = driver.gpu(index), futures.Future[_Result]()
+    stream, context = torch.cuda.current_stream(index), gpu.context()
+
+    def run() -> None:
+        try:
+            torch.cuda.set_stream(stream)
+            # Autograd's own thread may be the one that waits.
+            torch.autograd.set_multithreading_enabled(False)
+            with gpu.within(context), driver.relaxed_capture():
+                outcome.set_result(work())
+        except BaseException as error:  # whoever waits must hear of it
+            outcome.set_exception(error)
+
+    _Helper(target=run, name="hybridops-trial").start()
+    return outcome.result()

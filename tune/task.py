@@ -1,5 +1,6 @@
 """One problem's way to its winner, in steps that are short enough to take between calls."""
 
+import functools
 import time
 from typing import Any
 
@@ -58,8 +59,9 @@ class Task:
             return None
         if not self.claim.take():
             return None
+        trial = functools.partial(search.resume, self._found, until)
         with isolation.apart(search.index, type(search)):
-            found = search.resume(self._found, until)
+            found = isolation.outside_any_pool(search.index, trial)
         if found is None and search.is_short and not insists:
             self._retry_at = time.monotonic() + _RETRY
             self.claim.release()

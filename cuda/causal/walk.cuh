@@ -162,7 +162,8 @@ struct Walk {
     Window window = {};
     unrolled<reach>([&](int i) {
       const Position position = begin - reach + i;
-      window.ids[i] = id_at(position);
+      // The states belong to the sequence that comes first.
+      window.ids[i] = id_at(Config::continued && position < 0 ? 0 : position);
       if (position >= 0) {
         const auto values = Vector<Element, vector>::template load<false>(x().at(position), 0);
         unrolled<vector>([&](int e) { window.x[i][e] = values[e]; });

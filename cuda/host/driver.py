@@ -35,17 +35,21 @@ class Gpu:
             return True
         return current != 0 and int(call(driver.cuCtxGetDevice)) == int(self.device)
 
+    def context(self) -> Any:
+        """The one in which this thread's work for the device runs."""
+        return call(driver.cuCtxGetCurrent) if self.is_current() else self._primary
+
     @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """The calling thread may have another device current or, if autograd made it, none."""
-        if self.is_current():
-            yield
-            return
-        call(driver.cuCtxPushCurrent, self._primary)
+    def within(self, context: Any) -> Iterator[None]:
+        call(driver.cuCtxPushCurrent, context)
         try:
             yield
         finally:
             driver.cuCtxPopCurrent()
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """The calling thread may have another device current or, if autograd made it, none."""
+        return contextlib.nullcontext() if self.is_current() else self.within(self._primary)
 
 
 gpu = functools.cache(Gpu)

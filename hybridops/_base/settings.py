@@ -46,8 +46,8 @@ def waiting() -> Iterator[None]:
         _waiting.pop()
 
 
-def cooperative() -> bool:
-    return _read("HYBRIDOPS_COOPERATIVE", ("1", "0")) == "1"
+def cooperative() -> str:
+    return _read("HYBRIDOPS_COOPERATIVE", ("auto", "1", "0"))
 
 
 def interpreting() -> bool:

@@ -219,6 +219,12 @@ def is_integer(value: object) -> bool:
     return isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")
 
 
+def size_as_number(value: Any) -> Any:
+    """Under `torch.jit.trace`, a size is a tensor. Anything else stays as it is."""
+    is_size = isinstance(value, Tensor) and torch.jit.is_tracing() and value.dim() == 0
+    return int(value) if is_size and value.dtype == torch.int64 else value
+
+
 def as_number(name: str, value: Any) -> float:
     """Like torch, this also takes a tensor without dimensions, and waits for its value."""
     if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:

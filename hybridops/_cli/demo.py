@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from hybridops._base.precision import without_tf32
 from hybridops._base.workload import Instance, Workload
 from hybridops._dispatch import dispatcher
 from hybridops.tune import bench, workloads
@@ -67,7 +68,7 @@ def _run_one(workload: Workload, device: str) -> Result:
     instance = workload.build(device)
     dispatcher.forget()
     # TF32's rounding would give some of the pooling windows another winner.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with without_tf32():
         error = _error(workload, instance, device)
     times: tuple[float, ...] = ()
     if device == "cuda":

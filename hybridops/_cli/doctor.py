@@ -49,7 +49,7 @@ def _settings_in_force() -> Iterator[Finding]:
     readers: dict[str, Callable[[], object]] = {
         "HYBRIDOPS_BACKEND": settings.backend,
         "HYBRIDOPS_AUTOTUNE": settings.autotune,
-        "HYBRIDOPS_COOPERATIVE": lambda: int(settings.cooperative()),
+        "HYBRIDOPS_COOPERATIVE": settings.cooperative,
     }
     for name, read in readers.items():
         try:

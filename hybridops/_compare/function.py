@@ -1,12 +1,12 @@
 """`compare`: whether a patched model is right, how fast it is, and what is left."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from hybridops._base.precision import without_tf32
 from hybridops._compare import advice, measure
 from hybridops._compare.copies import copy_of, tensors_in
 from hybridops._compare.result import Comparison, Measurement, RemainingOp
@@ -28,27 +28,27 @@ _HOST = (
 )
 
 
-@contextlib.contextmanager
-def _in_float32(device: torch.device) -> Iterator[None]:
+def _in_float32(model: nn.Module, inputs: Inputs, device: torch.device) -> Results:
     """With neither autocast, nor TF32, nor any kernel of ours."""
-    matmul = torch.backends.cuda.matmul
-    cudnn = torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False)
-    with contextlib.ExitStack() as stack:
-        if matmul.fp32_precision == "tf32":
-            stack.callback(setattr, matmul, "fp32_precision", "tf32")
-            matmul.fp32_precision = "ieee"
-        for each in (cudnn, torch.autocast(device.type, enabled=False), use_backend("torch")):
-            stack.enter_context(each)
-        yield
+    wide = unpatch(copy_of(model, widened=True))
+    with without_tf32(), torch.autocast(device.type, enabled=False), use_backend("torch"):
+        return Step(wide, copy_of(inputs, widened=True), device).results()
 
 
 def _exact(model: nn.Module, inputs: Inputs, device: torch.device) -> Results | None:
     try:
-        wide = unpatch(copy_of(model, widened=True))
-        with _in_float32(device):
-            return Step(wide, copy_of(inputs, widened=True), device).results()
+        return _in_float32(model, inputs, device)
     except torch.OutOfMemoryError:
         return None
+    except RuntimeError as error:
+        if "legacy and new APIs" not in str(error) or not torch.backends.cudnn.allow_tf32:
+            raise
+    # The model reads cuDNN's older switch, as a CTC loss does. Torch needs both to agree for that.
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        return _exact(model, inputs, device)
+    finally:
+        torch.backends.cudnn.allow_tf32 = True
 
 
 def _device_of(model: nn.Module, inputs: Inputs) -> torch.device:

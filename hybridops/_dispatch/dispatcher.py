@@ -175,15 +175,21 @@ def _settle(key: _Key, kind: type[Search[Any]]) -> Any:
     interprets = index < 0 or (setting == "triton" and settings.interpreting())
     if not interprets:
         host.begin(settings.waits())
-    with _lock:
-        if found := _chosen.get(key) or (not guess and _provisional.get(key)):
-            return found
-        search = kind(problem, setting, index)
-        if not (untimed := deterministic or interprets):
-            collector.note(search)
-        answer = _answer(search, untimed, ban)
-        background.drop(key)
-        _adopt(key, answer)
-        if not answer.is_final and ban != _OFF:
-            background.add(key, search, answer)
-        return answer.loaded
+    untimed = deterministic or interprets
+
+    def search_and_adopt() -> Any:
+        with _lock:
+            if found := _chosen.get(key) or (not guess and _provisional.get(key)):
+                return found
+            search = kind(problem, setting, index)
+            if not untimed:
+                collector.note(search)
+            answer = _answer(search, untimed, ban)
+            background.drop(key)
+            _adopt(key, answer)
+            if not answer.is_final and ban != _OFF:
+                background.add(key, search, answer)
+            return answer.loaded
+
+    may_try = settings.waits() and not (untimed or ban)
+    return isolation.outside_any_pool(index, search_and_adopt) if may_try else search_and_adopt()

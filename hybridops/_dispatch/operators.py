@@ -39,7 +39,8 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
-    return False
+    # `torch.jit.trace` traces once more without gradients, and must get the same graph.
+    return not torch.compiler.is_compiling() and torch_private.is_jit_tracing()
 
 
 def composes_backward() -> bool:

@@ -112,6 +112,10 @@ class Derived:
             for each in rewrite.helpers.values():
                 _derive_helper(each)
 
+    @property
+    def is_wrapper(self) -> bool:
+        return self._within is not None
+
     def is_fresh(self) -> bool:
         """A notebook's autoreload changes a function in place."""
         original = self.original

@@ -130,13 +130,22 @@ def calls_super_of_own_type(function: FunctionType) -> bool:
     return "super" in function.__code__.co_names and _calls_super_of_own_type(function.__code__)
 
 
+def _cells(function: FunctionType, old: object, new: object) -> dict[str, CellType]:
+    """New ones for those of its closure that hold `old`."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    try:
+        return {name: CellType(new) for name, cell in cells if cell.cell_contents is old}
+    except ValueError:  # an empty cell
+        return {}
+
+
 def rewrapped(wrapper: FunctionType, old: object, new: object) -> FunctionType:
     """A decorator's wrapper around another function. The decorator does not run again."""
-    cells = zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)
-    try:
-        replaced = {name: CellType(new) for name, cell in cells if cell.cell_contents is old}
-    except ValueError:  # an empty cell
-        replaced = {}
-    if not replaced or "__code__" in wrapper.__code__.co_names:
+    if not (replaced := _cells(wrapper, old, new)) or "__code__" in wrapper.__code__.co_names:
         raise NotUnderstood("its decorator is not understood")
     return _copy(wrapper, wrapper.__code__, replaced)
+
+
+def known_as(wrapper: FunctionType, old: object, new: object) -> FunctionType:
+    """A wrapper may know itself, to ask whether it is the class's method."""
+    return _copy(wrapper, wrapper.__code__, _cells(wrapper, old, new))

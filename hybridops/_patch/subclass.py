@@ -51,6 +51,8 @@ def _install(patched: Any, name: str, derived: Derived) -> None:
         return getattr(super(patched, self), name)
 
     method = disguised(template, original)
+    if derived.is_wrapper:
+        fused = source.known_as(fused, original, method)
     rules.STAND_INS[method] = rules.StandIn(original, derived.body, is_current)
     type.__setattr__(patched, name, method)
 

@@ -13,9 +13,6 @@ from hybridops._base import log, store
 from hybridops._base.plan import BackendError, Recipe
 from hybridops._runtime import backends, building, replay
 
-# Its longest part cannot be cut short, so a program that never lasts as long must once wait for it.
-_MAX_UNFINISHED = 3
-
 
 class MissingTool(BackendError):
     """This machine cannot build the host runtime. That only costs host time."""
@@ -29,7 +26,6 @@ class _Build:
         self._source = backends.module("cuda", "host.runtime")
         self._name: str = self._source.name()
         self._parts: Sequence[Recipe] = ()
-        self._counter = store.Claim(self._name, "count")
 
     def start(self) -> None:
         if library := store.read_checked(self._name):
@@ -37,16 +33,6 @@ class _Build:
                 return self._enable(library)
             store.remove(self._name)
         self._attempt(self._compile)
-
-    def is_overdue(self) -> bool:
-        """Counts this run, unless it goes on beside another that is counted."""
-        if self.outcome.done() or not self._counter.take():
-            return False
-        name = f"{self._name}.unfinished"
-        runs = len(store.read(name) or b"")
-        store.write(name, b"." * (runs + 1) if runs < _MAX_UNFINISHED else b"")
-        self.outcome.add_done_callback(lambda _: store.remove(name))
-        return runs >= _MAX_UNFINISHED
 
     def _compile(self) -> None:
         self._parts = self._source.parts()
@@ -108,9 +94,6 @@ def begin(waits: bool = False) -> futures.Future[ModuleType]:
                 started = _Build()
                 started.start()
                 _build = started
-                if not waits and (waits := started.is_overdue()):
-                    message = "hybridops waits for its host runtime, as earlier runs were too short"
-                    log.once(message, logging.WARNING)
     if waits:
         _build.outcome.exception()
     return _build.outcome
@@ -132,10 +115,7 @@ def _after_fork() -> None:
     global _build, _lock
     _lock = threading.Lock()
     if _build and not _build.outcome.done():
-        _inherited.append(_build)
         _build = None
 
 
-# Freeing one would release the parent's claim.
-_inherited: list[_Build] = []
 os.register_at_fork(after_in_child=_after_fork)

@@ -92,6 +92,11 @@ def reset() -> None:
         each()
 
 
+def _settings() -> tuple[str | None, bool]:
+    """What a signature must hold, and the host runtime cannot read by itself."""
+    return override.current(), torch_private.uses_nccl()
+
+
 def step(function: _Function) -> _Function:
     """For a function that a routine calls as a whole, as it does one that is `replayed`.
 
@@ -121,7 +126,7 @@ def replayed(function: _Function) -> _Function:
             return handle_torch_function(call, (), *args, **kwargs)
         if (watcher := _watcher) is not None:
             watcher()
-        setting = override.current()
+        setting = _settings()
         result = _library.table.replay(token, setting, args, kwargs)
         if result is None:
             signature, tensors = _library.runtime.describe(token, setting, args, kwargs)
@@ -140,7 +145,7 @@ def from_tape(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         return None
     if (watcher := _watcher) is not None:
         watcher()
-    return _library.table.replay(vars(function)["_token"], override.current(), args, {})
+    return _library.table.replay(vars(function)["_token"], _settings(), args, {})
 
 
 def by_signature(run: Callable[[], Any], *key: Any) -> Any:
@@ -149,7 +154,7 @@ def by_signature(run: Callable[[], Any], *key: Any) -> Any:
         return run()
     if (watcher := _watcher) is not None:
         watcher()
-    call = _BY_SIGNATURE, override.current(), key
+    call = _BY_SIGNATURE, _settings(), key
     if (result := _library.table.replay(*call)) is not None:
         return result
     signature, tensors = _library.runtime.describe(*call)

@@ -2,11 +2,14 @@
 
 A cooperative launch needs all of its blocks on the GPU at once, and a cluster needs several
 neighbouring multiprocessors. Every problem also has a plan with neither.
+
+A kernel of NCCL's holds its multiprocessors until another rank answers. If that rank in turn waits
+for this one's results, a cooperative launch would never start.
 """
 
 from hybridops._base import log, settings
 from hybridops._base.plan import Plan
-from hybridops._runtime import recording, replay
+from hybridops._runtime import recording, replay, torch_private
 
 COOPERATIVE, CLUSTER = "cooperative", "cluster"
 
@@ -15,8 +18,9 @@ _has_refused: set[int] = set()
 
 def barred(index: int) -> tuple[str, ...]:
     """The kinds of launch that a plan must do without, on the GPU with this index."""
-    by_setting = () if settings.cooperative() else (COOPERATIVE,)
-    return (COOPERATIVE, CLUSTER) if index in _has_refused else by_setting
+    setting = settings.cooperative()
+    is_shared = torch_private.uses_nccl() if setting == "auto" else setting == "0"
+    return (COOPERATIVE, CLUSTER) if index in _has_refused else (COOPERATIVE,) * is_shared
 
 
 def kinds_in(plan: Plan) -> set[str]:

@@ -342,5 +342,17 @@ def raw_stream(index: int) -> int:
     return int(_C._cuda_getCurrentRawStream(index))
 
 
+_c10d: Any = getattr(torch.distributed, "distributed_c10d", None)
+# Each process group's backends, as in "cpu:gloo,cuda:nccl". Torch only ever changes this in place.
+_backends: dict[Any, str] = _c10d._world.pg_backend_config if _c10d else {}
+
+
+def uses_nccl() -> bool:
+    """Whether a process group of several ranks does. Each call of an op asks this."""
+    return bool(_backends) and any(
+        "nccl" in names and group.size() > 1 for group, names in tuple(_backends.items())
+    )
+
+
 def process_group(name: str) -> Any:
     return _C._distributed_c10d._resolve_process_group(name)

@@ -1,4 +1,4 @@
-"""The interface of the package `causal_conv1d`, version 1.6. docs/causal-conv1d.md describes it."""
+"""The interface of the package `causal_conv1d`, version 1.7. docs/causal-conv1d.md describes it."""
 
 import inspect
 import operator
@@ -16,13 +16,36 @@ from hybridops._ops.causal.reference import compose
 from hybridops._ops.decode.op import decode
 from hybridops._ops.depthwise.op import depthwise_conv1d
 from hybridops._ops.last_tokens.op import last_tokens
+from hybridops._runtime.override import use_backend
 from hybridops._runtime.replay import replayed
 from hybridops.compat import _checks, _install
 
-__all__ = ["causal_conv1d_fn", "causal_conv1d_update", "causal_conv1d_varlen_states", "install"]
-__version__ = "1.6.0"
+__all__ = [
+    "causal_conv1d_bwd_function",
+    "causal_conv1d_fn",
+    "causal_conv1d_fwd_function",
+    "causal_conv1d_ref",
+    "causal_conv1d_update",
+    "causal_conv1d_update_function",
+    "causal_conv1d_update_ref",
+    "causal_conv1d_varlen_states",
+    "install",
+]
+__version__ = "1.7.0"
 
 _NAME = "causal_conv1d"
+_SUBMODULES = "causal_conv1d_interface", "causal_conv1d_varlen", "cpp_functions"
+
+
+def _checked_states(
+    x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None, states: Tensor | None
+) -> Tensor | None:
+    """Checks all of these, and gives the initial states as the kernels read them."""
+    _checks.check_x(x, 3, form="(batch, channels, length)")
+    (batch, channels, length), width = x.shape, _checks.width_of(weight, bias, x)
+    _checks.check("seq_idx", seq_idx, x, batch, length, integers=True)
+    _checks.check("initial_states", states, x, batch, channels, width - 1)
+    return None if states is None or width == 1 else states.to(x.dtype).mT
 
 
 @replayed
@@ -34,13 +57,9 @@ def _convolve(
     initial_states: Tensor | None,
     activation: str | None,
 ) -> Tensor:
-    _checks.check_x(x, 3, form="(batch, channels, length)")
-    (batch, channels, length), width = x.shape, _checks.width_of(weight, bias, x)
-    _checks.check("seq_idx", seq_idx, x, batch, length, integers=True)
-    _checks.check("initial_states", initial_states, x, batch, channels, width - 1)
+    initial = _checked_states(x, weight, bias, seq_idx, initial_states)
     activation, setting = _checks.activation_named(activation), dispatcher.kernel_setting(x)
-    initial = None if initial_states is None or width == 1 else initial_states.to(x.dtype).mT
-    is_wide = width > causal.MAX_WIDTH
+    is_wide = weight.shape[1] > causal.MAX_WIDTH
     if setting is None or x.numel() == 0 or (is_wide and seq_idx is not None):
         return compose(x, weight, bias, initial, seq_idx, activation)
     if is_wide or (x.is_contiguous() and seq_idx is None and initial is None):
@@ -82,10 +101,11 @@ def causal_conv1d_fn(
 
     `initial_states` are the W - 1 positions before the first, as (B, D, W - 1), and the final
     states are the last W - 1. With `seq_idx`, which is (B, L), a tap counts only if its index is
-    the output's, and an output whose index is negative is zero.
+    the output's, and an output whose index is negative is zero. The initial states have the index
+    of the first position.
     """
-    if seq_idx is not None and (initial_states is not None or return_final_states):
-        raise RuntimeError("seq_idx cannot be combined with initial_states or return_final_states")
+    if seq_idx is not None and return_final_states:
+        raise RuntimeError("seq_idx cannot be combined with return_final_states")
     if not return_final_states:
         return _convolve(x, weight, bias, seq_idx, initial_states, activation)
     if final_states_out is not None and isinstance(initial_states, Tensor):
@@ -162,6 +182,108 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     return last_tokens(x, cu_seqlens, operator.index(state_len)).mT
 
 
+def causal_conv1d_ref(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    activation: str | None = None,
+    seq_idx: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`causal_conv1d_fn` by PyTorch's ops, on any device and under any backend."""
+    states = initial_states, return_final_states, final_states_out
+    with use_backend("torch"):
+        return causal_conv1d_fn(x, weight, bias, seq_idx, *states, activation)
+
+
+def causal_conv1d_update_ref(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+) -> Tensor:
+    """`causal_conv1d_update` by PyTorch's ops, on any device and under any backend."""
+    with use_backend("torch"):
+        return causal_conv1d_update(x, conv_state, weight, bias, activation, cache_seqlens)
+
+
+# The fused scans of mamba_ssm call the next three from autograd Functions of their own.
+
+
+def _silu_if(is_wanted: bool) -> str | None:
+    return "silu" if is_wanted else None
+
+
+@torch.no_grad()
+def causal_conv1d_fwd_function(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    seq_idx: Tensor | None,
+    initial_states: Tensor | None,
+    final_states_out: Tensor | None,
+    silu_activation: bool,
+) -> Tensor:
+    """The result of `causal_conv1d_fn`, with no gradient."""
+    states = initial_states, final_states_out is not None, final_states_out
+    found = causal_conv1d_fn(x, weight, bias, seq_idx, *states, _silu_if(silu_activation))
+    return found if isinstance(found, Tensor) else found[0]
+
+
+@torch.no_grad()
+def causal_conv1d_bwd_function(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dout: Tensor,
+    seq_idx: Tensor | None,
+    initial_states: Tensor | None,
+    dfinal_states: Tensor | None,
+    dx: Tensor | None,
+    return_dinitial_states: bool,
+    silu_activation: bool,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, weight, bias and the initial states. The first goes to any `dx`."""
+    initial = _checked_states(x, weight, bias, seq_idx, initial_states)
+    (batch, channels, length), reach = x.shape, weight.shape[1] - 1
+    _checks.require(dout=dout)
+    _checks.check("dout", dout, x, *x.shape)
+    _checks.check("dx", dx, x, *x.shape)
+    _checks.check("dfinal_states", dfinal_states, x, batch, channels, reach)
+    if initial is None and return_dinitial_states and reach:
+        initial = x.new_zeros(batch, reach, channels)
+    options = seq_idx, _silu_if(silu_activation), dispatcher.kernel_setting(x)
+    of_x, *others, of_initial = causal.gradients(
+        dout.to(x.dtype), (x, weight, bias, initial), *options
+    )
+    assert of_x is not None
+    of_states = x.new_zeros(batch, channels, reach) if of_initial is None else of_initial.mT
+    if dfinal_states is not None:
+        own = min(length, reach)
+        of_x[..., length - own :] += dfinal_states[..., reach - own :]
+        of_states[..., own:] += dfinal_states[..., : reach - own]
+    of_x = of_x if dx is None else dx.copy_(of_x)
+    return of_x, *others, of_states if return_dinitial_states else None
+
+
+def causal_conv1d_update_function(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu_activation: bool,
+    cache_seqlens: Tensor | None,
+    conv_state_indices: Tensor | None,
+) -> Tensor:
+    """The result of `causal_conv1d_update`."""
+    options = _silu_if(silu_activation), cache_seqlens, conv_state_indices
+    return causal_conv1d_update(x, conv_state, weight, bias, *options)
+
+
 def _bound_already() -> list[str]:
     """The modules that have chosen their convolution. Each has a global of the function's name."""
     ours = causal_conv1d_fn
@@ -191,5 +313,5 @@ def install(force: bool = False) -> bool:
             RuntimeWarning,
             stacklevel=2,
         )
-    _install.stand_in(ours, _NAME, ("causal_conv1d_interface", "causal_conv1d_varlen"))
+    _install.stand_in(ours, _NAME, _SUBMODULES)
     return True

@@ -152,6 +152,19 @@ def test_a_tap_counts_wherever_its_index_is_the_outputs(backend):
     assert_values(y, [[[1.5, 2.5, 103.5, 0]]])
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("first", [1, 2, 40])
+def test_the_states_belong_to_the_first_sequence(backend, launches, layout, first):
+    def stock(x, initial_states, seq_idx, **given):
+        start = stock_convolution(x[..., :first], initial_states=initial_states, **given)
+        return torch.cat((start, stock_convolution(x[..., first:], **given)), -1)
+
+    ids = (torch.arange(first + 7, device=DEVICE) >= first).int().expand(2, -1) + 3
+    given = arguments((2, 8, first + 7), 4, layout=layout)
+    check(given | {"seq_idx": ids, "initial_states": sample((2, 8, 3))}, stock=stock)
+    assert_ran(launches, backend)
+
+
 def test_what_padding_holds_reaches_nothing(backend):
     ids, _ = packed([5, 2, 5], padded=(1,))
     given, found = arguments((1, 4, 12), 4) | {"seq_idx": ids[None]}, []

@@ -19,8 +19,12 @@ import causal_conv1d.causal_conv1d_interface
 from causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states
 assert causal_conv1d.causal_conv1d_interface.causal_conv1d_fn is ours.causal_conv1d_fn
 assert causal_conv1d_varlen_states is ours.causal_conv1d_varlen_states
+from causal_conv1d.causal_conv1d_interface import causal_conv1d_ref, causal_conv1d_update_ref
+from causal_conv1d.cpp_functions import (
+    causal_conv1d_bwd_function, causal_conv1d_fwd_function, causal_conv1d_update_function
+)
 assert importlib.util.find_spec("causal_conv1d")
-assert importlib.metadata.version("causal-conv1d") == causal_conv1d.__version__ == "1.6.0"
+assert importlib.metadata.version("causal-conv1d") == causal_conv1d.__version__ == "1.7.0"
 assert importlib.metadata.packages_distributions()["causal_conv1d"] == ["causal_conv1d"]
 """
     )

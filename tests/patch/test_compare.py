@@ -13,7 +13,7 @@ from torch import nn
 import hybridops
 from hybridops._compare import function, measure
 from hybridops._compare.result import Measurement
-from parity import DEVICE, sample
+from parity import DEVICE, run_python, sample
 
 
 @pytest.fixture(autouse=True)
@@ -149,6 +149,43 @@ def test_it_tells_why_an_op_is_left_and_what_to_try(monkeypatch):
     assert "torch.autocast" in advice_for("conv")
     with hybridops.use_backend("torch"):
         assert "At norm, the backend is torch" in advice_for("batch_norm")
+
+
+SWITCHES = """
+import torch, hybridops
+b = torch.backends
+{setting}
+b.cudnn.benchmark = b.cudnn.deterministic = True
+seen, device = [], "cuda" if torch.cuda.is_available() else "cpu"
+
+def state():
+    leaves = b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul
+    return [each.fp32_precision for each in leaves], b.cudnn.benchmark, b.cudnn.deterministic
+
+class Model(torch.nn.Sequential):
+    def forward(self, x):
+        {inside}
+        seen.append(state())
+        return super().forward(x)
+
+model, before = Model(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).to(device), state()
+found = hybridops.compare(model, torch.randn(2, 3, 8, 8, device=device))
+assert found.stock.output_error < 0.01 and seen[0][0] == ["ieee"] * 4 and state() == before
+b.fp32_precision = "ieee"
+assert {later}
+"""
+
+
+@pytest.mark.parametrize(
+    ("setting", "inside", "later"),
+    [
+        ("b.fp32_precision = 'tf32'", "pass", "b.cuda.matmul.fp32_precision == 'ieee'"),
+        ("b.cudnn.conv.fp32_precision = 'ieee'", "pass", "b.cudnn.conv.fp32_precision == 'ieee'"),
+        ("", "b.cudnn.allow_tf32", "b.cudnn.allow_tf32"),
+    ],
+)
+def test_either_interface_to_tf32(setting, inside, later):
+    run_python(SWITCHES.format(setting=setting, inside=inside, later=later))
 
 
 def test_the_switches_of_tf32_are_put_back():

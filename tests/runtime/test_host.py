@@ -33,7 +33,6 @@ def compiler(own_workers, monkeypatch, tmp_path):
 def next_process():
     building._supervisor.end()
     building._supervisor = building._Supervisor()
-    host._build._counter.release()
     host._build = None
 
 
@@ -48,23 +47,17 @@ def test_it_is_built_once_and_nobody_has_to_wait(compiler, tmp_path, monkeypatch
     assert host.begin().result(0) == built
 
 
-def test_short_runs_keep_their_parts_and_end_up_with_a_runtime(compiler, tmp_path):
+def test_short_runs_keep_their_parts_and_none_waits(compiler, tmp_path):
     compiler[:] = "await", tmp_path / "never"
     parts = set()
-    for _ in range(3):
+    for _ in range(5):
         assert not host.begin().done()
         building.submit([recipe("a", "tell")], building.Urgency.NOW)[0].result(120)
         parts.add(store.read_checked("kernels/a"))
         next_process()
     compiler[:] = ["tell"]
-    assert host.begin().result(0)
+    assert host.begin().result(120)
     assert parts == {store.read_checked("kernels/a")}
-
-
-def test_ranks_that_start_together_count_as_one_run(compiler, tmp_path):
-    compiler[:] = "await", tmp_path / "never"
-    ranks = [host._Build() for _ in range(8)]
-    assert not any(each.is_overdue() for each in ranks)
 
 
 def test_a_stored_one_that_does_not_load_is_built_again(compiler):

@@ -1,8 +1,12 @@
 """On a GPU that the process has only part of, and after a kernel that ends the context."""
 
+import contextlib
+
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+import torch.testing._internal.distributed.fake_pg
 
 import hybridops
 from hybridops._cli import main
@@ -10,7 +14,7 @@ from hybridops._dispatch import dispatcher
 from hybridops._runtime import backends, executable, sharing
 from hybridops.tune import entry, search, trial
 from hybridops.tune.plan_search import PlanSearch
-from parity import GPUS, INDEX, run_python, sample, start_python
+from parity import GPUS, INDEX, WARM, assert_ran, run_python, sample, start_python
 from problems import PROBLEM, norm_problems
 
 H100 = GPUS[1]
@@ -44,6 +48,50 @@ def test_the_setting_keeps_its_winners_apart(on_an_h100, monkeypatch):
         bound.save(entry.Findings({third: 1.5}), "quick")
         assert on_an_h100().recall(may_tune=True)[0] == third
     assert on_an_h100().recall(may_tune=True)[0] == fastest
+
+
+@contextlib.contextmanager
+def group_of(ranks, backend):
+    """This process is its first rank. No message is sent, so the others need not exist."""
+    if backend == "nccl" and not torch.cuda.is_available():
+        make, backend = dist.Backend._plugins["FAKE"].creator_fn, "like_nccl"
+        dist.Backend.register_backend(backend, make, extended_api=True, devices=["cuda"])
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "library", "setting", "is_barred"),
+    [
+        (2, "nccl", "", True),
+        (1, "nccl", "", False),
+        (2, "fake", "", False),
+        (2, "nccl", "1", False),
+    ],
+)
+def test_nccl_bars_cooperative_launches(
+    on_an_h100, monkeypatch, ranks, library, setting, is_barred
+):
+    monkeypatch.setenv("HYBRIDOPS_COOPERATIVE", setting)
+    with group_of(ranks, library):
+        searching = on_an_h100()
+        assert any("cooperative" in kinds(searching, c) for c in searching.offered) != is_barred
+        assert len(searching.likely) > 3
+
+
+@pytest.mark.gpu
+def test_no_replay_outlasts_the_start_of_nccl(backend, launches):
+    x = sample((8, 128, 64, 64), layout="channels_last").requires_grad_()
+    for group, is_barred in ((contextlib.nullcontext(), False), (group_of(2, "nccl"), True)):
+        launches.clear()
+        with group:
+            for _ in range(WARM + 1):
+                hybridops.batch_norm(x, None, None, training=True).backward(x.detach())
+        assert_ran(launches, backend)
+        assert any("cooperative" in sharing.kinds_in(e.plan) for e in launches) != is_barred
 
 
 def test_a_refusal_bars_clusters_too(on_an_h100, monkeypatch):

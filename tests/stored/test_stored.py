@@ -70,6 +70,14 @@ def test_a_pickle_of_a_patched_model(release, kernels, full_precision):
     assert all(each is getattr(hybridops, each.__name__) for each in model.functions[:-1])
 
 
+@pytest.mark.parametrize("file", sorted(FOLDER.glob("*/marked.pt")), ids=lambda f: f.parts[-2])
+def test_pickles_with_marks(file, kernels, full_precision, launches):
+    for model, x, y in torch.load(file, DEVICE, weights_only=False):
+        launches.clear()
+        torch.testing.assert_close(model(x), y, atol=1e-4, rtol=1e-4)
+        assert launches
+
+
 @each_release
 def test_an_exported_cache(release, monkeypatch, tmp_path):
     monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path))

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import hybridops
+from hybridops.compat import causal_conv1d
 
 
 def signatures():
@@ -50,6 +51,10 @@ class Calling(torch.nn.Module):
 
 def write_programs(folder):
     """Each takes x and a weight, and is stored with its results and the gradients of its first."""
+
+    def ends(x):
+        return x.new_ones(3, dtype=torch.int32).cumsum(0) * 2
+
     norm = hybridops.nn.SyncBatchNorm(4, affine=False, track_running_stats=False)
     calls = {
         "batch_norm": lambda x, w: hybridops.batch_norm(x, None, None, w, training=True),
@@ -66,6 +71,33 @@ def write_programs(folder):
         "reparameterize": lambda x, w: hybridops.reparameterize(x, w[:, None], x)[0],
         "bernoulli_nll": lambda x, w: hybridops.bernoulli_nll(x * w[:, None], x.sigmoid()),
         "sync_batch_norm": lambda x, w: norm(x * w[:, None]),
+        "modulated_norm": lambda x, w: hybridops.group_norm(
+            x, 2, input_bias=w[:, None], scale=x[..., :1], shift=w[:, None], activation="silu"
+        ),
+        "instance_norm": lambda x, w: hybridops.instance_norm(x, weight=w),
+        "depthwise_conv2d": lambda x, w: hybridops.depthwise_conv2d(
+            x.view(2, 4, 2, 4), w.outer(w).view(4, 2, 2), w, padding=1
+        ),
+        "add_layer_norm": lambda x, w: torch.mul(
+            *hybridops.add_layer_norm(x, x.cos(), 4, w, w, dim=1, activation="gelu")
+        ),
+        "rms_norm": lambda x, w: hybridops.rms_norm(x, 8, w.repeat(2)),
+        "scale_shift": lambda x, w: hybridops.scale_shift(
+            x, w[:, None], 0.5, residual=x.cos(), activation="relu"
+        ),
+        "glu": lambda x, w: hybridops.glu(x * w[:, None], activation="gelu"),
+        "gated": lambda x, w: hybridops.gated(x, x * w[:, None], activation="silu"),
+        "upsample_nearest": lambda x, w: hybridops.upsample_nearest(x * w[:, None], 3),
+        "causal_conv1d_fn": lambda x, w: causal_conv1d.causal_conv1d_fn(
+            x, w.outer(w), w, initial_states=x[..., :3], activation="silu"
+        ),
+        "causal_conv1d_update": lambda x, w: (
+            (x * w[:, None]) + causal_conv1d.causal_conv1d_update(x, x.detach().cos(), w.outer(w))
+        ),
+        "causal_conv1d_varlen_states": lambda x, w: (
+            (x * w[:, None])
+            + causal_conv1d.causal_conv1d_varlen_states(x.flatten(0, 1).mT[:, :4], ends(x), 8)
+        ),
     }
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     dist.get_world_size = lambda group: 2  # so that the one rank takes the path of several
@@ -90,6 +122,27 @@ def write_model(file):
     torch.save((hybridops.patch(model), x, model(x).detach()), file)
 
 
+class Viewing(torch.nn.Module):
+    """Beside a GroupNorm, its `view` gets it a mark of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = torch.nn.Conv2d(3, 4, 3), torch.nn.GroupNorm(2, 4)
+
+    def forward(self, x):
+        return torch.nn.functional.silu(self.norm(self.conv(x))).view(len(x), 4, -1)
+
+
+def write_marked_models(file):
+    """Between them, their classes have every mark."""
+    from write import Viewing  # under this name, and not as a class of the main program
+
+    rows = torch.nn.Linear(6, 8), torch.nn.LayerNorm(8), torch.nn.GELU()
+    models = map(hybridops.patch, (Viewing(), torch.nn.Sequential(*rows)))
+    x = torch.randn(2, 3, 6, 6)
+    torch.save([(model, x, model(x).detach()) for model in models], file)
+
+
 if __name__ == "__main__":
     os.environ.update(TRITON_INTERPRET="1", HYBRIDOPS_BACKEND="triton")
     target = Path(sys.argv[1])
@@ -100,3 +153,4 @@ if __name__ == "__main__":
     (target / "interface.json").write_text(lines + "\n")
     write_programs(target / "programs")
     write_model(target / "patched.pt")
+    write_marked_models(target / "marked.pt")

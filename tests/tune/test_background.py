@@ -73,6 +73,7 @@ def world(monkeypatch):
     monkeypatch.setattr(host, "begin", lambda _: None)
     monkeypatch.setattr(host, "pending", list)
     monkeypatch.setattr(isolation, "apart", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(isolation, "outside_any_pool", lambda _, work: work())
     monkeypatch.setattr(isolation, "has_room", lambda *_: state.room)
     for name in ("is_capturing", "is_any_capturing"):
         monkeypatch.setattr(isolation, name, lambda *_: state.capturing)
@@ -112,6 +113,14 @@ def test_trials_take_a_tenth_of_the_time_in_short_sittings(world):
             len(searching.offered),
             [],
         )
+
+
+def test_ranks_share_that_tenth_though_each_sees_one_gpu(world, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 8)
+    run_for(world, 100, [PROBLEM._replace(channels=16 * n) for n in range(1, 9)])
+    assert 0 < 0.1 * len(world.tried) <= 0.1 * world.now / 8 + 0.4
 
 
 @pytest.mark.parametrize("obstacle", [{"capturing": True}, {"room": False}, {"may_not_wait": True}])
@@ -428,3 +437,16 @@ def test_a_model_that_just_fits_goes_on(monkeypatch):
         torch.testing.assert_close(hybridops.group_norm(x, 4), torch.group_norm(x, 4))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autotune", ["1", "wait"])
+def test_a_trial_leaves_nothing_in_the_programs_pool(monkeypatch, kernels, autotune):
+    monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", autotune)
+    x, pool = sample((3, 24, 20, 20)), torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        hybridops.group_norm(x, 2)
+        assert hybridops.finish_tuning()
+    (problem,) = dispatcher.winners()
+    assert PlanSearch(problem, "cuda", 0).stored()
+    assert 0 < sum(each["total_size"] for each in pool.snapshot()) <= 4 << 20

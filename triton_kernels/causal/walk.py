@@ -127,12 +127,14 @@ def before_band(
     window = (tl.zeros((config.seats, config.lanes), tl.float32),)
     window_ids = (tl.zeros((config.seats, 1), tl.int32),)
     for i in tl.static_range(1 - config.width, 0):
-        values = load(x, place, begin + i, channel, config)
+        at = begin + i
+        values = load(x, place, at, channel, config)
         if initial is not None:
-            early = (begin + i < 0) & (place[2] > 0) & (channel < config.channels)
-            values += read(initial, in_state(sample, begin + i, channel, config), early, False)
+            early = (at < 0) & (place[2] > 0) & (channel < config.channels)
+            values += read(initial, in_state(sample, at, channel, config), early, False)
+            at = tl.maximum(at, 0)  # the states belong to the sequence that comes first
         window += (values,)
-        window_ids += (id_at(ids, sample, begin + i, place[2]),)
+        window_ids += (id_at(ids, sample, at, place[2]),)
     return window, window_ids
 
 

@@ -1,5 +1,6 @@
 """The causal convolution of checked arguments, and its gradients."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -130,3 +131,20 @@ def convolve(
     ids = None if ids is None else ids.to(torch.int32)
     tensors = x, weight, bias, initial
     return _causal(operators.wants_gradient(*tensors), *tensors, ids, activation, setting)
+
+
+def gradients(
+    grad_y: Tensor,
+    tensors: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+    ids: Tensor | None,
+    activation: str | None,
+    setting: str | None,
+) -> Results:
+    """Those of x, the weight, the bias and `initial`, for a caller with an autograd Function."""
+    x, weight = tensors[:2]
+    if setting is None or x.numel() == 0 or weight.shape[-1] > MAX_WIDTH:
+        leaves = [None if each is None else each.detach().requires_grad_() for each in tensors]
+        whole = functools.partial(compose, ids=ids, activation=activation)
+        return operators.differentiate(whole, leaves, grad_y)
+    ids = None if ids is None else ids.to(torch.int32)
+    return _causal.backward(grad_y, *tensors, ids, activation, setting)

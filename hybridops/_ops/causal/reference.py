@@ -17,9 +17,11 @@ def _convolve(
     x = F.pad(x, (width - 1, 0)) if initial is None else torch.cat((initial.mT, x), -1)
     total = x.new_zeros(()) if bias is None else bias[:, None]
     for tap in range(width):
+        reach = width - 1 - tap
         values = x[..., tap : tap + length]
         if ids is not None:
-            earlier = F.pad(ids, (width - 1, 0), value=-1)[:, tap : tap + length]
+            # The states, or the zeros in their place, belong to the sequence that comes first.
+            earlier = torch.cat((ids[:, :1].expand(-1, reach), ids), 1)[:, :length]
             values = values.where(((earlier == ids) & (ids >= 0))[:, None], 0)
         total = total + values * weight[:, tap, None]
     return total

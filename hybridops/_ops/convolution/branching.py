@@ -52,7 +52,10 @@ def _branch_backward(
     return (whole.view(len(incoming), *incoming.shape[2:], -1).movedim(-1, 1),)
 
 
-def _convolve_forward(ctx: Any, x: Tensor, weight: Tensor, *receipts: Tensor) -> tuple[Tensor]:
+def _convolve_forward(
+    ctx: Any, x: Tensor, weight: Tensor, is_the_users: bool, *receipts: Tensor
+) -> tuple[Tensor]:
+    ctx.is_the_users = is_the_users
     ctx.save_for_backward(x, weight)
     return (torch.convolution(x, weight, None, *_POINTWISE),)
 
@@ -62,7 +65,8 @@ def _convolve_backward(ctx: Any, grad_y: Tensor) -> Results:
     if ctx.needs_input_grad[1]:
         tensors, wanted = (grad_y, x, weight, None), (False, True, False)
         grad_weight = torch.ops.aten.convolution_backward(*tensors, *_POINTWISE, wanted)[1]
-    return None, grad_weight, grad_y, weight
+    # A hook may step the weight as soon as it has its gradient, before the other node has run.
+    return None, grad_weight, None, grad_y, weight.clone() if ctx.is_the_users else weight
 
 
 _branch = Node("Branch", _branch_forward, _branch_backward)
@@ -73,7 +77,7 @@ _convolve = Node("PointwiseConvolution", _convolve_forward, _convolve_backward)
 def _convolve_and_branch(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The result, and what the other branch reads in the place of x."""
     other, *receipts = _branch(x, len(weight), dispatcher.kernel_setting(x))
-    return _convolve(x, weight.to(x.dtype), *receipts)[0], other
+    return _convolve(x, weight.to(x.dtype), weight.dtype == x.dtype, *receipts)[0], other
 
 
 def _suits(conv: Any) -> bool:

@@ -20,6 +20,7 @@ from hybridops._base.tensors import (
     is_dense,
     is_strided,
     readable,
+    size_as_number,
 )
 from hybridops._dispatch import dispatcher
 from hybridops._ops.layer_norm import op
@@ -33,6 +34,7 @@ def axes_of(x: Tensor, normalized_shape: Shape, dim: int) -> tuple[int, int]:
     """The first normalised axis, and the one after the last."""
     check_input(x)
     shape = normalized_shape if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+    shape = [size_as_number(each) for each in shape]
     if not all([isinstance(each, numbers.Integral | torch.SymInt) for each in shape]):  # noqa: C419
         raise TypeError(
             f"normalized_shape must be one integer or several, not {normalized_shape!r}"

@@ -82,7 +82,8 @@ def _excite_backward(ctx: Any, grad_y: Tensor) -> Results:
         tensors = grad_y, x, gate, None, None, None, mask
         _, grad_gate, _, gated = op.on_backward(*tensors, *op.NO_NUMBERS, *options)
         incoming = grad_y if gated is None else gated
-    return None, grad_gate, incoming if ctx.needs_input_grad[2] else None, incoming, gate
+    # The gate may be a parameter, which a hook steps before the squeeze's backward has run.
+    return None, grad_gate, incoming if ctx.needs_input_grad[2] else None, incoming, gate.clone()
 
 
 _excite = Node("Excite", _excite_forward, _excite_backward)

@@ -13,6 +13,7 @@ from hybridops._base.tensors import (
     is_dense,
     is_strided,
     readable,
+    size_as_number,
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
@@ -25,6 +26,7 @@ from hybridops._runtime.replay import replayed
 def _tensor_and_number(
     name: str, given: Tensor | float | None, neutral: float, x: Tensor
 ) -> tuple[Tensor | None, float]:
+    given = size_as_number(given)
     if not isinstance(given, Tensor):
         return None, neutral if given is None else as_number(name, given) * 1.0
     if given.dim() == 0 and given.is_cpu:  # which torch takes beside a tensor on any device

@@ -6,7 +6,14 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from hybridops._base.tensors import check_input, dense, empty_in_layout, in_layout, is_dense
+from hybridops._base.tensors import (
+    check_input,
+    dense,
+    empty_in_layout,
+    in_layout,
+    is_dense,
+    size_as_number,
+)
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
 from hybridops._ops.common import strides
@@ -79,6 +86,7 @@ def _compose(x: Tensor, factors: Sequence[int]) -> Tensor:
 def whole_factors(scale_factor: Any, count: int) -> list[int] | None:
     """So many integers of at least 1; or None, if it does not stand for those."""
     given = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * count
+    given = [size_as_number(each) for each in given]
     for each in given:
         if not (isinstance(each, int | float) and 1 <= each <= MAX_COPIES and each == int(each)):
             return None

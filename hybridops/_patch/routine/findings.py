@@ -38,6 +38,8 @@ def _is_fixed(value: Any) -> bool:
         return _is_fixed(value.__self__)
     if type(value) in purity.INERT or type(value) is range:
         return True
+    if isinstance(value, purity.SCALARS) or hasattr(type(value), "__float__"):
+        return False  # such as a number of numpy's, whose address the next one may get
     is_open = purity.is_transparent(type(value)) or type(value) is MemberDescriptorType
     return not (is_open or isinstance(value, Module | Tensor))
 
