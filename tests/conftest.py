@@ -134,7 +134,7 @@ def launches(monkeypatch):
             span = 1 + sum((size - 1) * stride for size, stride in axes)
             assert (span, tensor.dtype) == (operand.elements, operand.dtype)
             if operand.role == "output" and tensor.data_ptr() not in read:
-                tensor.fill_(torch.nan if tensor.is_floating_point() else 0xA5)
+                tensor.fill_(torch.nan if tensor.is_floating_point() else 0x65)
         ran.append(self)
         call(self, tensors, scalars)
 

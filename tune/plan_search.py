@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hybridops._base import settings
+from hybridops._base.family import FAMILIES, family_of
 from hybridops._base.plan import Device, Plan, Problem, torch_device
 from hybridops._runtime import backends, building, sharing
 from hybridops._runtime.backends import Candidate
-from hybridops._runtime.executable import Executable
+from hybridops._runtime.executable import Composed, Executable
 from hybridops.tune import cache, search, trial
 from hybridops.tune.entry import LATE, Findings
 from hybridops.tune.search import Answer, Search
@@ -74,10 +75,16 @@ class PlanSearch(Search[Problem]):
     def generic(self) -> Candidate | None:
         return backends.generic_candidate(self.problem, self._names[0], self.device)
 
+    def last_resort(self) -> Composed | None:
+        run = FAMILIES[family_of(self.problem)].stand_in
+        return Composed(self.problem, run) if run and self.setting == "auto" else None
+
     def stand_in(self) -> Answer | None:
         foremost, first = self.foremost(), next(self._in_order())
         if self.is_ready(foremost):
             return None
+        if composed := self.last_resort():
+            return Answer(composed, f"while {foremost} compiles", False, stands_in=True)
         # The first backend's compiler is by far the quicker.
         chosen = foremost if foremost.backend == first.backend else first
         generic = self.generic()

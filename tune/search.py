@@ -94,6 +94,10 @@ class Search(abc.ABC, Generic[_Tunable]):
         """What can run sooner than the foremost candidate, if that is worth it."""
         return None
 
+    def last_resort(self) -> Any:
+        """What runs if no candidate loads, or none passes its trial. With None, the call raises."""
+        return None
+
     def adapt(self, timed: Sequence[Json]) -> Candidate | None:
         """The candidate for this size, from the ranking for another."""
         return next(filter(None, (nearest(each, self.offered) for each in timed)), None)
@@ -149,6 +153,8 @@ class Search(abc.ABC, Generic[_Tunable]):
         return Answer(self.guess(), f"by the heuristic, {reason}", is_final=False)
 
     def answer(self, found: Findings) -> Answer:
+        if not found.times:
+            return Answer(self.last_resort(), "as no candidate passed its trial")
         winner, *others = found.ranked()
         how = f"tuned, at {found.times[winner]:.1f} µs"
         how += f" against {found.times[others[0]]:.1f} for {others[0]}" if others else ""
@@ -178,6 +184,9 @@ class Search(abc.ABC, Generic[_Tunable]):
             except RuntimeError as error:
                 self._tell(candidate, f"it does not load: {error}")
                 failure = failure or error
+        if resort := self.last_resort():
+            log.once(f"{describe(self.problem)} has no kernel: {failure}", logging.WARNING)
+            return resort
         names = " or ".join(self.backends) or "any backend"
         raise BackendError(
             f"no kernel of {names} could be loaded for {describe(self.problem)}: {failure}"
@@ -222,6 +231,8 @@ class Search(abc.ABC, Generic[_Tunable]):
             self._tell(candidate, why)
         if not found.times:
             reasons = "; ".join(dict.fromkeys(found.rejected.values()))
+            if self.last_resort():
+                return found
             raise BackendError(
                 f"no candidate passed its trial for {describe(self.problem)}: {reasons}. "
                 "HYBRIDOPS_BACKEND=torch runs PyTorch's own ops instead."

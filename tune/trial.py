@@ -61,9 +61,13 @@ def scratch_bytes(operands: Iterable[Operand | None]) -> int:
 
 
 class Expectation:
-    """Every element must be close, for its own size or the tensor's. Inputs are about 1."""
+    """Every element must be close, for its own size or the tensor's. Inputs are about 1.
 
-    def __init__(self, values: Tensor, tolerance: float) -> None:
+    A share of `outliers` need not be, unless they are NaN, as those are that nothing has written.
+    """
+
+    def __init__(self, values: Tensor, tolerance: float, outliers: float = 0.0) -> None:
+        self._spared = int(outliers * values.numel())
         self._values, self._relative, self._absolute = values.reshape(-1), 0.0, 0.0
         if values.is_floating_point():
             sample = self._values[:_PIECE].float().nan_to_num(0, 0, 0)
@@ -72,8 +76,11 @@ class Expectation:
 
     def is_met_by(self, found: Tensor) -> bool:
         pairs = zip(found.reshape(-1).split(_PIECE), self._values.split(_PIECE), strict=True)
-        close = [a.isclose(b, self._relative, self._absolute).all() for a, b in pairs]
-        return bool(torch.stack(close).all())
+        misses = unwritten = found.new_zeros((), dtype=torch.int64)
+        for ours, due in pairs:
+            is_wrong = ~ours.isclose(due, self._relative, self._absolute, equal_nan=True)
+            misses, unwritten = misses + is_wrong.sum(), unwritten | (is_wrong & ours.isnan()).any()
+        return bool((misses <= self._spared) & (unwritten == 0))
 
 
 class Bench:
@@ -87,11 +94,14 @@ class Bench:
         inputs = {
             n: _scratch(each, generator) for n, each in operands.items() if each.role != "output"
         }
-        results = family.expected(problem, inputs, **dict.fromkeys(scalars_of(problem), _SCALAR))
+        with device:
+            results = family.expected(
+                problem, inputs, **dict.fromkeys(scalars_of(problem), _SCALAR)
+            )
         tolerance = tolerance_for(*(each.dtype for each in operands.values()))
         tolerance = max(tolerance, family.tolerance)
         self._expected = {
-            name: Expectation(results.pop(name).to(each.dtype), tolerance)
+            name: Expectation(results.pop(name).to(each.dtype), tolerance, family.outliers)
             for name, each in operands.items()
             if each.role != "input"
         }
@@ -115,7 +125,7 @@ class Bench:
     def fault(self, runnable: Runnable) -> str | None:
         """Poison leaves nothing of an earlier candidate's work for this one to pass with."""
         for output in self.outputs.values():
-            output.fill_(torch.nan if output.is_floating_point() else 0xFF)
+            output.view(torch.uint8).fill_(0xFF)  # as a float, that is NaN
         self.restore()
         with runnable.poisoning():
             self.call(runnable)()

@@ -6,6 +6,7 @@ an absent tensor as a null pointer that it can fold away. No header is needed bu
 """
 
 import functools
+import re
 import struct
 
 import torch
@@ -19,7 +20,10 @@ _TYPES = {
     torch.float32: "float",
     torch.bfloat16: "bfloat16",
     torch.float16: "float16",
+    torch.bool: "bool",
     torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
     torch.int32: "unsigned",
     torch.int64: "unsigned long long",
 }
@@ -47,6 +51,8 @@ def _member(name: str, value: object) -> str:
     """
     if isinstance(value, torch.dtype):
         return f"using {name} = {_TYPES[value]};"
+    if isinstance(value, tuple):  # an array may not be empty
+        return f"static constexpr int {name}[] = {{{', '.join(map(str, value or (0,)))}}};"
     literal = str(value).lower()
     if isinstance(value, str):
         word, _, option = value.rstrip(")").partition("(")
@@ -56,20 +62,24 @@ def _member(name: str, value: object) -> str:
     return f"static constexpr auto {name} = {literal};"
 
 
+def _place(parameter: str) -> str:
+    return re.sub(r"_(\d+)$", r"[\1]", parameter)
+
+
 def _entry_point(kernel: Kernel) -> str:
     members = (_member(*each) for each in (*kernel.constants, ("threads", kernel.threads)))
     signature = (f"{_TYPES[p.dtype]}{'*' * p.pointer} {p.name}" for p in kernel.parameters)
     return "\n".join(
         [
             f'#include "{kernel.source}/{kernel.source}.cu"',
-            f"struct Chosen {{ {' '.join(members)} }};",
+            f"struct Chosen {{ {' '.join(members)}\n{kernel.text}\n}};",
             f"using Entry = kernels::{kernel.name}<Chosen>;",
             'extern "C" __global__ void',
             f"__launch_bounds__({kernel.threads}, {kernel.blocks_per_multiprocessor})",
             f"{kernel.name}({', '.join(signature)}) {{",
             "Entry::Arguments arguments{};",
             *(f"__builtin_assume({p.name} != nullptr);" for p in kernel.parameters if p.pointer),
-            *(f"assign(arguments.{p.name}, {p.name});" for p in kernel.parameters),
+            *(f"assign(arguments.{_place(p.name)}, {p.name});" for p in kernel.parameters),
             "await_previous_launch();",
             "" if ("admits_late", True) in kernel.constants else "admit_next_launch();",
             "Entry::run(arguments);",

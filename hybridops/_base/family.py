@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hybridops._base.patterns import Lowering, Pattern
 from hybridops._base.rules import Rule
 from hybridops._base.workload import Builder, Option, Workload
 
@@ -20,6 +21,11 @@ class Family:
     expected: Callable[..., dict[str, Any]] | None = None
     # The least that a trial allows, relative to a value. Dtypes may ask for more.
     tolerance: float = 0.0
+    # The share of a result's values that may miss that all the same.
+    outliers: float = 0.0
+    # `stand_in(problem, tensors, scalars)` does a kernel's work with PyTorch's ops. Under `auto`, it
+    # runs while the kernel compiles, and if no kernel passes its trial.
+    stand_in: Callable[..., None] | None = None
     # `backward(problem)` gives the problems that a forward one's gradient will likely have. They
     # are compiled while the forward pass goes on.
     backward: Callable[[Any], Iterable[Any]] = lambda _: ()
@@ -28,6 +34,11 @@ class Family:
     options: Mapping[str, Option] = field(default_factory=dict)
     # What `patch` gives to its ops.
     rules: Sequence[Rule] = ()
+    # What the graph backend gives to them: before autograd, and in the graph of both directions.
+    lowerings: Sequence[Lowering] = ()
+    patterns: Sequence[Pattern] = ()
+    # The functions behind its ops that take any strides, and keep a channels-last layout.
+    any_strides: Sequence[Callable[..., Any]] = ()
     # For the benchmark and the shipped tables.
     workloads: Sequence[Workload] = ()
     # Small calls of its ops, as lines of a workload file. The contract suite runs over these.

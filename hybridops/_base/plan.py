@@ -97,7 +97,11 @@ class Parameter(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """One specialisation of a kernel: all that its compiler needs, and no size of a problem."""
+    """One specialisation of a kernel: all that its compiler needs, and no size of a problem.
+
+    `text` is the part of its source that was printed. Parameters whose names end in _0, _1 and so
+    on reach it as one array.
+    """
 
     backend: str
     source: str
@@ -106,6 +110,7 @@ class Kernel(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     threads: int
     blocks_per_multiprocessor: int = 1
+    text: str = ""
 
 
 class Recipe(NamedTuple):
@@ -181,6 +186,7 @@ class Step(NamedTuple):
     shared_bytes: int = 0
     cooperative: bool = False
     cluster: int = 1
+    text: str = ""
 
 
 def by_name(*names: str) -> dict[str, str | int]:
@@ -188,12 +194,19 @@ def by_name(*names: str) -> dict[str, str | int]:
 
 
 def assemble(
-    backend: str, problem: Problem, steps: Iterable[Step], workspaces: Mapping[str, Workspace]
+    backend: str,
+    problem: Problem,
+    steps: Iterable[Step],
+    workspaces: Mapping[str, Workspace],
+    points: int = 0,
 ) -> Plan:
-    """Types each step's arguments, and drops those that name a buffer which is not there."""
+    """Types each step's arguments, and drops those that name a buffer which is not there.
+
+    The kernels may count so many `points`, if that is more than any buffer has elements.
+    """
     buffers = {name: found for name, found in problem.operands().items() if found}
     buffers |= {name: Operand(*space[:2], wide=True) for name, space in workspaces.items()}
-    index = _index_type(max(buffer.elements for buffer in buffers.values()))
+    index = _index_type(max(points, *(buffer.elements for buffer in buffers.values())))
     launches = []
     for step in steps:
         bound: dict[Parameter, str | int] = {}
@@ -205,7 +218,7 @@ def assemble(
             elif buffer := buffers.get(value):
                 bound[Parameter(name, buffer.dtype, pointer=True, wide=buffer.wide)] = value
         constants = (*step.constants.items(), ("Index", index))
-        shape = step.threads, step.blocks_per_multiprocessor
+        shape = step.threads, step.blocks_per_multiprocessor, step.text
         kernel = Kernel(backend, step.source, step.name, tuple(bound), constants, *shape)
         manner = step.shared_bytes, step.cooperative, step.cluster
         launches.append(Launch(kernel, step.blocks, tuple(bound.values()), *manner))

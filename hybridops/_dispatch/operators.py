@@ -34,6 +34,10 @@ _TYPES: dict[object, str] = {
 }
 
 
+# By their ops, those that a program may replay.
+REGISTERED: dict[Any, "Registered"] = {}
+
+
 def wants_gradient(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
@@ -121,7 +125,9 @@ class Registered:
         qualified = f"hybridops::{name}"
         torch.library.define(qualified, schema, tags=[torch.Tag.pt2_compliant_tag])
         self.op = getattr(torch.ops.hybridops, name).default
+        self.names = [each.name for each in torch_private.schema_of(self.op).arguments]
         if not mutates:
+            REGISTERED[self.op] = self
             # A tape shows that the dispatcher has brought a call with this signature to the kernel.
             torch_private.offer_calls(self.op, functools.partial(from_tape, taped))
         torch.library.impl(qualified, "default", torch_private.without_dynamo(real))

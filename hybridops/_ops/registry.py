@@ -8,7 +8,7 @@ _NAMES = (
     *("norm", "sync_norm", "merge", "pool", "layout", "convolution", "fold"),
     *("depthwise", "depthwise2d", "scale_shift", "upsample", "layer_norm", "gated"),
     *("causal", "decode", "last_tokens"),
-    *("gemm", "reparameterize", "bernoulli"),
+    *("gemm", "reparameterize", "bernoulli", "pointwise"),
 )
 
 for _name in _NAMES:

@@ -3,8 +3,8 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -157,6 +157,27 @@ class Executable(Runnable):
             values[name] = workspace[place].view(self.plan.workspaces[name].dtype)
         for launch in self.plan.launches:
             interpreter.launch(launch, [values.get(each, each) for each in launch.arguments])
+
+
+class _ByPyTorch(NamedTuple):
+    def __str__(self) -> str:
+        return "ops"
+
+
+class Composed(Runnable):
+    """A family's stand-in for its kernels."""
+
+    def __init__(self, problem: Problem, run: Callable[..., None]) -> None:
+        self.candidate, self._run = (
+            Candidate("torch", _ByPyTorch()),
+            functools.partial(run, problem),
+        )
+
+    def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        self._launch(tensors, scalars)
+
+    def _enqueue(self, tensors: Tensors, scalars: Sequence[float]) -> None:
+        self._run(tensors, scalars)
 
 
 def _run_after_refusal(

@@ -40,6 +40,11 @@ def is_fake(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and isinstance(tensor, FakeTensor)
 
 
+def storage_of(tensor: Tensor) -> int:
+    """The same for tensors that share their memory."""
+    return int(_C._storage_id(tensor))
+
+
 def is_lazy_zero(tensor: Tensor) -> bool:
     """Autograd makes such zeros, with a null pointer."""
     return tensor._is_zerotensor()
@@ -165,6 +170,8 @@ def has_native_batch_norm(x: Tensor, *arguments: Any) -> bool:
 # Autograd
 
 running_backward: Callable[[], int] = _C._current_graph_task_id  # -1 outside of one
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+without_autocast = _C._DisableAutocast
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 

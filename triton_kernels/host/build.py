@@ -4,8 +4,10 @@ A kernel takes its compile-time choices as the attributes of one constexpr argum
 None for each tensor that is absent.
 """
 
+import functools
 import hashlib
 import importlib
+import linecache
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -42,7 +44,19 @@ class Constants:
         return isinstance(other, Constants) and self._constants == other._constants
 
 
+@functools.lru_cache(maxsize=1024)
+def _printed(source: str) -> dict[str, Any]:
+    """Triton reads a function's source back, and finds this one's in Python's cache of lines."""
+    name = f"printed_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    members = {"__name__": name}
+    exec(compile(source, name, "exec"), members)
+    return members
+
+
 def function(order: Order) -> Any:
+    if order.module:
+        return _printed(order.module)[order.name]
     module = importlib.import_module(f"hybridops.triton_kernels.{order.source}.kernels")
     return getattr(module, order.name)
 

@@ -22,7 +22,10 @@ _TYPES = {
     torch.float32: "fp32",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
+    torch.bool: "u8",
     torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
 }
@@ -52,7 +55,7 @@ def knows(architecture: int) -> bool:
 @functools.cache
 def _files_digest(source: str) -> str:
     builder = _FOLDER / "host/build.py"
-    return store.digest_files(sources.closure([_FOLDER / source / "kernels.py", builder]))
+    return store.digest_files(sources.closure([*(_FOLDER / source).glob("*.py"), builder]))
 
 
 @functools.cache
@@ -63,13 +66,38 @@ def _parameters(source: str) -> dict[str, list[str]]:
     return {each.name: [argument.arg for argument in each.args.args] for each in functions}
 
 
+def _module(kernel: Kernel) -> str:
+    """The printed `evaluate`, and an entry point that gives it to the hand-written kernel."""
+    names = [each.name for each in kernel.parameters]
+
+    def argument(name: str) -> str:
+        items = "".join(f"{each}, " for each in names if re.fullmatch(rf"{name}_\d+", each))
+        return name if name in (*names, "evaluate", "config") else f"({items})"
+
+    arguments = ", ".join(map(argument, _parameters(kernel.source)[kernel.name]))
+    return "\n".join(
+        [
+            kernel.text,
+            f"from hybridops.triton_kernels.{kernel.source}.kernels import {kernel.name} as run",
+            "@triton.jit",
+            f"def {kernel.name}({', '.join(names)}, config: tl.constexpr):",
+            f"    run({arguments})\n",
+        ]
+    )
+
+
 def order_of(kernel: Kernel) -> Order:
     # A launch passes arguments by position, where the interpreter would go by name.
     names = [each.name for each in kernel.parameters]
-    if names != [name for name in _parameters(kernel.source)[kernel.name] if name in names]:
+    taken = names if kernel.text else _parameters(kernel.source)[kernel.name]
+    if names != [name for name in taken if name in names]:
         raise BackendError(f"the arguments of {kernel.name} are not in its order: {names}")
-    # Fused multiply-adds are not the default of every Triton.
-    options = {"num_warps": kernel.threads // 32, "num_stages": 1, "enable_fp_fusion": True}
+    # Fused multiply-adds are not the default of every Triton. A printed product rounds as torch's.
+    options = {
+        "num_warps": kernel.threads // 32,
+        "num_stages": 1,
+        "enable_fp_fusion": not kernel.text,
+    }
     resident_threads = kernel.threads * kernel.blocks_per_multiprocessor
     if kernel.blocks_per_multiprocessor > 1 and resident_threads > 256:
         options["maxnreg"] = _REGISTERS_PER_MULTIPROCESSOR // resident_threads // 8 * 8
@@ -79,7 +107,8 @@ def order_of(kernel: Kernel) -> Order:
         (name, Type(str(v).removeprefix("torch.")) if isinstance(v, torch.dtype) else v)
         for name, v in (*kernel.constants, ("threads", kernel.threads))
     ]
-    return Order(kernel.source, kernel.name, types, wide, constants, options)
+    module = kernel.text and _module(kernel)
+    return Order(kernel.source, kernel.name, types, wide, constants, options, module)
 
 
 def in_order(step: Step) -> Step:

@@ -10,10 +10,14 @@ from hybridops._base.plan import BackendError, Launch
 from hybridops.triton_kernels.host import build, compiler
 
 
+def _as_memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor.detach()
+
+
 def launch(launch: Launch, values: Sequence[object]) -> None:
     order = compiler.order_of(launch.kernel)
     passed = {
-        name: value.detach() if isinstance(value, torch.Tensor) else value
+        name: _as_memory(value) if isinstance(value, torch.Tensor) else value
         for name, value in zip(order.types, values, strict=True)
     }
     function = build.function(order)[(launch.blocks,)]

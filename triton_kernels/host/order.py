@@ -14,7 +14,10 @@ class Type(NamedTuple):
 
 
 class Order(NamedTuple):
-    """`wide` names the pointers that start on a 16-byte boundary."""
+    """`wide` names the pointers that start on a 16-byte boundary.
+
+    A printed kernel has a `module` of its own: the source of its expression and its entry point.
+    """
 
     source: str
     name: str
@@ -22,3 +25,4 @@ class Order(NamedTuple):
     wide: list[str]
     constants: list[tuple[str, Any]]
     options: dict[str, int]
+    module: str = ""

@@ -10,6 +10,7 @@ from torch import Tensor
 from hybridops._base.activations import activate
 from hybridops._base.family import Family
 from hybridops._base.workload import Model, Tensors, Workload
+from hybridops._ops.depthwise import patterns
 from hybridops._ops.depthwise.op import depthwise_conv1d
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 from hybridops._ops.depthwise.reference import expected
@@ -65,4 +66,7 @@ FAMILY = Family(
     samples=[
         "depthwise_conv1d shape=2x8x20 kernel_size=3 padding=causal input_bias=yes activation=tanh"
     ],
+    lowerings=patterns.LOWERINGS,
+    patterns=patterns.PATTERNS,
+    any_strides=(patterns.FORWARD, patterns.BACKWARD),
 )

@@ -115,7 +115,7 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
             return reference(x.float(), weight, bias, input_bias, *ctx.options[:2]).to(x.dtype)
 
         return operators.differentiate(whole, ctx.saved_tensors, grad_y)
-    return _depthwise.backward(grad_y, *ctx.saved_tensors, *ctx.options)
+    return depthwise.backward(grad_y, *ctx.saved_tensors, *ctx.options)
 
 
 def _flops(x: Tensor, weight: Tensor, *_: Any, out_val: Tensor) -> int:
@@ -126,8 +126,8 @@ def _backward_flops(grad_y: Tensor, x: Tensor, weight: Tensor, *rest: Any, out_v
     return flops.of_depthwise_backward(grad_y, x, weight, input_bias=rest[1])
 
 
-_depthwise = operators.Operator("depthwise", (_forward, 1), (_backward, 4), _save, _gradients)
-_depthwise.count_flops(_flops, _backward_flops)
+depthwise = operators.Operator("depthwise", (_forward, 1), (_backward, 4), _save, _gradients)
+depthwise.count_flops(_flops, _backward_flops)
 
 
 def single(value: Any) -> Any:
@@ -212,4 +212,4 @@ def depthwise_conv1d(
     if setting is None or x.numel() == 0:
         return reference(x, weight, bias, input_bias, geometry, activation)
     tensors = x, weight, bias, input_bias
-    return _depthwise(operators.wants_gradient(*tensors), *tensors, geometry, activation, setting)
+    return depthwise(operators.wants_gradient(*tensors), *tensors, geometry, activation, setting)

@@ -32,7 +32,7 @@ def _fits(x: Tensor, weight: Any, bias: Any) -> bool:
 _obstacle = rules.obstacle_to(_fits)
 
 
-def _suits_call(options: dict[str, Any]) -> bool:
+def suits_call(options: dict[str, Any]) -> bool:
     weight: Any = options.get("weight")
     if not (rules.is_plain(weight) and weight.dim() == 3 and weight.shape[2] <= _MAX_WIDTH):
         return False
@@ -101,7 +101,7 @@ RULES = (
         _of_call,
         _OP,
         is_depthwise,
-        _suits_call,
+        suits_call,
         is_traced=True,
     ),
 )

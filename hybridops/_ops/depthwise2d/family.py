@@ -10,6 +10,7 @@ from torch import Tensor
 from hybridops._base.activations import activate
 from hybridops._base.family import Family
 from hybridops._base.workload import Model, Tensors, Workload
+from hybridops._ops.depthwise2d import patterns
 from hybridops._ops.depthwise2d.function import depthwise_conv2d
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.depthwise2d.reference import expected
@@ -70,4 +71,7 @@ FAMILY = Family(
         _workload("dw2-3-nchw", (256, 144, 56, 56), 3, layout="contiguous"),
     ),
     samples=["depthwise_conv2d shape=2x8x4x6 kernel_size=2 padding=1 input_bias=yes"],
+    lowerings=patterns.LOWERINGS,
+    patterns=patterns.PATTERNS,
+    any_strides=(patterns.FORWARD, patterns.BACKWARD),
 )

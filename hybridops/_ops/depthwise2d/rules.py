@@ -48,7 +48,7 @@ def has_fast_kernel(conv: Any) -> bool:
     return is_plain and _is_small(conv.kernel_size, conv.stride, conv.dilation)
 
 
-def _suits_call(options: dict[str, Any]) -> bool:
+def suits_call(options: dict[str, Any]) -> bool:
     weight: Any = options.get("weight")
     if not (rules.is_plain(weight) and weight.dim() == 4 and weight.shape[1] == 1):
         return False
@@ -159,7 +159,7 @@ RULES = (
         _of_call,
         _OP,
         has_fast_kernel,
-        _suits_call,
+        suits_call,
         is_traced=True,
         takes_source=("pad", "uneven pad"),
         wish=rules.wish_of_product,

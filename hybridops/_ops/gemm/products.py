@@ -119,6 +119,21 @@ def _dense(matrix: Tensor) -> tuple[Tensor, bool]:
     return matrix.contiguous(), False
 
 
+def compose(
+    left: Tensor,
+    right: Tensor,
+    addend: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    with torch.autocast(left.device.type, enabled=False):
+        result = left.to(dtype) @ right.to(dtype)
+        for term in (addend, bias):
+            result = result if term is None else result.add_(term)
+        return activate(result, activation).contiguous()
+
+
 def matmul(
     left: Tensor,
     right: Tensor,
@@ -144,11 +159,7 @@ def matmul(
     least = problem._replace(activation=None) if activation == "relu" else problem
     if not _products(least, index):
         log.once("torch's own matrix product stands in for cuBLASLt")
-        with torch.autocast(left.device.type, enabled=False):
-            result = left.to(dtype) @ right.to(dtype)
-            for term in (addend, bias):
-                result = result if term is None else result.add_(term)
-            return activate(result, activation).contiguous()
+        return compose(left, right, addend, bias, activation, dtype)
 
     result = left.new_empty(shape, dtype=dtype)
     terms = (None if each is None else each.contiguous() for each in (addend, bias))

@@ -11,6 +11,7 @@ from torch import Tensor
 from hybridops._base.activations import activate
 from hybridops._base.family import Family
 from hybridops._base.workload import Model, Option, Tensors, Workload
+from hybridops._ops.norm import lowerings, patterns
 from hybridops._ops.norm.arithmetic import scaled_and_shifted
 from hybridops._ops.norm.batch_norm import batch_norm
 from hybridops._ops.norm.group_norm import group_norm
@@ -142,4 +143,7 @@ FAMILY = Family(
         "group_norm shape=2x8x2x4 groups=2 input_bias=yes scale=plane shift=plane",
         "instance_norm shape=2x8x3x2x4 activation=leaky_relu(0.2) tracked=yes",
     ),
+    lowerings=lowerings.LOWERINGS,
+    patterns=patterns.PATTERNS,
+    any_strides=(patterns.FORWARD, patterns.BACKWARD),
 )

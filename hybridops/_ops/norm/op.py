@@ -128,7 +128,7 @@ def backward(
     """The gradients of x, weight, bias and residual; then of the prologue's weight and bias, or of
     the factors.
     """
-    slope = slope_from(mask, residual)
+    x, slope = dense(x), slope_from(mask, residual)
     residual = None if residual is None else laid_out_like(residual, x)
     found = (
         torch.empty_like(x),
@@ -253,13 +253,13 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
     else:
         options = groups, frozen, activation, for_residual and activation is not None, setting
         tensors = grad_y, x, weight, bias, residual, statistics, mask, *given
-        found = (_modulated if given else _norm).backward(*tensors, *options)
+        found = (modulated if given else _norm).backward(*tensors, *options)
     return (*found[:3], grad_y, *found[4:]) if for_residual and activation is None else found
 
 
 _norm = operators.StatefulOperator("norm", (forward, 5), (backward, 4), _save, _gradients)
 # The same with factors. A released schema cannot gain them.
-_modulated = operators.StatefulOperator(
+modulated = operators.StatefulOperator(
     "modulated_norm", (_modulated_forward, 5), (_modulated_backward, 7), _save, _gradients
 )
 
@@ -280,5 +280,5 @@ def normalize(
     options = groups, not training, momentum, eps, activation, masked, setting
     tensors = dense(x), mean, var, weight, bias, residual
     if factors.present(given) or (groups and mean is not None):
-        return _modulated(differentiable, *tensors, *given, *options)
+        return modulated(differentiable, *tensors, *given, *options)
     return _norm(differentiable, *tensors, *options)

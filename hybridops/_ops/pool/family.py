@@ -12,6 +12,7 @@ from hybridops._base.family import Family
 from hybridops._base.plan import Problem
 from hybridops._base.workload import Model, Tensors, Workload
 from hybridops._ops.norm.family import affine, batch_norm_arguments
+from hybridops._ops.pool import patterns
 from hybridops._ops.pool.functions import batch_norm_max_pool2d, batch_norm_pool_group_norm
 from hybridops._ops.pool.problem import PoolProblem
 from hybridops._ops.pool.reference import expected
@@ -81,4 +82,5 @@ FAMILY = Family(
         "batch_norm_pool_group_norm shape=2x8x4x6 groups=2",
         "batch_norm_pool_group_norm shape=2x4x6x4 groups=2 mode=eval",
     ),
+    patterns=patterns.PATTERNS,
 )

@@ -102,7 +102,7 @@ def _backward(
     setting: str,
 ) -> Results:
     """First the winners' gradient as if the statistics were fixed; then the input's, from that."""
-    weight, bias = weight.contiguous(), bias.contiguous()
+    x, weight, bias = dense(x), weight.contiguous(), bias.contiguous()
     grad_gn: Results = None, None
     if gn_statistics is None:
         tensors = grad_y, winners, weight, bias, None, statistics, None
@@ -147,7 +147,7 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
         return operators.differentiate(whole, tensors[:6], grad_y)
     x, winners, taps = (in_layout(each, channels_last) for each in (x, winners, taps))
     saved = x, weight, bias, gn_weight, gn_bias, statistics, winners, taps, gn_statistics
-    gradients = _pool.backward(grad_y, *saved, window, groups, frozen, activation, setting)
+    gradients = pool.backward(grad_y, *saved, window, groups, frozen, activation, setting)
     grad_shift = None
     if ctx.needs_input_grad[5]:
         # A batch's own mean cancels the shift.
@@ -155,7 +155,7 @@ def _gradients(ctx: Any, grad_y: Tensor) -> Results:
     return *gradients[:3], grad_shift, *gradients[3:]
 
 
-_pool = operators.StatefulOperator("norm_pool", (_forward, 7), (_backward, 5), _save, _gradients)
+pool = operators.StatefulOperator("norm_pool", (_forward, 7), (_backward, 5), _save, _gradients)
 
 
 def _widened(parameter: Tensor | None, default: float, x: Tensor) -> Tensor:
@@ -184,4 +184,4 @@ def run_pool(
     affine = _widened(weight, 1.0, x), _widened(bias, 0.0, x)
     tensors = mean, var, *affine, None if shift is None else shift.float(), gn_weight, gn_bias
     options = groups, not training, momentum, eps, gn_eps, activation, differentiable, setting
-    return _pool(differentiable, dense(x), *tensors, list(window), *options)
+    return pool(differentiable, dense(x), *tensors, list(window), *options)

@@ -66,13 +66,13 @@ def _save(ctx: Any, inputs: Sequence[Any], _: Results) -> None:
 
 def _gradients(ctx: Any, grad_y: Tensor) -> Results:
     if not operators.composes_backward():
-        return _upsample.backward(grad_y, *ctx.options)
+        return upsample.backward(grad_y, *ctx.options)
     for axis, factor in enumerate(ctx.options[0], 2):
         grad_y = grad_y.unflatten(axis, (-1, factor)).sum(axis + 1)
     return (grad_y,)
 
 
-_upsample = operators.Operator("upsample", (_forward, 1), (_backward, 1), _save, _gradients)
+upsample = operators.Operator("upsample", (_forward, 1), (_backward, 1), _save, _gradients)
 
 
 def _compose(x: Tensor, factors: Sequence[int]) -> Tensor:
@@ -114,4 +114,4 @@ def upsample_nearest(x: Tensor, scale_factor: float | Sequence[float]) -> Tensor
     setting, x = dispatcher.kernel_setting(x), x if is_dense(x) else strides.as_suggested(x)
     if setting is None or x.numel() == 0:
         return _compose(x, factors)
-    return _upsample(operators.wants_gradient(x), x, factors, setting)
+    return upsample(operators.wants_gradient(x), x, factors, setting)

@@ -1,0 +1,125 @@
+"""`torch.compile(model, backend="hybridops")`: the passes, in their order."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from hybridops._base import log
+from hybridops._base.graphs import kind_of
+from hybridops._graph import capture, program
+from hybridops._graph.function import Backward, Compiled
+from hybridops._graph.fusion.calls import is_fusible, runs_kernels
+from hybridops._graph.fusion.groups import fuse
+from hybridops._graph.passes import arrivals, assembly, pins
+from hybridops._graph.passes.canonical import canonicalize
+from hybridops._graph.passes.in_place import update_in_place
+from hybridops._graph.passes.layout import choose_layouts
+from hybridops._graph.passes.partition import ancestors, extract, partition
+from hybridops._graph.passes.patterns import apply_patterns
+from hybridops._graph.passes.simplify import simplify
+from hybridops._graph.showing import show
+from hybridops._graph.symbols import Symbols
+from hybridops._ops.registry import FAMILIES
+from hybridops._runtime.override import use_backend
+
+_LOWERINGS = [each for family in FAMILIES.values() for each in family.lowerings]
+_PATTERNS = [each for family in FAMILIES.values() for each in family.patterns]
+_ANY_STRIDES = {
+    operator.getitem,
+    *(each for family in FAMILIES.values() for each in family.any_strides),
+}
+
+
+def _takes_any_strides(node: Node) -> bool:
+    return kind_of(node) in _ANY_STRIDES or is_fusible(node) or assembly.can_assemble(node)
+
+
+def _device_of(module: GraphModule) -> torch.device | None:
+    """Where kernels would run."""
+    tensors = (each.meta.get("example_value") for each in module.graph.nodes)
+    devices = {each.device for each in tensors if isinstance(each, Tensor)}
+    return max(filter(runs_kernels, devices), key=str, default=None)
+
+
+def _finish(title: str, graph: Graph, symbols: Symbols) -> program.Program:
+    show(f"{title}, fused", graph := fuse(graph))
+    return program.build(graph, symbols.names)
+
+
+def _backwards(
+    whole: Graph, reached: Sequence[frozenset[int]], tangents: int, symbols: Symbols
+) -> Callable[[frozenset[int]], Backward]:
+    """`reached` has the tangents from which stock gives each input a gradient."""
+
+    @functools.cache
+    def backward(missing: frozenset[int]) -> Backward:
+        inputs, gradients = whole.find_nodes(op="placeholder"), whole.output_node().args[0]
+        pairs = zip(gradients, reached, strict=True)  # type: ignore[arg-type]
+        graph = extract(
+            inputs,
+            list(whole.nodes)[:-1],
+            [None if own and own <= missing else e for e, own in pairs],
+        )
+        arrivals.specialize(graph, tangents, missing)
+        saved = graph.find_nodes(op="placeholder")[:-tangents]
+        reads = frozenset(place for place, each in enumerate(saved) if each.users)
+        return Backward(_finish("backward", graph, symbols), reads)
+
+    return backward
+
+
+def _compile(stock: GraphModule, inputs: Sequence[Any], device: torch.device) -> Compiled:
+    with use_backend("auto" if device.type == "cuda" else "triton"):
+        graph, signature = capture.capture(stock, inputs, _LOWERINGS)
+    show("captured", graph)
+    count, symbols = len(inputs), Symbols(graph, len(inputs))
+    placeholders, end = graph.find_nodes(op="placeholder"), graph.output_node()
+    sources = arrivals.sources_of(graph, placeholders[count:])
+    reached = [sources.get(each, frozenset()) for each in end.args[0][1]]  # type: ignore[index]
+    mutated = {placeholders[place] for place in signature.mutated}
+
+    with capture.forecasting(graph):
+        for rewrite, *options in (
+            (canonicalize, symbols),
+            (pins.pin_strides, count, _takes_any_strides),
+            (choose_layouts, mutated, assembly.can_assemble),
+            (simplify,),
+            (apply_patterns, _PATTERNS),
+            (pins.separate_outputs,),
+        ):
+            rewrite(graph, *options)
+            show(f"after {rewrite.__name__}", graph)
+        needed = ancestors(each for each in end.args[0][1] if each is not None)  # type: ignore[index]
+        changing = {each.args[0] for each in graph.nodes if kind_of(each) == "copy_"}
+        forward, backward = partition(graph, count, mutated)
+        update_in_place(forward)
+        for title, each in (("forward", forward), ("backward", backward)):
+            assembly.write_in_place(each)
+            show(title, each)
+
+    return Compiled(
+        stock.forward,
+        signature,
+        symbols,
+        _finish("forward", forward, symbols),
+        _backwards(backward, reached, len(signature.differentiable), symbols),
+        torch.empty(0, dtype=torch.float32, device=device),
+        [place for place in signature.mutated if placeholders[place] in needed & changing],
+        any(each.meta.get("is_random") for each in forward.nodes),
+    )
+
+
+def compile_graph(stock: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """What Dynamo calls for each graph that it captures."""
+    if (device := _device_of(stock)) is None:
+        return stock.forward
+    try:
+        return _compile(stock, inputs, device)
+    except capture.NotCaptured as reason:
+        log.once(f"PyTorch's own ops run a graph, because {reason}")
+        return stock.forward

@@ -1,0 +1,224 @@
+"""From Dynamo's graph to one ATen graph of both directions, by AOTAutograd.
+
+This is the only code that knows the interfaces of those two.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils.checkpoint import CheckpointPolicy
+
+from hybridops._base.graphs import aten, value
+from hybridops._base.patterns import Lowering
+from hybridops._base.tensors import is_strided
+from hybridops._graph.decompositions import DECOMPOSITIONS
+from hybridops._runtime.torch_private import PLAIN_TENSORS, without_autocast
+
+_RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
+print_formula: Callable[[Any], str] = PythonPrinter().doprint
+
+
+class NotCaptured(Exception):
+    """No program can do what this graph does, so it runs as Dynamo has left it."""
+
+
+class Alias(NamedTuple):
+    """An output that is a view, of an input or of another output. Its `base` is a place among the
+    inputs followed by the outputs. The graph gives its sizes, strides and offset; or None, if it is
+    the base itself.
+    """
+
+    base: int
+    requires_grad: bool
+
+
+class Signature(NamedTuple):
+    """The forward outputs are the next values of the inputs that are `updated` under autograd, then
+    so many `results`, and then the tensors of which some results are views.
+    """
+
+    results: int
+    updated: Sequence[int]
+    # All inputs that change in place, and those that do so behind autograd's back.
+    mutated: Sequence[int]
+    hidden: Sequence[int]
+    aliases: dict[int, Alias]
+    # The outputs that have a gradient, in the order of the graph's tangents.
+    differentiable: Sequence[int]
+    # If the graph leaves gradients switched on or off.
+    grad_mode: bool | None
+
+
+def _lower(lowering: Lowering, function: Any, stock: Tensor) -> Callable[..., Any]:
+    def lowered(*args: Any, **kwargs: Any) -> Any:
+        y = lowering.lower(stock, *args, **kwargs)
+        return function(*args, **kwargs) if y is None else y
+
+    return lowered
+
+
+def _lowered(module: GraphModule, lowerings: Sequence[Lowering]) -> GraphModule:
+    """A copy. Its children are the bodies of checkpoints and of autograd Functions."""
+    graph, table = copy.deepcopy(module.graph), {f: e for e in lowerings for f in e.functions}
+    for node in graph.nodes:
+        stock = node.meta.get("example_value")
+        if node.op == "call_function" and node.target in table and isinstance(stock, Tensor):
+            node.target = _lower(table[node.target], node.target, stock)
+    made = GraphModule(module, graph)
+    made.meta.update(module.meta)
+    for name, child in made.named_children():
+        if isinstance(child, GraphModule):
+            setattr(made, name, _lowered(child, lowerings))
+    return made
+
+
+def _resize(op: Any, x: Tensor, size: Any, *options: Any) -> Any:
+    *flags, factors = options
+    return op(x, upsample_compute_output_size(x.shape, size, factors), *flags, *factors or ())
+
+
+@contextlib.contextmanager
+def _keeping_resizes() -> Iterator[None]:
+    """Torch would trace them as gathers, for Inductor to fuse. Their own kernels are far faster."""
+    names = (name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names())
+    packets = [getattr(aten, n[:-4]) for n in names if "upsample_" in n and n.endswith(".vec")]
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    before = {op: op.py_kernels for each in packets for op in (each.default, each.vec)}
+    try:
+        for op, kernels in before.items():
+            op.py_kernels = {key: each for key, each in kernels.items() if key not in keys}
+            op._dispatch_cache.clear()
+        for each in packets:
+            each.vec.py_kernels |= dict.fromkeys(keys, functools.partial(_resize, each.default))
+        yield
+    finally:
+        for op, kernels in before.items():
+            op.py_kernels = kernels
+            op._dispatch_cache.clear()
+
+
+def _annotate(node: Node, module: GraphModule) -> None:
+    """Leaves only what the passes read, under our names."""
+    notes, schema = node.meta, getattr(node.target, "_schema", None)
+    is_backward = notes.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    changes = bool(schema and (schema.is_mutable or not schema.returns))
+    if changes and is_backward and schema and schema.is_mutable:
+        raise NotCaptured("its backward changes a tensor in place")
+    node.meta = {"val": notes.get("val"), "is_backward": is_backward}
+    node.meta["has_effect"] = (changes or is_random) and not is_backward
+    node.meta["is_random"] = is_random
+    if notes.get("recompute") in _RECOMPUTED and not is_backward:
+        node.meta["checkpoint"] = 1 + notes.get("ac_graph_id", 0)
+    if node.op == "get_attr":
+        node.meta["constant"] = functools.reduce(getattr, str(node.target).split("."), module)
+
+
+def _aliases(
+    stock: GraphModule, metadata: Any, outputs: list[Any], inputs: int
+) -> dict[int, Alias]:
+    """Also puts the geometry of each in its place among the outputs."""
+    found, first = {}, len(metadata.mutated_inp_runtime_indices)
+    given = [each.meta.get("example_value") for each in stock.graph.find_nodes(op="placeholder")]
+    starts = {
+        "is_input": 0,
+        "alias_of_input": 0,
+        "alias_of_intermediate_base_is_user_output": inputs + first,
+        "alias_of_intermediate": inputs + first + metadata.num_outputs,
+        "alias_of_intermediate_save_as_output": inputs + first + metadata.num_outputs,
+    }
+    for number, output in enumerate(metadata.output_info):
+        if (start := starts.get(output.output_type.name)) is None:
+            continue
+        found[first + number] = Alias(place := start + output.base_idx, output.requires_grad)
+        if place < inputs:  # only Dynamo has seen the input change in place
+            view, base = (
+                stock.graph.output_node().args[0][number].meta["example_value"],
+                given[place],
+            )
+        else:
+            view, base = value(outputs[first + number]), value(outputs[place - inputs])
+        if view.dtype != base.dtype or view.is_conj() or view.is_neg():
+            raise NotCaptured("it returns a view that reads its base in another way")
+        geometry = [*view.shape], [*view.stride()], view.storage_offset() - base.storage_offset()
+        outputs[first + number] = None if output.output_type.name == "is_input" else geometry
+    return found
+
+
+def capture(
+    stock: GraphModule, inputs: Sequence[Any], lowerings: Sequence[Lowering]
+) -> tuple[Graph, Signature]:
+    """The graph takes the inputs and then the tangents. It gives the list of its forward outputs,
+    and then that of the inputs' gradients.
+    """
+    for each in inputs:
+        if isinstance(each, Tensor) and not (type(each) in PLAIN_TENSORS and is_strided(each)):
+            raise NotCaptured(f"it takes a {type(each).__name__} that is not plain memory")
+        if isinstance(each, Tensor) and (each.is_neg() or each.is_conj()):
+            raise NotCaptured("it takes a lazy negation or conjugate")
+    options: dict[str, Any] = {
+        "decompositions": DECOMPOSITIONS,
+        "keep_inference_input_mutations": True,
+    }
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
+        stack.enter_context(_keeping_resizes())
+        joint = aot_export_joint_with_descriptors(
+            stack, _lowered(stock, lowerings), tuple(inputs), **options
+        )
+    graph, metadata = joint.graph_module.graph, joint._aot_state.fw_metadata
+
+    given = [each.meta["desc"] for each in graph.find_nodes(op="placeholder")]
+    tangents = [each for each in given if isinstance(each, descriptors.TangentAOTInput)]
+    if given != [*map(descriptors.PlainAOTInput, range(len(inputs))), *tangents]:
+        raise NotCaptured(
+            "it changes an input that shares memory, or has effects that keep an order"
+        )
+    changes = metadata.input_info
+    if any(each.mutates_metadata or each.mutates_storage_metadata for each in changes):
+        raise NotCaptured("it changes the sizes or the memory of an input in place")
+
+    end = graph.output_node()
+    described, made = end.meta["desc"], list(end.args[0])
+    count = len(metadata.mutated_inp_runtime_indices) + metadata.num_outputs
+    count += metadata.num_intermediate_bases
+    outputs, gradients = made[:count], made[count:]
+    signature = Signature(
+        metadata.num_outputs,
+        metadata.mutated_inp_runtime_indices,
+        [i for i, each in enumerate(changes) if each.mutates_data],
+        [
+            i
+            for i, each in enumerate(changes)
+            if each.mutates_data and each.mutations_hidden_from_autograd
+        ],
+        _aliases(stock, metadata, outputs, len(inputs)),
+        [described.index(each.output) for each in tangents],
+        metadata.grad_enabled_mutation,
+    )
+    end.args = ((outputs, gradients),)
+    for node in graph.nodes:
+        _annotate(node, joint.graph_module)
+    graph.set_codegen(torch.fx.graph.CodeGen())
+    return graph, signature
+
+
+@contextlib.contextmanager
+def forecasting(graph: Graph) -> Iterator[None]:
+    """Meanwhile ops give fake tensors. A pass may look at any size, and that adds no guard."""
+    mode: Any = detect_fake_mode([each.meta.get("val") for each in graph.nodes])
+    guards = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with mode, guards, enable_python_dispatcher(), torch.no_grad(), without_autocast():
+        yield

@@ -1,0 +1,180 @@
+"""Runs a graph's two programs under an autograd Function, as if stock's ops had run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybridops._base import graphs
+from hybridops._dispatch import dispatcher, operators
+from hybridops._graph.again import Recomputation
+from hybridops._graph.capture import Signature
+from hybridops._graph.program import Program
+from hybridops._graph.symbols import Symbols
+from hybridops._runtime import override, torch_private
+
+_FREED = (
+    "Trying to backward through the graph a second time. Saved intermediate values of the graph are "
+    "freed when you call .backward() or autograd.grad(). Specify retain_graph=True if you need to "
+    "backward through the graph a second time."
+)
+
+
+class Backward(NamedTuple):
+    """The program for one set of arriving gradients, and the places of the saved values it reads."""
+
+    program: Program
+    reads: frozenset[int]
+
+
+class Compiled(NamedTuple):
+    """`backward(missing)` takes the places of the tangents that do not arrive.
+
+    `probe` is a tensor on the device of the kernels. `consulted` are the inputs that change in
+    place, and on whose earlier values a gradient depends.
+    """
+
+    stock: Callable[..., Any]
+    signature: Signature
+    symbols: Symbols
+    forward: Program
+    backward: Callable[[frozenset[int]], Backward]
+    probe: Tensor
+    consulted: Sequence[int]
+    is_random: bool
+
+    def run_forward(self, setting: str, symbols: Sequence[int], inputs: Sequence[Any]) -> Any:
+        given = list(inputs)
+        for place in self.signature.hidden:
+            given[place] = given[place].data
+        with torch.no_grad(), torch_private.without_autocast():
+            return self.forward(setting, symbols, given)
+
+    def _has_overlap(self, inputs: Sequence[Any]) -> bool:
+        """Whether an input that changes shares its memory with another, as no guard can tell."""
+        storages = [torch_private.storage_of(each) for each in inputs if isinstance(each, Tensor)]
+        if len(set(storages)) == len(storages):
+            return False
+        return any(
+            storages.count(torch_private.storage_of(inputs[i])) > 1 for i in self.signature.mutated
+        )
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        signature = self.signature
+        if not dispatcher.covers(self.probe) or (signature.mutated and self._has_overlap(inputs)):
+            found: Sequence[Any] = self.stock(*inputs)
+            return found
+        setting, symbols = override.backend(), self.symbols.read(inputs)
+        if signature.differentiable:
+            given = list(inputs)
+            for place in signature.updated:
+                given[place] = given[place].clone()  # backward may need its earlier values
+            outputs = list(HybridopsGraph.apply(self, setting, symbols, *given))
+        else:
+            outputs = self.run_forward(setting, symbols, inputs)[0]
+        for place, fresh in zip(signature.updated, outputs, strict=False):
+            inputs[place].copy_(fresh)
+        for place, (base, requires_grad) in signature.aliases.items():
+            outputs[place] = _view((*inputs, *outputs)[base], outputs[place], requires_grad)
+        if signature.grad_mode is not None:
+            torch.set_grad_enabled(signature.grad_mode)
+        return outputs[len(signature.updated) :][: signature.results]
+
+
+def _view(base: Tensor, geometry: Any, requires_grad: bool) -> Tensor:
+    if geometry is None:
+        return base
+    shape, strides, offset = geometry
+    base = base if requires_grad or not base.requires_grad else base.detach()
+    with torch.set_grad_enabled(requires_grad):
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def _save(ctx: Any, values: Sequence[Any]) -> None:
+    tensors = [each if isinstance(each, Tensor) else None for each in values]
+    ctx.numbers = {place: each for place, each in enumerate(values) if tensors[place] is None}
+    # A hook may give a tensor back in another layout, and a mask follows the one that it had.
+    has_hooks = torch_private.saved_tensor_hooks()
+    ctx.strides = (
+        {i: e.stride() for i, e in enumerate(tensors) if e is not None} if has_hooks else {}
+    )
+    ctx.save_for_backward(*tensors)
+
+
+def _saved(ctx: Any) -> dict[int, Any]:
+    """By their places. After a backward that has freed its share, only the others are left."""
+    if ctx.left is not None:
+        return {
+            place: each for place, (each, version) in ctx.left.items() if _version(each) == version
+        }
+    found = dict(enumerate(ctx.saved_tensors)) | ctx.numbers
+    for place, strides in ctx.strides.items():
+        if found[place].stride() != strides and 0 not in strides:
+            found[place] = graphs.pin(found[place], strides)
+    return found
+
+
+def _version(saved: Any) -> int:
+    return torch_private.version_of(saved) if isinstance(saved, Tensor) else 0
+
+
+class HybridopsGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, compiled: Compiled, setting: str, symbols: Sequence[int], *inputs: Any
+    ) -> Any:
+        signature = compiled.signature
+        ctx.again = Recomputation(
+            compiled.stock,
+            signature,
+            inputs,
+            compiled.consulted,
+            compiled.probe.device if compiled.is_random else None,
+        )
+        outputs, saved = compiled.run_forward(setting, symbols, inputs)
+        ctx.call, ctx.count, ctx.left = (compiled, setting, symbols), len(saved), None
+        _save(ctx, [*saved, *ctx.again.hand_over()])
+        # A view that a Function returns could not be changed in place.
+        outputs = [each.detach() if isinstance(each, Tensor) else each for each in outputs]
+        fixed = (each for i, each in enumerate(outputs) if i not in signature.differentiable)
+        ctx.mark_non_differentiable(*(each for each in fixed if isinstance(each, Tensor)))
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> Any:
+        compiled, setting, symbols = ctx.call
+        tangents, saved = (
+            [incoming[place] for place in compiled.signature.differentiable],
+            _saved(ctx),
+        )
+        arrived = [each for each in tangents if each is not None]
+        if (
+            operators.composes_backward()
+            or operators.is_traced(*arrived)
+            or any(e.is_sparse for e in arrived)
+        ):
+            if ctx.again is None:
+                raise RuntimeError(_FREED)
+            handed = [each for place, each in saved.items() if place >= ctx.count]
+            return None, None, None, *ctx.again.gradients(handed, tangents)
+        program, reads = compiled.backward(
+            frozenset(i for i, each in enumerate(tangents) if each is None)
+        )
+        if not reads <= saved.keys():
+            raise RuntimeError(_FREED)
+        given = [
+            saved.get(place) if place in reads else None for place in range(ctx.count)
+        ] + tangents
+        if not torch_private.keeps_graph():
+            # Stock frees only what this backward reads. Another output's may yet come.
+            others = ((place, saved[place]) for place in saved.keys() - reads if place < ctx.count)
+            ctx.left = {
+                i: (e.detach() if isinstance(e, Tensor) else e, _version(e)) for i, e in others
+            }
+            ctx.again = None
+            ctx.maybe_clear_saved_tensors()
+        del saved, arrived, tangents
+        with torch_private.without_autocast(), override.use_backend(setting):
+            return None, None, None, *program(setting, symbols, given)

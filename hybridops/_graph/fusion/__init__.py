@@ -1,0 +1,1 @@
+"""Groups the elementwise calls and the reductions of a graph into kernels."""

@@ -1,0 +1,139 @@
+"""Joins the elementwise calls and the reductions of a graph into as few kernels as it can.
+
+    h = x + b
+    y = gelu(view(h))     ->    y, s = fused(x, b)
+    s = sum(y, [0])
+
+Each call first joins those that it reads. Kernels that read the same large tensor join after that.
+A kernel may run anywhere between its last input and the first reader of one of its results.
+"""
+
+import contextlib
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import Graph, Node, map_arg
+
+from hybridops._base import graphs, sizes
+from hybridops._base.graphs import is_tensor, is_view, kind_of, root_of, value
+from hybridops._graph.fusion import calls
+from hybridops._graph.fusion.kernel import Kernel
+from hybridops._graph.fusion.space import Mismatch, source_of
+from hybridops._graph.passes.simplify import is_widening
+from hybridops._ops.pointwise.op import launcher
+
+# Kernels that only share an input join if they are within so many nodes of each other.
+_NEAR = 48
+
+
+def _is_made_on_demand(node: Node) -> bool:
+    return (
+        is_view(node) or kind_of(node) in (graphs.filled, calls.allocate) or node.op == "get_attr"
+    )
+
+
+def _widen_for_each_reader(graph: Graph) -> None:
+    """A second kernel then reads the 16-bit tensor, and no float32 one is written for it."""
+
+    def own_copy(node: Any, reader: Node) -> Node:
+        source = node.args[0] if is_widening(node) else own_copy(node.args[0], reader)
+        return graphs.insert(reader, node.target, source, *node.args[1:], like=value(node))
+
+    for node in [*filter(calls.is_fusible, graph.nodes)]:
+        for argument in calls.arguments_of(node):
+            source = source_of(argument)
+            readers = {*graphs.readers(source)} if is_widening(source) else ()
+            if len(readers) > 1 and all(map(calls.is_fusible, readers)):
+                node.replace_input_with(argument, own_copy(argument, node))
+                graphs.erase_unused(argument)
+
+
+class _Grouping:
+    def __init__(self, graph: Graph) -> None:
+        _widen_for_each_reader(graph)
+        # When each node runs. The members of a kernel have the same time.
+        self.times = {node: float(place) for place, node in enumerate(graph.nodes)}
+        self.kernels: dict[Node, Kernel] = {}
+        self._refused: set[tuple[Kernel, Kernel]] = set()
+        for node in filter(calls.is_fusible, graph.nodes):
+            with contextlib.suppress(Mismatch):
+                self.kernels[node] = Kernel([node])
+        while self._join_readers() or self._join_siblings(graph):
+            pass
+
+    def _join_readers(self) -> bool:
+        pairs = (
+            (source_of(each), node) for node in self.kernels for each in calls.arguments_of(node)
+        )
+        return any([self._join(*pair) for pair in pairs if pair[0] in self.kernels])  # noqa: C419
+
+    def _join_siblings(self, graph: Graph) -> bool:
+        last_readers: dict[Node, list[Node]] = {}
+        has_joined = False
+        for node, kernel in tuple(self.kernels.items()):
+            for source in map(source_of, filter(is_tensor, calls.arguments_of(node))):
+                is_large = sizes.example_count(value(source)) == kernel.space.example_count()
+                if is_large and self.kernels.get(source) is not self.kernels[node]:
+                    near = (
+                        e
+                        for e in last_readers.setdefault(source, [])
+                        if abs(self.times[node] - self.times[e]) < _NEAR
+                    )
+                    has_joined |= any(self._join(each, node, source) for each in near)
+                    last_readers[source].append(node)
+        return has_joined
+
+    def _join(self, first: Node, second: Node, *shared: Node) -> bool:
+        pair = self.kernels[first], self.kernels[second]
+        if pair[0] is pair[1] or pair in self._refused:
+            return False
+        inside = {*pair[0].members, *pair[1].members}
+        sources = {root_of(each) for node in inside for each in calls.arguments_of(node)} - inside
+        readers = {each for node in inside for each in graphs.readers(node)} - inside
+        earliest = max(
+            (self.times[each] for each in sources if not _is_made_on_demand(each)), default=0.0
+        )
+        latest = min(map(self.times.__getitem__, readers), default=math.inf)
+        time = max(self.times[first], self.times[second])
+        time = time if time < latest else (max(earliest, latest - 1) + latest) / 2
+        if not earliest < time < latest:
+            return False
+        try:
+            kernel = Kernel(sorted(inside), {*pair[0].shared, *pair[1].shared, *shared} - inside)
+        except Mismatch:
+            self._refused.add(pair)
+            return False
+        self.kernels |= dict.fromkeys(inside, kernel)
+        self.times |= dict.fromkeys(inside, time)
+        return True
+
+
+def written(graph: Graph) -> Iterator[Node]:
+    """The fusible nodes that would be written to memory. This changes the graph."""
+    kernels = _Grouping(graph).kernels
+    return (node for node, kernel in kernels.items() if node in kernel.results)
+
+
+def fuse(graph: Graph) -> Graph:
+    grouping, fused, copies = _Grouping(graph), Graph(), dict[Node, Node]()
+
+    def copy_of(node: Node) -> Node:
+        if node not in copies:
+            copies[node] = graphs.append_copy(fused, node, copy_of)
+        return copies[node]
+
+    for node in sorted(graph.nodes, key=grouping.times.__getitem__):
+        if (kernel := grouping.kernels.get(node)) is None:
+            if not _is_made_on_demand(node):
+                copy_of(node)
+        elif node is kernel.members[0]:
+            fusion, shape, scalars, tensors = kernel.fusion()
+            arguments = map_arg((value(node).get_device(), shape, scalars, *tensors), copy_of)
+            call = graphs.append(fused, launcher(fusion), arguments, {"setting": None})
+            call.meta["fusion"] = fusion
+            for place, each in enumerate(kernel.results):
+                copies[each] = graphs.append(fused, operator.getitem, (call, place), {}, each.name)
+                copies[each].meta["val"] = value(each)
+    return fused

@@ -1,0 +1,151 @@
+"""What one kernel can do for a group of calls, and its expression."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from hybridops._base import graphs, sizes
+from hybridops._base.graphs import kind_of, value
+from hybridops._graph.fusion import calls
+from hybridops._graph.fusion.space import (
+    Axis,
+    Dimensions,
+    Mismatch,
+    Space,
+    axes_in,
+    leaves,
+    source_of,
+)
+from hybridops._ops.pointwise.expression import REDUCTIONS, Result
+from hybridops._ops.pointwise.functions import FUNCTIONS
+from hybridops._ops.pointwise.op import Axes, Fusion
+from hybridops._ops.pointwise.schedule import LONGEST_ROW_WITH_TOTALS
+from hybridops._ops.pointwise.values import Builder, Value
+
+# More would run out of registers.
+_MAX_OPERANDS, _MAX_CALLS = 20, 128
+# In elements. For so few, a launch costs more than any work in it.
+_SMALL = 1 << 17
+# A block takes whole rows. So many fill the GPU, if each is one piece of memory, and if it is not.
+_ENOUGH_ROWS = {True: 128, False: 8192}
+# What is worth repeating for each element that a small value is broadcast to, and how much of it.
+_CHEAP, _MAX_REPEATED = (graphs.cast, graphs.copy, "add", "sub", "rsub", "mul", "neg"), 8
+
+
+def _readers(node: Node) -> set[Node]:
+    return set(graphs.readers(node))
+
+
+class Kernel:
+    """Raises Mismatch unless one kernel can compute all these `members`, and it pays.
+
+    A reduction that a member reads runs along the `rows`. Any other is one of the `totals`.
+    """
+
+    def __init__(self, members: Sequence[Node], shared: Collection[Node] = ()) -> None:
+        if len(members) > _MAX_CALLS:
+            raise Mismatch
+        self.members, self.shared, self.space = members, shared, Space(members, shared)
+        self._inside = inside = set(members)
+        self.results = [each for each in members if not _readers(each) <= inside]
+        reads = {(node, *map(tuple, map(leaves, dims))) for node, dims in self.space.reads.values()}
+        if len(reads) + len(self.results) > _MAX_OPERANDS:
+            raise Mismatch
+        lacked = {each: self.space.lacked_by(each) for each in members}
+        reductions = self.space.taken
+        along = {lacked[each] for each in reductions if _readers(each) & inside}
+        self.totals = [each for each in reductions if lacked[each] not in along]
+        over = {lacked[each] for each in self.totals}
+        is_whole = all(len(axes_in(each)) == len(self.space.axes) for each in reductions.values())
+        if len(along) > 1 or len(over) > 1 or not is_whole:
+            raise Mismatch
+        self.rows, self.summed = (next(iter(each), frozenset[Axis]()) for each in (along, over))
+        if along:
+            self._check_rows(next(each for each in reductions if lacked[each] in along))
+        self._check_repeats(
+            [e for e in members if lacked[e] and lacked[e] != self.rows and e not in reductions]
+        )
+
+    def _check_rows(self, reduction: Node) -> None:
+        count, length = self.space.example_count(), self.space.example_count(self.rows)
+        x = value(reduction.args[0])
+        inner = [dim for dim in sizes.order_of(x) if not sizes.is_one(x.shape[dim])][-1:]
+        is_one_piece = set(inner) <= set(graphs.summed_dimensions(reduction))
+        if count > _SMALL and count // length < _ENOUGH_ROWS[is_one_piece]:
+            raise Mismatch
+        is_held = (
+            all(isinstance(each.size, int) for each in self.rows)
+            and length <= LONGEST_ROW_WITH_TOTALS
+        )
+        if self.totals and (self.rows & self.summed or not is_held):
+            raise Mismatch
+
+    def _check_repeats(self, small: Sequence[Node]) -> None:
+        """These are computed anew for each element that they are broadcast to."""
+        is_cheap = len(small) <= _MAX_REPEATED and all(kind_of(each) in _CHEAP for each in small)
+        if set(small) & set(self.results) or not (is_cheap or self.space.example_count() <= _SMALL):
+            raise Mismatch
+
+    @functools.cached_property
+    def _exact(self) -> set[Node]:
+        """The members that a step depends on. They are rounded as stock rounds them."""
+        found: set[Node] = set()
+        for node in reversed(self.members):
+            if calls.is_step(node) or (node in found and kind_of(node) not in REDUCTIONS):
+                found.update(map(source_of, node.all_input_nodes))
+        return found
+
+    def _axes(self, dimensions: Dimensions) -> Axes:
+        return tuple(tuple(map(self.space.axes.index, leaves(each))) for each in dimensions)
+
+    def _compute(self, node: Node, builder: Builder, values: dict[Node, Value]) -> Value:
+        def read(argument: Node) -> Value:
+            source = source_of(argument)
+            dtype = value(source).dtype
+            if source in values:
+                return values[source]
+            if kind_of(source) is graphs.filled:
+                return builder.number(source.args[2], dtype).to(dtype)
+            tensor, dimensions = self.space.reads[node, argument]
+            return builder.input((tensor, self._axes(dimensions)), dtype)
+
+        kind, dtype = kind_of(node), value(node).dtype
+        builder.is_rough = dtype.itemsize == 2 and not (node in self._exact or calls.is_step(node))
+        found = calls.express(node, builder, read)
+        if kind in REDUCTIONS and node not in self.totals:
+            found = builder.add(kind, torch.float32, found)
+        # Whoever reads a value from memory gets it rounded, and so must those who read it here.
+        is_rounded = kind is graphs.cast or node in self._exact or node in self.results
+        return found.to(dtype) if is_rounded and _readers(node) & self._inside else found
+
+    def fusion(self) -> tuple[Fusion, list[Any], list[Any], list[Node]]:
+        """With its arguments: the sizes of its axes, its scalars and its tensors."""
+        builder, values = Builder(FUNCTIONS), dict[Node, Value]()
+        for node in self.members:
+            values[node] = self._compute(node, builder, values)
+        results = [
+            Result(
+                values[each].place,
+                value(each).dtype,
+                kind_of(each) if each in self.totals else None,
+            )
+            for each in self.results
+        ]
+        targets: list[Any] = [each.args[1] for each in self.results if kind_of(each) is calls.write]
+        fusion = Fusion(
+            builder.expression(results),
+            (
+                *(axes for _, axes in builder.inputs),
+                *(self._axes(self.space.dimensions[e]) for e in self.results),
+            ),
+            tuple(
+                None if kind_of(each) is calls.write else sizes.order_of(value(each))
+                for each in self.results
+            ),
+            *(tuple(sorted(map(self.space.axes.index, each))) for each in (self.rows, self.summed)),
+        )
+        shape = [each.size for each in self.space.axes]
+        return fusion, shape, builder.scalars, [*(node for node, _ in builder.inputs), *targets]

@@ -1,0 +1,163 @@
+"""Finds one set of axes over which all the calls of a group can run, whatever views lie between.
+
+Each dimension of each value is a run of the space's axes. A reshape only regroups those, a
+permutation reorders the runs, and a value lacks the axes along which it is broadcast:
+
+    h = x + b           x: (B * L, D)    [a0 a1] [a2]        b: (D,)    [a2]
+    y = view(h) * m     y: (B, L, D)     [a0] [a1] [a2]      m: (L, 1)  [a1] []
+"""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from hybridops._base import graphs, sizes
+from hybridops._base.graphs import is_tensor, kind_of, value
+from hybridops._graph.fusion.calls import arguments_of
+from hybridops._ops.pointwise.expression import REDUCTIONS
+
+_FOLLOWED = graphs.REARRANGEMENTS | {"expand"}
+
+
+class Mismatch(Exception):
+    """The calls have no such axes."""
+
+
+class Axis:
+    """Once it has `parts`, it stands for those: one that it is the same as, or two factors."""
+
+    def __init__(self, size: Any, example: int) -> None:
+        self.size, self.example = size, example
+        self.parts: list[Axis] = []
+
+    def split_off(self, inner: "Axis") -> "Axis | None":
+        """The outer factor, if `inner` can be the inner one."""
+        if isinstance(self.size, int) and isinstance(inner.size, int):
+            size, is_whole = self.size // inner.size, self.size % inner.size == 0
+        else:
+            size = self.size / inner.size
+            size, is_whole = int(size) if size.is_Integer else size, size.is_integer
+        if is_whole:
+            self.parts = [Axis(size, self.example // inner.example), inner]
+        return self.parts[0] if is_whole else None
+
+
+Dimensions = list[list[Axis]]
+
+
+def leaves(axes: Iterable[Axis]) -> list[Axis]:
+    return [leaf for axis in axes for leaf in (leaves(axis.parts) if axis.parts else [axis])]
+
+
+def axes_in(dimensions: Dimensions) -> list[Axis]:
+    return leaves(axis for each in dimensions for axis in each)
+
+
+def _fresh(node: Any) -> Dimensions:
+    shape = value(node).shape
+    return [[] if sizes.is_one(n) else [Axis(sizes.formula(n), sizes.example(n))] for n in shape]
+
+
+def _unify(first: Sequence[Axis], second: Sequence[Axis]) -> None:
+    """Both are to count the same elements in the same order."""
+    while (first := leaves(first)) and (second := leaves(second)):
+        (*first, a), (*second, b) = first, second
+        if a.size == b.size:
+            a.parts = [] if a is b else [b]
+        elif outer := a.split_off(b):
+            first.append(outer)
+        elif outer := b.split_off(a):
+            second.append(outer)
+        else:
+            raise Mismatch
+    if first or second:
+        raise Mismatch
+
+
+def _permutation(node: Any) -> list[int]:
+    rank = value(node).dim()
+    if kind_of(node) == "permute":
+        return [each % rank for each in node.args[1]]
+    order, (a, b) = list(range(rank)), node.args[1:] or (0, -1)
+    if rank:
+        order[a], order[b] = order[b], order[a]
+    return order
+
+
+def source_of(node: Any) -> Node:
+    """What it is a view of, as far as a space can follow."""
+    while kind_of(node) in _FOLLOWED:
+        node = node.args[0]
+    assert isinstance(node, Node)
+    return node
+
+
+class Space:
+    """That of the `members`, which are in the graph's order. Those that only read the same tensor
+    are tied together by naming it among the `shared`.
+    """
+
+    def __init__(self, members: Sequence[Node], shared: Collection[Node] = ()) -> None:
+        # Of each member's result. For a reduction, `taken` has those of its input.
+        self.dimensions = {each: _fresh(each) for each in shared}
+        self.taken: dict[Node, Dimensions] = {}
+        # By a member and an argument that comes from memory: the node to read, and its dimensions.
+        self.reads: dict[tuple[Node, Node], tuple[Node, Dimensions]] = {}
+        self._members = set(members)
+        for node in members:
+            self._add(node)
+        every = [
+            *self.dimensions.values(),
+            *self.taken.values(),
+            *(e for _, e in self.reads.values()),
+        ]
+        self.axes = max(map(axes_in, every), key=len)
+        for axes in map(axes_in, every):
+            if len(set(axes)) < len(axes) or not set(axes) <= set(self.axes):
+                raise Mismatch
+
+    def _add(self, node: Node) -> None:
+        is_reduction = kind_of(node) in REDUCTIONS
+        own = _fresh(node.args[0] if is_reduction else node)
+        for argument in filter(is_tensor, arguments_of(node)):
+            source = source_of(argument)
+            if graphs.root_of(source) in self._members and source not in self._members:
+                raise Mismatch
+            given = self._through_views(argument) if source in self.dimensions else _fresh(argument)
+            for ours, theirs in zip(reversed(own), reversed(given), strict=False):
+                if theirs:
+                    _unify(theirs, ours)
+            if source not in self._members and kind_of(source) is not graphs.filled:
+                is_shared = source in self.dimensions
+                self.reads[node, argument] = (
+                    (source, self.dimensions[source]) if is_shared else (argument, given)
+                )
+        if is_reduction:
+            self.taken[node], summed = own, graphs.summed_dimensions(node)
+            stays = value(node).dim() == len(own)
+            own = [
+                [] if dim in summed else each
+                for dim, each in enumerate(own)
+                if stays or dim not in summed
+            ]
+        self.dimensions[node] = own
+
+    def _through_views(self, node: Any) -> Dimensions:
+        if node in self.dimensions:
+            return self.dimensions[node]
+        before, own = self._through_views(node.args[0]), _fresh(node)
+        if kind_of(node) in graphs.PERMUTATIONS:
+            return [before[each] for each in _permutation(node)]
+        if kind_of(node) in graphs.RESHAPES:
+            _unify(axes_in(before), axes_in(own))
+            return own
+        before = [[]] * (len(own) - len(before)) + before
+        return [theirs or ours for theirs, ours in zip(before, own, strict=True)]
+
+    def lacked_by(self, node: Node) -> frozenset[Axis]:
+        return frozenset(self.axes).difference(axes_in(self.dimensions[node]))
+
+    def example_count(self, axes: Iterable[Axis] | None = None) -> int:
+        return math.prod(each.example for each in (self.axes if axes is None else axes))

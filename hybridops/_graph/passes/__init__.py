@@ -1,0 +1,1 @@
+"""Each pass rewrites a graph in place. Its docstring shows a graph before and after."""

@@ -1,0 +1,49 @@
+"""Specialises backward on the gradients that arrive. Zeros in the place of the others would cost
+time, and would turn the infinite slope of an unused result into NaN.
+
+    ga = g1 * 2
+    gb = g2 / sqrt(x)       ->    gx = g1 * 2        if g2 does not arrive
+    gx = ga + gb
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from hybridops._base import graphs, sizes
+from hybridops._base.graphs import kind_of, value
+
+
+def sources_of(graph: Graph, tangents: Sequence[Node]) -> dict[Node, frozenset[int]]:
+    """For each node, the places of the tangents that it depends on."""
+    found = {each: frozenset({place}) for place, each in enumerate(tangents)}
+    for node in graph.nodes:
+        found.setdefault(node, frozenset().union(*map(found.__getitem__, node.all_input_nodes)))
+    return found
+
+
+def specialize(graph: Graph, tangents: int, missing: Collection[int]) -> None:
+    sources = sources_of(graph, graph.find_nodes(op="placeholder")[-tangents:])
+    zeros = {node for node, own in sources.items() if own and own.issubset(missing)}
+    for node in tuple(graph.nodes):
+        absent = [each for each in node.all_input_nodes if each in zeros]
+        if node.op == "output":
+            gradients: Any = node.args[0]
+            node.args = ([None if each in zeros else each for each in gradients],)
+        elif absent and node not in zeros:
+            rest: Any = node.args[node.args[0] in zeros] if kind_of(node) == "add" else None
+            like = value(node)
+            is_whole = (
+                graphs.is_tensor(rest) and not node.kwargs and value(rest).dtype == like.dtype
+            )
+            if (
+                is_whole
+                and sizes.are_same(value(rest).shape, like.shape)
+                and sizes.lie_alike(value(rest), like)
+            ):
+                node.replace_all_uses_with(rest)
+                continue
+            for each in absent:
+                node.replace_input_with(each, graphs.insert_filled(node, value(each), 0))
+    graphs.erase_unused(*graph.nodes)

@@ -1,0 +1,153 @@
+"""Lets the kernels that make the pieces of a `cat`, a `pad` or a `roll` write them into place.
+
+a, b = g * 2, g * 3           whole = allocate([8])
+y = cat([a, b])         ->    a, b = write(g * 2, whole[:4]), write(g * 3, whole[4:])
+                              y = assembled(whole, a, b)
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from hybridops._base import graphs, sizes
+from hybridops._base.graphs import aten, insert, kind_of, value, window
+from hybridops._graph.fusion.calls import allocate, is_covered, write
+
+# Each piece may take a launch, where PyTorch takes one or two for all. In bytes for each piece.
+_LEAST = 1 << 19
+
+
+class _Piece(NamedTuple):
+    """`source` is a node or a number. Of a node, it is the part that starts at `inside`."""
+
+    source: Any
+    start: Sequence[Any]
+    shape: Sequence[Any]
+    inside: Sequence[Any] | None = None
+
+
+def assembled(whole: Tensor, *_: Tensor) -> Tensor:
+    return whole
+
+
+def _with(numbers: Sequence[Any], dim: int, number: Any) -> list[Any]:
+    return [*numbers[:dim], number, *numbers[dim + 1 :]]
+
+
+def _of_cat(like: Tensor, tensors: Sequence[Node], dim: int = 0) -> Iterator[_Piece] | None:
+    if any(value(each).dim() != like.dim() for each in tensors):
+        return None
+    dim %= like.dim()
+    starts = itertools.accumulate((value(each).shape[dim] for each in tensors), initial=0)
+    pairs = zip(tensors, starts, strict=False)
+    return (_Piece(each, _with([0] * like.dim(), dim, at), value(each).shape) for each, at in pairs)
+
+
+def _framed(like: Tensor, x: Node, start: Sequence[Any], number: Any) -> Iterator[_Piece]:
+    """x at this place, and the number all round it."""
+    inner, corner, shape = value(x).shape, [0] * like.dim(), list(like.shape)
+    yield _Piece(x, start, inner)
+    for dim, (at, size) in enumerate(zip(start, inner, strict=True)):
+        yield _Piece(number, list(corner), _with(shape, dim, at))
+        yield _Piece(
+            number, _with(corner, dim, at + size), _with(shape, dim, shape[dim] - at - size)
+        )
+        corner[dim], shape[dim] = at, size
+
+
+def _of_pad(
+    like: Tensor, x: Node, widths: Sequence[Any], number: Any = 0
+) -> Iterator[_Piece] | None:
+    if isinstance(number, Node) or any(type(each) is not int or each < 0 for each in widths):
+        return None
+    return _framed(like, x, [0] * (like.dim() - len(widths) // 2) + [*widths[-2::-2]], number)
+
+
+def _of_slice_gradient(
+    like: Tensor, g: Node, _: Any, dim: int, start: Any, end: Any, step: Any
+) -> Iterator[_Piece] | None:
+    size = sizes.formula(like.shape[dim])
+    if type(start) is not int or sizes.formula(step) != 1 or (start and type(size) is not int):
+        return None
+    at = slice(start, None).indices(size)[0] if start else 0
+    return _framed(like, g, _with([0] * like.dim(), dim % like.dim(), at), 0)
+
+
+def _of_roll(
+    like: Tensor, x: Node, shifts: Sequence[Any], dims: Sequence[int] = ()
+) -> Iterator[_Piece] | None:
+    moved = {dim % like.dim(): shift for dim, shift in zip(dims, shifts, strict=False)}
+    numbers = *shifts, *(sizes.formula(like.shape[dim]) for dim in moved)
+    if len(moved) != len(shifts) or any(type(each) is not int for each in numbers):
+        return None
+
+    def parts(dim: int) -> list[tuple[Any, Any, Any]]:
+        """Where each goes, its length, and where it comes from."""
+        size = sizes.formula(like.shape[dim]) if dim in moved else like.shape[dim]
+        shift = moved[dim] % size if dim in moved else 0
+        return [(shift, size - shift, 0)] + [(0, shift, size - shift)] * (shift > 0)
+
+    corners = itertools.product(*map(parts, range(like.dim())))
+    return (_Piece(x, *zip(*each, strict=True)) for each in corners)
+
+
+_PIECES: dict[str, Callable[..., Iterator[_Piece] | None]] = {
+    "cat": _of_cat,
+    "constant_pad_nd": _of_pad,
+    "slice_backward": _of_slice_gradient,
+    "roll": _of_roll,
+}
+
+
+def _pieces(node: Node) -> list[_Piece] | None:
+    """Those that have elements, if it pays to write them one by one."""
+    if kind_of(node) not in _PIECES or not is_covered(node, reads_empty=True) or node.kwargs:
+        return None
+    if (found := _PIECES[kind_of(node)](value(node), *node.args)) is None:
+        return None
+    pieces = [each for each in found if 0 not in map(sizes.formula, each.shape)]
+    return (
+        pieces
+        if len(pieces) <= 2 or sizes.example_bytes(value(node)) >= _LEAST * len(pieces)
+        else None
+    )
+
+
+def can_assemble(node: Node) -> bool:
+    return _pieces(node) is not None
+
+
+def _write_pieces(place: Node, node: Node, whole: Node, origin: Sequence[Any]) -> Iterator[Node]:
+    like = value(whole)
+    for source, start, shape, inside in _pieces(node) or ():
+        start = [a + b for a, b in zip(origin, start, strict=True)]
+        if isinstance(source, Node) and not inside and graphs.only_user(source) is node:
+            if value(source).dtype == like.dtype and can_assemble(source):
+                yield from _write_pieces(place, source, whole, start)
+                continue
+        target = insert(place, window, whole, start, list(shape))
+        if not isinstance(source, Node):
+            source = graphs.insert_filled(place, value(target), source)
+        elif inside:
+            source = insert(place, window, source, list(inside), list(shape))
+        yield insert(place, write, source, target, like=value(target))
+
+
+def write_in_place(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.stack.default):
+        tensors, dim = (*node.args, 0)[:2]
+        if is_covered(node):
+            parts = [insert(node, aten.unsqueeze.default, each, dim) for each in tensors]
+            node.target, node.args = aten.cat.default, (parts, dim)
+    # The outermost comes first, and takes in those that it is made of.
+    for node in reversed(graph.nodes):
+        if can_assemble(node):
+            like = value(node)
+            options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
+            whole = insert(node, allocate, list(like.shape), sizes.order_of(like), **options)
+            pieces = _write_pieces(node, node, whole, [0] * like.dim())
+            node.replace_all_uses_with(insert(node, assembled, whole, *pieces, like=value(whole)))
+            graphs.erase_unused(node)

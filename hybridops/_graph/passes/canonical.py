@@ -1,0 +1,119 @@
+"""Gives each thing one spelling, so that the later passes know few.
+
+n = sym_size(x, 0)
+y = _to_copy(detach(x), dtype=float32)        y = cast(x, float32)
+z = view(clone(y), [n, -1])             ->    z = reshape(copy(y), [s0, -1])
+w = ones_like(z)                              w = filled([s0, 8], 1)
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from hybridops._base import graphs, sizes
+from hybridops._base.graphs import aten, insert, kind_of, value
+from hybridops._dispatch.operators import REGISTERED
+from hybridops._graph.symbols import SYMBOLIC, Symbols
+
+# For each op that makes a constant: its value, or the place of that among its arguments.
+_CONSTANTS: dict[str, Callable[[Sequence[Any]], Any]] = {
+    **dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero"], lambda _: 0),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda _: 1),
+    **dict.fromkeys(["full", "full_like", "new_full", "fill", "scalar_tensor"], lambda a: a[-1]),
+}
+
+
+def _draw_booleans(like: Tensor, order: Sequence[int], chance: float) -> Tensor:
+    """ATen's functional form draws in another order than `bernoulli_`, for which it stands."""
+    options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
+    return torch.empty_permuted(like.shape, order, **options).bernoulli_(chance)
+
+
+def _fold_size(node: Node) -> None:
+    def folded(argument: Node) -> Any:
+        return value(node) if argument is node else argument
+
+    for user in tuple(node.users):
+        user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), folded)
+
+
+def _is_on_its_device(node: Node, source: Any) -> bool:
+    is_plain = not node.kwargs.get("pin_memory") and value(node).layout == torch.strided
+    return (
+        is_plain
+        and value(source).layout == torch.strided
+        and value(source).device == value(node).device
+    )
+
+
+def _as_copy(node: Node, source: Any) -> Node:
+    """`source` in the shape, the dtype and the layout of `node`."""
+    like = value(node)
+    if not sizes.are_same(value(source).shape, like.shape):
+        source = insert(node, aten.expand.default, source, list(like.shape))
+    if value(source).dtype != like.dtype:
+        source = insert(node, graphs.cast, source, like.dtype)
+    return graphs.insert_copy(node, source, sizes.order_of(like))
+
+
+def _respelled(node: Node) -> Any:
+    """What takes its place, if anything."""
+    kind, args = kind_of(node), node.args
+    if kind in ("detach", "alias"):
+        return args[0]
+    if kind in ("clone", "_to_copy") and _is_on_its_device(node, args[0]):
+        is_lazy = value(args[0]).is_neg() or value(args[0]).is_conj()
+        return None if is_lazy else _as_copy(node, args[0])
+    if (
+        kind == "copy"
+        and value(args[1]).dim() <= value(node).dim()
+        and _is_on_its_device(node, args[1])
+    ):
+        return _as_copy(node, args[1])
+    if kind in _CONSTANTS and _is_on_its_device(node, node):
+        number = _CONSTANTS[kind](args)
+        return None if isinstance(number, Node) else graphs.insert_filled(node, value(node), number)
+    if kind is operator.getitem and kind_of(source := args[0]) == "_foreach_mul":
+        listed, factor = source.args  # type: ignore[union-attr]
+        return listed[args[1]] if type(factor) is int and factor == 1 else None
+    return None
+
+
+def _call_directly(node: Node) -> None:
+    """A program calls the function behind one of our ops, which names its arguments and always
+    gives a tuple.
+    """
+    op, users = REGISTERED[node.target], [*node.users]
+    node.target, node.args, node.kwargs = (
+        op.function,
+        (),
+        dict(zip(op.names, node.args, strict=True)),
+    )
+    if graphs.is_tensor(node):
+        node.meta["val"] = (value(node),)
+        only = insert(node.next, operator.getitem, node, 0)
+        only.meta |= node.meta | {"val": value(only)}
+        for user in users:
+            user.replace_input_with(node, only)
+
+
+def canonicalize(graph: Graph, symbols: Symbols) -> None:
+    for node in tuple(graph.nodes):
+        made = value(node)
+        node.meta["is_sized"] = symbols.tell(made)
+        if isinstance(made, SYMBOLIC) and node.meta["is_sized"]:
+            _fold_size(node)
+        elif node.target is aten.bernoulli.p and not node.kwargs:
+            node.target, node.args = (
+                _draw_booleans,
+                (node.args[0], sizes.order_of(made), node.args[1]),
+            )
+        elif node.op == "call_function" and node.target in REGISTERED:
+            _call_directly(node)
+        elif node.meta["is_sized"] and (same := _respelled(node)):
+            node.replace_all_uses_with(same)
+    graphs.erase_unused(*graph.nodes)

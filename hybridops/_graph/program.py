@@ -1,0 +1,109 @@
+"""A graph as a flat Python function, which drops each tensor after its last use."""
+
+import functools
+import hashlib
+import linecache
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from hybridops._base.graphs import kind_of
+from hybridops._graph.capture import print_formula
+from hybridops._graph.symbols import SYMBOLIC
+from hybridops._runtime.replay import replayed
+
+# `program(setting, symbols, inputs)`. It empties the list of inputs, so that it can free them.
+Program = Callable[[str, Sequence[int], list[Any]], Any]
+
+_replayed = functools.cache(replayed)
+
+
+def _function_of(node: Node) -> Any:
+    """Our ops take a `setting`, and their calls are replayed once they recur."""
+    if kind_of(node) in ("view", "_unsafe_view"):
+        return torch.Tensor.reshape  # which copies, if the strides are not as forecast
+    is_op = "setting" in node.kwargs and "fusion" not in node.meta
+    return _replayed(node.target) if is_op else node.target
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.names: dict[str, Any] = {"math": math, "torch": torch}
+
+    def _name(self, thing: object, word: str) -> str:
+        """A global variable that holds it."""
+        word = "".join(each if each.isalnum() else "_" for each in word).strip("_") + "_"
+        while self.names.setdefault(word, thing) is not thing:
+            word += "_"
+        return word
+
+    def text(self, argument: Any) -> str:
+        if isinstance(argument, Node):
+            return f"_{argument.name}"
+        if isinstance(argument, (*SYMBOLIC, sympy.Expr)):
+            return print_formula(
+                argument if isinstance(argument, sympy.Expr) else argument.node.expr
+            )
+        if isinstance(argument, list | tuple):
+            items = "".join(f"{self.text(each)}, " for each in argument)
+            return f"[{items[:-2]}]" if isinstance(argument, list) else f"({items})"
+        if isinstance(argument, dict):
+            return (
+                f"{{{', '.join(f'{key!r}: {self.text(each)}' for key, each in argument.items())}}}"
+            )
+        if isinstance(argument, torch.dtype | int | str | None) or (
+            type(argument) is float and math.isfinite(argument)
+        ):
+            return repr(argument)
+        return self._name(argument, f"{type(argument).__name__}_{len(self.names)}")
+
+    def call(self, node: Node) -> str:
+        if node.op == "get_attr":
+            return self._name(node.meta["constant"], node.name)
+        if node.target is operator.getitem:
+            return "{}[{}]".format(*map(self.text, node.args))
+        named = (
+            f"{k}={k if k == 'setting' else self.text(each)}" for k, each in node.kwargs.items()
+        )
+        function = _function_of(node)
+        word = function.__name__.partition(".")[0] if "fusion" not in node.meta else node.name
+        return f"{self._name(function, word)}({', '.join([*map(self.text, node.args), *named])})"
+
+    def lines(self, graph: Graph, symbols: Sequence[str]) -> Iterator[str]:
+        last_users = {each: node for node in graph.nodes for each in node.all_input_nodes}
+        inputs = graph.find_nodes(op="placeholder")
+        yield f"[{', '.join(symbols)}] = symbols"
+        yield f"{self.text(inputs)} = inputs"
+        yield "inputs.clear()"
+        for node in graph.nodes:
+            if node.op == "output":
+                yield f"return {self.text(node.args[0])}"
+                return
+            if node.op != "placeholder":
+                yield f"{self.text(node)} = {self.call(node)}"
+            if spent := [
+                each for each in (*node.all_input_nodes, node) if last_users.get(each, node) is node
+            ]:
+                yield f"del {', '.join(map(self.text, spent))}"
+
+
+def source_of(graph: Graph, symbols: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """With the global variables that it names."""
+    writer = _Writer()
+    body = "".join(f"    {line}\n" for line in writer.lines(graph, symbols))
+    return f"def program(setting, symbols, inputs):\n{body}", writer.names
+
+
+def build(graph: Graph, symbols: Sequence[str]) -> Program:
+    source, names = source_of(graph, symbols)
+    # So that a traceback shows the line.
+    file = f"<hybridops program {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), names)
+    program: Program = names["program"]
+    return program

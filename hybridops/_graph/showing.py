@@ -1,0 +1,48 @@
+"""Shows the graph after each pass, and the text of each kernel, on the logger `hybridops.graph`."""
+
+import logging
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from hybridops._base import sizes
+from hybridops._base.graphs import kind_of, value
+from hybridops._base.sources import BACKEND_FOLDERS
+from hybridops._runtime import backends
+
+logger = logging.getLogger("hybridops.graph")
+
+
+def _type_of(node: Node) -> str:
+    """The dtype and the sizes; and the order of the dimensions in memory, if it is not the usual."""
+    if not isinstance(tensor := value(node), Tensor):
+        return ""
+    order = sizes.order_of(tensor)
+    layout = "" if [*order] == sorted(order) else f" in order {''.join(map(str, order))}"
+    return f": {str(tensor.dtype).removeprefix('torch.')}{[*tensor.shape]}{layout}"
+
+
+def _line(node: Node) -> str:
+    if node.op == "output":
+        return f"return {node.args[0]}"
+    if (kind := kind_of(node)) is None:
+        return f"{node.name}{_type_of(node)}"
+    named = (f"{name}={each!r}" for name, each in node.kwargs.items() if each is not None)
+    arguments = ", ".join([*map(repr, node.args), *named])
+    return f"{node.name}{_type_of(node)} = {getattr(kind, '__name__', kind)}({arguments})"
+
+
+def text_of(graph: Graph) -> str:
+    return "\n".join(map(_line, graph.nodes))
+
+
+def show(title: str, graph: Graph) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        logger.debug("%s:\n%s", title, text_of(graph))
+        kernels = {
+            each.meta["fusion"].expression: each for each in graph.nodes if "fusion" in each.meta
+        }
+        for expression, node in kernels.items():
+            for name in BACKEND_FOLDERS:
+                text = backends.module(name, "pointwise.plans").printed(expression)
+                logger.debug("%s, printed for %s:\n%s", node.name, name, text)

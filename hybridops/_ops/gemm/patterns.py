@@ -1,0 +1,131 @@
+"""Matrix products that cuBLASLt can end with a step of the graph, at no cost.
+
+a = cast(mm(g, x), float32)     ->    a = product(g, x, dtype=float32)
+b = mm(g, w) + other                  b = product(g, w, addend=other)
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from hybridops._base import graphs, sizes
+from hybridops._base.graphs import aten, insert, kind_of, only_user, value
+from hybridops._base.patterns import Call, Found, Pattern
+from hybridops._ops.common.patterns import is_like, is_readable
+from hybridops._ops.gemm import products
+
+# cuBLASLt counts in 32 bits.
+_MOST = 1 << 31
+# In elements of the result. For less, a separate pass costs no more than a launch.
+_LEAST = 1 << 18
+
+
+def product(
+    left: Tensor, right: Tensor, *, setting: str, is_convolution: bool = False, **ending: Any
+) -> Tensor:
+    """`ending` has the options of `products.matmul`."""
+    if (
+        0 in (*left.shape, *right.shape)
+        or max(left.numel(), right.numel(), len(left) * right.shape[1]) >= _MOST
+    ):
+        return products.compose(left, right, **ending)
+    return products.matmul(left, right, products.allows_tf32(is_convolution), setting, **ending)
+
+
+def insert_product(place: Node, left: Any, right: Any, **ending: Any) -> Node:
+    shape, dtype = (
+        (value(left).shape[0], value(right).shape[1]),
+        ending.get("dtype", value(left).dtype),
+    )
+    like = value(left).new_empty(shape, dtype=dtype)
+    return insert(place, product, left, right, like=like, setting="auto", **ending)
+
+
+def _is_ours(mm: Node) -> bool:
+    return bool(only_user(mm) and not mm.kwargs and is_readable(*map(value, mm.args)))
+
+
+def _replace(old: Node, new: Node) -> None:
+    graphs.replace(old, new)
+    graphs.erase_unused(old)
+
+
+def _can_widen(found: Found) -> bool:
+    """Autocast's cast of a weight's gradient. A rounding in forward may be the user's own."""
+    is_narrow = value(found.mm).itemsize == 2 and value(found.root).dtype == torch.float32
+    return is_narrow and bool(found.mm.meta.get("is_backward")) and _is_ours(found.mm)
+
+
+def _widen(found: Found) -> None:
+    _replace(found.root, insert_product(found.mm, *found.mm.args, dtype=torch.float32))
+
+
+def _product_behind(node: Any) -> Any:
+    """The product of which it is a reshape, if nothing else reads either."""
+    while kind_of(node) in graphs.RESHAPES and only_user(node):
+        node = node.args[0]
+    return node if kind_of(node) == "mm" and _is_ours(node) else None
+
+
+def is_a_pass_of_its_own(add: Node) -> bool:
+    """Whether no elementwise kernel is likely to come after a large sum, and to take it in."""
+    kinds = [kind_of(each) for each in graphs.readers(add)]
+    return sizes.example_count(value(add)) >= _LEAST and all(
+        type(e) is not str and e is not graphs.cast or e in _HEAVY for e in kinds
+    )
+
+
+_HEAVY = "mm", "addmm", "bmm", "convolution", "convolution_backward", "add"
+
+
+def _can_add(found: Found) -> bool:
+    terms_fit = (
+        is_like(found.other, found.root)
+        and is_like(found.own, found.root)
+        and found.other is not found.own
+    )
+    is_dense = value(found.root).is_contiguous()
+    return bool(
+        terms_fit and is_dense and _product_behind(found.own) and is_a_pass_of_its_own(found.root)
+    )
+
+
+def _add(found: Found) -> None:
+    mm = _product_behind(found.own)
+    addend = insert(found.root, aten.view.default, found.other, [*value(mm).shape])
+    whole = insert_product(found.root, *mm.args, addend=addend)
+    _replace(found.root, insert(found.root, aten.view.default, whole, [*value(found.root).shape]))
+
+
+def _linear_behind(found: Found) -> Any:
+    """The `addmm` with a bias whose reshape is the input of an activation that an epilogue has."""
+    node, is_relu = found.x, kind_of(found.root) == "relu"
+    while kind_of(node) in graphs.RESHAPES and only_user(node):
+        node = node.args[0]
+    if kind_of(node) != "addmm" or not _is_ours(node) or sizes.example_count(value(node)) < _LEAST:
+        return None
+    # cuBLASLt's GELU is the tanh form, which is good for 16 bits.
+    is_gelu = found.root.kwargs.get("approximate") == "tanh" and value(node).itemsize == 2
+    return (
+        node
+        if (is_relu or is_gelu) and sizes.are_same(value(node.args[0]).shape, value(node).shape[1:])
+        else None
+    )
+
+
+def _activate(found: Found) -> None:
+    (bias, *factors), name = (
+        _linear_behind(found).args,
+        "relu" if kind_of(found.root) == "relu" else "gelu_tanh",
+    )
+    whole = insert_product(found.root, *factors, bias=bias, activation=name)
+    _replace(found.root, insert(found.root, aten.view.default, whole, [*value(found.root).shape]))
+
+
+PATTERNS = (
+    Pattern("float32 result", Call(graphs.cast, Call("mm", name="mm")), _can_widen, _widen),
+    Pattern("addend", Call("add", "own", "other"), _can_add, _add, stage=2),
+    Pattern("epilogue", Call(("relu", "gelu"), "x"), _linear_behind, _activate),
+)

@@ -1,0 +1,58 @@
+"""The Triton backend's configurations and plans for expressions, and its text for one."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+
+from hybridops._base.plan import Device, Plan, Step, power_of_two_above
+from hybridops._ops.pointwise import printing, schedule
+from hybridops._ops.pointwise.expression import DTYPES, Expression
+from hybridops._ops.pointwise.problem import PointwiseProblem
+from hybridops._ops.pointwise.schedule import PointwiseConfig
+
+_TYPES = {each: str(each).replace("torch", "tl") for each in DTYPES} | {torch.bool: "tl.int1"}
+_WORDS = {
+    "input": "held(inputs[{number}], {type})",
+    "scalar": "constant(scalars[{number}], tl.float32)",
+    "cast": "cast({0}, {type})",
+    "reduction": "rows[{number}]",
+    "line": "    {name} = {value}",
+}
+
+
+def _literal(text: str, dtype: torch.dtype) -> str:
+    if text == "-0.0":
+        return "negative(constant(0, {type}))"
+    return f"constant({f'float({text!r})' if text[-1].isalpha() else text}, {{type}})"
+
+
+def _tuple(values: Iterable[int]) -> str:
+    return f"({''.join(f'v{each}, ' for each in values)})"
+
+
+@functools.lru_cache(maxsize=1024)
+def printed(expression: Expression) -> str:
+    """It returns the results, and then what each reduction takes in."""
+    terms = (expression.instructions[each].arguments[0] for each in expression.phases)
+    return "\n".join(
+        [
+            "from hybridops.triton_kernels.pointwise.functions import *",
+            "@triton.jit",
+            "def evaluate(inputs, scalars, rows):",
+            *printing.lines(expression, printing.Dialect("triton", _TYPES, _WORDS, _literal)),
+            f"    return {_tuple([*(each.value for each in expression.results), *terms])}",
+        ]
+    )
+
+
+def _with_text(step: Step, expression: Expression) -> Step:
+    return step._replace(text=printed(expression))
+
+
+def configs(problem: PointwiseProblem, device: Device) -> list[PointwiseConfig]:
+    return schedule.configs(problem, power_of_two_above)
+
+
+def plan(problem: PointwiseProblem, config: PointwiseConfig, device: Device) -> Plan:
+    return schedule.plan("triton", problem, config, device, _with_text)
