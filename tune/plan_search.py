@@ -28,7 +28,10 @@ class PlanSearch(Search[Problem]):
     def _gather(self) -> None:
         self._barred = sharing.barred(self.index)
         self._offered: list[Candidate] | None = None
-        self.likely = self._allowed(self.harmless(self._asked(backends.candidates)))
+        usual = self.harmless(self._asked(backends.candidates))
+        self.likely = self._allowed(usual)
+        if len(self.likely) < len(usual):  # the thorough level's take the places of barred ones
+            self.likely = self.offered[: len(usual)]
         # The best of fewer candidates is stored apart from the best of all.
         is_fewer = self._barred and self.offered != self._every
         self._marks = [f"no {kind}" for kind in self._barred] if is_fewer else []

@@ -232,6 +232,7 @@ class Search(abc.ABC, Generic[_Tunable]):
         if not found.times:
             reasons = "; ".join(dict.fromkeys(found.rejected.values()))
             if self.last_resort():
+                self.obstacle = f"no candidate passed its trial: {reasons}"
                 return found
             raise BackendError(
                 f"no candidate passed its trial for {describe(self.problem)}: {reasons}. "

@@ -1,14 +1,16 @@
-"""The benchmark's workloads: those of each family, and those of the blocks."""
+"""The benchmark's workloads: those of each family, of the graph backend and of the blocks."""
 
 import fnmatch
 from collections.abc import Sequence
 
 from hybridops._base.workload import Workload
+from hybridops._graph import workloads as expressions
 from hybridops._ops.registry import FAMILIES
 from hybridops.nn import _workloads as blocks
 
 WORKLOADS = (
     *(each for family in FAMILIES.values() for each in family.workloads),
+    *expressions.WORKLOADS,
     *blocks.WORKLOADS,
 )
 

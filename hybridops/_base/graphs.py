@@ -31,7 +31,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def copy(x: Tensor, order: Sequence[int]) -> Tensor:
     """A dense one, whose dimensions lie in this order."""
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+    return in_order(x, order).copy_(x)
 
 
 def filled(shape: Sequence[int], order: Sequence[int], number: Any, **options: Any) -> Tensor:
@@ -160,10 +160,13 @@ def result(node: Node, place: int) -> Node:
     return made
 
 
+def in_order(like: Tensor, order: Sequence[int]) -> Tensor:
+    """An empty one of its sizes, whose dimensions lie in this order."""
+    return torch.empty_permuted(like.shape, [*order], dtype=like.dtype, device=like.device)
+
+
 def insert_copy(place: Node, x: Node, order: Sequence[int]) -> Node:
-    source = value(x)
-    like = torch.empty_permuted(source.shape, [*order], dtype=source.dtype, device=source.device)
-    return insert(place, copy, x, tuple(order), like=like)
+    return insert(place, copy, x, tuple(order), like=in_order(value(x), order))
 
 
 def insert_filled(place: Node, like: Tensor, number: Any) -> Node:
@@ -196,3 +199,14 @@ def summed_dimensions(node: Node) -> tuple[int, ...]:
     rank, given = value(node.args[0]).dim(), node.args[1] if len(node.args) > 1 else None
     named: Any = given or range(rank)
     return tuple(sorted(each % rank for each in named)) if rank else ()
+
+
+def permutation_of(node: Any) -> list[int]:
+    """For one of PERMUTATIONS: which dimension of its input each of its own is."""
+    rank = value(node).dim()
+    if kind_of(node) == "permute":
+        return [each % rank for each in node.args[1]]
+    order, (a, b) = list(range(rank)), node.args[1:] or (0, -1)
+    if rank:
+        order[a], order[b] = order[b], order[a]
+    return order

@@ -127,9 +127,9 @@ class Registered:
         self.op = getattr(torch.ops.hybridops, name).default
         self.names = [each.name for each in torch_private.schema_of(self.op).arguments]
         if not mutates:
-            REGISTERED[self.op] = self
             # A tape shows that the dispatcher has brought a call with this signature to the kernel.
             torch_private.offer_calls(self.op, functools.partial(from_tape, taped))
+            REGISTERED[self.op] = self  # only now, as that has changed the op's hash
         torch.library.impl(qualified, "default", torch_private.without_dynamo(real))
         torch.library.register_fake(qualified, kernel)
 

@@ -11,7 +11,8 @@ from compiling import assert_same_layouts, calls_in, compiled, shown, step
 from hybridops._ops.pointwise.functions import FUNCTIONS, REFERENCES
 from parity import DEVICE
 
-pytestmark = pytest.mark.xdist_group("functions")
+# Importing the samples takes seconds. Beside a GPU, the compiler takes longer.
+pytestmark = [pytest.mark.xdist_group("functions")] if DEVICE == "cpu" else []
 ACTIVATIONS = "relu threshold hardtanh leaky_relu hardsigmoid hardswish silu gelu elu softplus mish"
 # The names of the samples of those rows that have other names there. A row for a gradient runs in
 # the backward of its function.
@@ -43,6 +44,12 @@ def infos_of(name, dtype):
     return [each for each in plain if each.supports_dtype(dtype, DEVICE)]
 
 
+def is_ours(name, dtype):
+    if dtype.is_floating_point:
+        return dtype.itemsize > 2 or not name.endswith(("floor_divide", "_rounding"))
+    return name not in ONLY_FLOATS
+
+
 def assert_close(found, expected, dtype):
     tolerance = (
         1e-4 if dtype.itemsize != 2 or not dtype.is_floating_point else 4 * torch.finfo(dtype).eps
@@ -50,7 +57,7 @@ def assert_close(found, expected, dtype):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
-@pytest.mark.parametrize(("name", "dtype"), cases([*NAMES, *REDUCTIONS, *NORMS]))
+@pytest.mark.parametrize(("name", "dtype"), [*cases([*NAMES, *REDUCTIONS, *NORMS])])
 def test_torchs_samples(backend, launches, request, name, dtype):
     def function(*given):
         pairs = zip(calls, given, strict=True)
@@ -71,14 +78,14 @@ def test_torchs_samples(backend, launches, request, name, dtype):
     assert_same_layouts(found[0], expected[0])
     if dtype.is_floating_point and dtype.itemsize == 2:  # stock's sums round more often than ours
         wide = tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == dtype else t, inputs)
-        exact = step(function, tree_map_only(torch.Tensor, lambda t: t, wide))[1]
+        exact = step(function, wide)[1]
         for ours, stock, due in zip(found[1], expected[1], exact, strict=True):
             if due is not None and stock.isfinite().all():
                 floor = 4 * torch.finfo(dtype).eps * (due.norm() + due.numel() ** 0.5)
                 assert (ours - due).norm() <= 4 * (stock - due).norm() + floor
         found, expected = found[:1], expected[:1]
     assert_close(found[:2], expected[:2], dtype)
-    assert launches or (name in ONLY_FLOATS and not dtype.is_floating_point)
+    assert launches or not is_ours(name, dtype)
 
 
 EXTREMES = [
@@ -116,6 +123,7 @@ def test_extreme_values(backend, dtype, part):
         ]
         for info in infos_of(name, dtype)
         if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo)
+        and is_ours(name + info.variant_test_name, dtype)
     }
     values = torch.tensor(EXTREMES, dtype=dtype, device=DEVICE)
     a, b = (each.contiguous() for each in torch.meshgrid(values, values, indexing="ij"))

@@ -35,9 +35,9 @@ def private_uses(tree):
             yield from filter(is_private, names)
 
 
-def test_one_module_uses_torchs_private_api():
+def test_two_modules_use_torchs_private_api():
     found = {each.name for each in FILES if any(private_uses(ast.parse(each.read_bytes())))}
-    assert found == {"torch_private.py"}
+    assert found == {"torch_private.py", "capture.py"}
 
 
 def test_every_family_with_kernels_has_a_problem_in_the_tests():
@@ -67,7 +67,7 @@ def test_the_hash_of_a_family_covers_what_it_launches(backend):
         (
             "cuda/common/activation.cuh",
             {"norm", "sync_norm", "pool", "depthwise", "bernoulli", "scale_shift"}
-            | {"layer_norm", "gated", "depthwise2d", "causal", "decode"},
+            | {"layer_norm", "gated", "depthwise2d", "causal", "decode", "pointwise"},
         ),
         ("_ops/norm/op.py", set()),
     ],

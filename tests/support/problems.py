@@ -20,6 +20,8 @@ from hybridops._ops.layer_norm.problem import LayerNormProblem
 from hybridops._ops.layout.problem import LayoutProblem
 from hybridops._ops.merge.problem import MergeProblem
 from hybridops._ops.norm.problem import Factor, NormProblem
+from hybridops._ops.pointwise.expression import Expression, Instruction, Result
+from hybridops._ops.pointwise.problem import arrange
 from hybridops._ops.pool.problem import PoolProblem, Window
 from hybridops._ops.reparameterize.problem import ReparameterizeProblem
 from hybridops._ops.scale_shift.problem import ScaleShiftProblem
@@ -109,6 +111,18 @@ def sequence_problems():
     yield LastTokensProblem("forward", 9, 4, 30, 40, 64, 1, half)
 
 
+def pointwise_problems():
+    """A product with a row: summed over the rows, and less its own row's sum."""
+    x, row = (Instruction("input", torch.bfloat16, detail=each) for each in "01")
+    product = x, row, Instruction("mul", torch.float32, (0, 1))
+    centred = Instruction("sum", torch.float32, (2,)), Instruction("minus", torch.float32, (2, 3))
+    shape, whole, shared, aligned = (300, 96), (96, 1), (0, 1), [True] * 3
+    summed = Expression(product, (Result(2, torch.float32, "sum"),))
+    yield arrange(summed, shape, [whole, shared, shared], (), (0,), aligned)
+    by_rows = Expression((*product, *centred), (Result(4, torch.bfloat16),))
+    yield arrange(by_rows, shape, [whole, shared, whole], (1,), (), aligned)
+
+
 def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):
     square = Window(*(each for each in window for _ in range(2)))
     shared = *shape, layout == "channels_last", dtype, square, mode == "eval"
@@ -156,7 +170,7 @@ def kernel_problems():
             ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)
         )
     problems += [*elementwise_problems(), *layer_norm_problems(), *depthwise2d_problems()]
-    problems += sequence_problems()
+    problems += [*sequence_problems(), *pointwise_problems()]
     crossing = modulated_problems((3, 48, 24, 24), torch.bfloat16, "channels_last", 4)[1]
     problems.append(crossing._replace(crossed=True))
     problems.append(FoldProblem("forward", 24, 99, torch.bfloat16, *[torch.float32] * 2, True))

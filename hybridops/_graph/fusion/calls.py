@@ -120,6 +120,9 @@ def _can_express(node: Node) -> bool:
         return is_covered(node) and value(node).dtype in FLOATS
     if not (kind in FUNCTIONS or kind in (graphs.cast, graphs.copy, write)) or not is_covered(node):
         return False
+    is_whole_quotient = kind == "floor_divide" or node.kwargs.get("rounding_mode")
+    if is_whole_quotient and value(node).dtype in (torch.bfloat16, torch.float16):
+        return False  # stock rounds on the way, differently on each device
     builder = Builder(FUNCTIONS)
     try:
         express(node, builder, lambda each: builder.input(each, value(each).dtype))

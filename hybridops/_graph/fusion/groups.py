@@ -16,10 +16,10 @@ from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
-from hybridops._base import graphs, sizes
-from hybridops._base.graphs import is_tensor, is_view, kind_of, root_of, value
+from hybridops._base import graphs
+from hybridops._base.graphs import is_view, kind_of, root_of, value
 from hybridops._graph.fusion import calls
-from hybridops._graph.fusion.kernel import Kernel
+from hybridops._graph.fusion.kernel import Kernel, joined, sources_of
 from hybridops._graph.fusion.space import Mismatch, source_of
 from hybridops._graph.passes.simplify import is_widening
 from hybridops._ops.pointwise.op import launcher
@@ -60,32 +60,25 @@ class _Grouping:
         for node in filter(calls.is_fusible, graph.nodes):
             with contextlib.suppress(Mismatch):
                 self.kernels[node] = Kernel([node])
-        while self._join_readers() or self._join_siblings(graph):
+        while self._join_readers() or self._join_siblings():
             pass
 
     def _join_readers(self) -> bool:
-        pairs = (
-            (source_of(each), node) for node in self.kernels for each in calls.arguments_of(node)
-        )
+        pairs = ((source, node) for node in self.kernels for source in sources_of(node))
         return any([self._join(*pair) for pair in pairs if pair[0] in self.kernels])  # noqa: C419
 
-    def _join_siblings(self, graph: Graph) -> bool:
-        last_readers: dict[Node, list[Node]] = {}
+    def _join_siblings(self) -> bool:
+        readers: dict[Node, list[Node]] = {}
         has_joined = False
         for node, kernel in tuple(self.kernels.items()):
-            for source in map(source_of, filter(is_tensor, calls.arguments_of(node))):
-                is_large = sizes.example_count(value(source)) == kernel.space.example_count()
-                if is_large and self.kernels.get(source) is not self.kernels[node]:
-                    near = (
-                        e
-                        for e in last_readers.setdefault(source, [])
-                        if abs(self.times[node] - self.times[e]) < _NEAR
-                    )
-                    has_joined |= any(self._join(each, node, source) for each in near)
-                    last_readers[source].append(node)
+            for source in filter(kernel.reads_whole, sources_of(node)):
+                earlier = readers.setdefault(source, [])
+                near = (e for e in earlier if abs(self.times[node] - self.times[e]) < _NEAR)
+                has_joined |= any(self._join(each, node) for each in near)
+                earlier.append(node)
         return has_joined
 
-    def _join(self, first: Node, second: Node, *shared: Node) -> bool:
+    def _join(self, first: Node, second: Node) -> bool:
         pair = self.kernels[first], self.kernels[second]
         if pair[0] is pair[1] or pair in self._refused:
             return False
@@ -100,9 +93,7 @@ class _Grouping:
         time = time if time < latest else (max(earliest, latest - 1) + latest) / 2
         if not earliest < time < latest:
             return False
-        try:
-            kernel = Kernel(sorted(inside), {*pair[0].shared, *pair[1].shared, *shared} - inside)
-        except Mismatch:
+        if (kernel := joined(*pair)) is None:
             self._refused.add(pair)
             return False
         self.kernels |= dict.fromkeys(inside, kernel)

@@ -1,5 +1,6 @@
 """What one kernel can do for a group of calls, and its expression."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -39,6 +40,10 @@ def _readers(node: Node) -> set[Node]:
     return set(graphs.readers(node))
 
 
+def sources_of(node: Node) -> list[Node]:
+    return [source_of(each) for each in calls.arguments_of(node) if graphs.is_tensor(each)]
+
+
 class Kernel:
     """Raises Mismatch unless one kernel can compute all these `members`, and it pays.
 
@@ -68,6 +73,15 @@ class Kernel:
         self._check_repeats(
             [e for e in members if lacked[e] and lacked[e] != self.rows and e not in reductions]
         )
+
+    def reads_whole(self, source: Node) -> bool:
+        """Whether that is in memory, and has an element for each point of the space."""
+        is_large = sizes.example_count(value(source)) == self.space.example_count()
+        return is_large and source not in self._inside
+
+    @functools.cached_property
+    def whole_sources(self) -> set[Node]:
+        return {each for node in self.members for each in sources_of(node) if self.reads_whole(each)}
 
     def _check_rows(self, reduction: Node) -> None:
         count, length = self.space.example_count(), self.space.example_count(self.rows)
@@ -149,3 +163,14 @@ class Kernel:
         )
         shape = [each.size for each in self.space.axes]
         return fusion, shape, builder.scalars, [*(node for node, _ in builder.inputs), *targets]
+
+
+def joined(first: Kernel, second: Kernel) -> Kernel | None:
+    """If it can, it reads once what both of them read."""
+    members = sorted({*first.members, *second.members})
+    shared = {*first.shared, *second.shared}.difference(members)
+    common = (first.whole_sources & second.whole_sources) - shared
+    for each in [shared | common, shared][not common :]:
+        with contextlib.suppress(Mismatch):
+            return Kernel(members, sorted(each))
+    return None

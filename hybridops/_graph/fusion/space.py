@@ -76,16 +76,6 @@ def _unify(first: Sequence[Axis], second: Sequence[Axis]) -> None:
         raise Mismatch
 
 
-def _permutation(node: Any) -> list[int]:
-    rank = value(node).dim()
-    if kind_of(node) == "permute":
-        return [each % rank for each in node.args[1]]
-    order, (a, b) = list(range(rank)), node.args[1:] or (0, -1)
-    if rank:
-        order[a], order[b] = order[b], order[a]
-    return order
-
-
 def source_of(node: Any) -> Node:
     """What it is a view of, as far as a space can follow."""
     while kind_of(node) in _FOLLOWED:
@@ -149,7 +139,7 @@ class Space:
             return self.dimensions[node]
         before, own = self._through_views(node.args[0]), _fresh(node)
         if kind_of(node) in graphs.PERMUTATIONS:
-            return [before[each] for each in _permutation(node)]
+            return [before[each] for each in graphs.permutation_of(node)]
         if kind_of(node) in graphs.RESHAPES:
             _unify(axes_in(before), axes_in(own))
             return own

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from hybridops._base import graphs, sizes
-from hybridops._base.graphs import aten, insert, kind_of, value, window
+from hybridops._base.graphs import insert, kind_of, value, window
 from hybridops._graph.fusion.calls import allocate, is_covered, write
 
 # Each piece may take a launch, where PyTorch takes one or two for all. In bytes for each piece.
@@ -137,11 +137,6 @@ def _write_pieces(place: Node, node: Node, whole: Node, origin: Sequence[Any]) -
 
 
 def write_in_place(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=aten.stack.default):
-        tensors, dim = (*node.args, 0)[:2]
-        if is_covered(node):
-            parts = [insert(node, aten.unsqueeze.default, each, dim) for each in tensors]
-            node.target, node.args = aten.cat.default, (parts, dim)
     # The outermost comes first, and takes in those that it is made of.
     for node in reversed(graph.nodes):
         if can_assemble(node):

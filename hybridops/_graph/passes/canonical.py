@@ -29,8 +29,7 @@ _CONSTANTS: dict[str, Callable[[Sequence[Any]], Any]] = {
 
 def _draw_booleans(like: Tensor, order: Sequence[int], chance: float) -> Tensor:
     """ATen's functional form draws in another order than `bernoulli_`, for which it stands."""
-    options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
-    return torch.empty_permuted(like.shape, order, **options).bernoulli_(chance)
+    return graphs.in_order(like, order).bernoulli_(chance)
 
 
 def _fold_size(node: Node) -> None:
@@ -74,6 +73,12 @@ def _respelled(node: Node) -> Any:
         and _is_on_its_device(node, args[1])
     ):
         return _as_copy(node, args[1])
+    if kind == "stack" and _is_on_its_device(node, node):
+        tensors, dim = (*args, 0)[:2]
+        parts = [insert(node, aten.unsqueeze.default, each, dim) for each in tensors]  # type: ignore[union-attr]
+        return insert(node, aten.cat.default, parts, dim, like=value(node))
+    if kind == "constant_pad_nd" and not any(map(sizes.formula, args[1])):  # type: ignore[arg-type]
+        return _as_copy(node, args[0])
     if kind in _CONSTANTS and _is_on_its_device(node, node):
         number = _CONSTANTS[kind](args)
         return None if isinstance(number, Node) else graphs.insert_filled(node, value(node), number)

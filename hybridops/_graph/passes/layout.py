@@ -6,14 +6,15 @@ So a layout that one of our kernels keeps goes on through the graph. Here x is c
     y = convolution(pin(silu(h), last))     ->    y = convolution(silu(h))
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from hybridops._base import graphs, sizes
 from hybridops._base.graphs import is_tensor, kind_of, value
+from hybridops._graph.fusion.calls import is_elementwise
 from hybridops._runtime.torch_private import share_memory
 
 
@@ -24,32 +25,98 @@ def _wanted_by_all(node: Node) -> Any:
     return pinned[0] if pinned and agree else None
 
 
+def _made_from_rows(graph: Graph) -> set[Node]:
+    """The sums along a last dimension, and what is computed from them element by element."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if kind_of(node) == "sum":
+            if graphs.summed_dimensions(node) == (value(node.args[0]).dim() - 1,):
+                found.add(node)
+        elif not found.isdisjoint(node.all_input_nodes) and is_elementwise(node):
+            found.add(node)
+    return found
+
+
+def _gathers_rows(copy: Node) -> bool:
+    last = (value(copy).dim() - 1,)
+    return sizes.order_of(value(copy))[-1:] == last != sizes.order_of(value(copy.args[0]))[-1:]
+
+
+def _leads(node: Any, like: Tensor) -> bool:
+    """Whether it has a layout to pass on to a result of that shape."""
+    if not (is_tensor(node) and sizes.are_same(value(node).shape, like.shape)):
+        return False
+    steps = zip(like.shape, value(node).stride(), strict=True)
+    return all(sizes.is_one(size) or sizes.example(step) for size, step in steps)
+
+
+def _of_its_neighbours(node: Node, depth: int = 4) -> Any:
+    """The layout that its elementwise users have from elsewhere, if there is one."""
+    like = value(node)
+    for user in node.users:
+        if kind_of(user) is graphs.pin:
+            return value(user)
+        if is_elementwise(user) and sizes.are_same(value(user).shape, like.shape):
+            others = (e for e in user.all_input_nodes if e is not node and _leads(e, like))
+            if other := next(others, None):
+                return value(other)
+            if depth and (found := _of_its_neighbours(user, depth - 1)) is not None:
+                return found
+    return None
+
+
+def _preferred(node: Node, is_ours_to_lay_out: Callable[[Node], bool]) -> Sequence[int] | None:
+    """For a call whose arguments do not settle its layout, the order that saves a copy."""
+    if is_ours_to_lay_out(node):
+        wanted = _wanted_by_all(node)
+        return _read_as_rows(node) if wanted is None else sizes.order_of(wanted)
+    is_free = is_elementwise(node) and not any(_leads(e, value(node)) for e in node.all_input_nodes)
+    wanted = _of_its_neighbours(node) if is_free else None
+    return None if wanted is None else sizes.order_of(wanted)
+
+
+def _read_as_rows(node: Node) -> Sequence[int] | None:
+    """The order in which it is copied, if it is only permuted and then copied."""
+    order: Sequence[int] = range(value(node).dim())
+    while kind_of(user := graphs.only_user(node)) in graphs.PERMUTATIONS and user:
+        node, order = user, [order[each] for each in graphs.permutation_of(user)]
+    return [order[each] for each in user.args[1]] if user and user.target is graphs.copy else None  # type: ignore[union-attr]
+
+
+def _reforecast(node: Node) -> None:
+    graphs.evaluate(node)
+    source: Any = node.args[0] if kind_of(node) in graphs.RESHAPES else None
+    if source and not share_memory(value(node), value(source)):
+        node.update_arg(0, graphs.insert_copy(node, source, range(value(source).dim())))
+        graphs.evaluate(node)
+
+
 def choose_layouts(
     graph: Graph, mutated: Collection[Node], is_ours_to_lay_out: Callable[[Node], bool]
 ) -> None:
-    """A copy of an input that is `mutated` holds its earlier values, and so stays."""
-    stale: set[Node] = set()
+    """A copy of an input that is `mutated` holds its earlier values, and so stays. So does one
+    that makes the rows of a norm or a softmax contiguous, because more of those tend to follow.
+    """
+    stale, by_rows = set[Node](), _made_from_rows(graph)
     for node in tuple(graph.nodes):
         kind, before = kind_of(node), value(node)
         source: Any = node.args[0] if node.args else None
-        if kind is graphs.copy and graphs.root_of(source) not in mutated:
+        if kind is graphs.copy:
+            if not (graphs.root_of(source) in mutated or (node in by_rows and _gathers_rows(node))):
+                stale.update(() if sizes.lie_alike(before, value(source)) else node.users)
+                node.replace_all_uses_with(source)
+            continue
+        if kind is graphs.pin:
             if not sizes.lie_alike(before, value(source)):
-                stale.update(node.users)
-            node.replace_all_uses_with(source)
-        elif kind is graphs.pin:
-            if not sizes.lie_alike(before, value(source)):
-                node.update_arg(
-                    0, source := graphs.insert_copy(node, source, sizes.order_of(before))
-                )
+                source = graphs.insert_copy(node, source, sizes.order_of(before))
+                node.update_arg(0, source)
             if not node.meta["is_binding"] and sizes.lie_alike(before, value(source)):
                 node.replace_all_uses_with(source)
-        elif is_ours_to_lay_out(node) and (wanted := _wanted_by_all(node)) is not None:
-            node.meta["val"] = torch.empty_like(wanted)
+            continue
+        if order := _preferred(node, is_ours_to_lay_out):
+            node.meta["val"] = graphs.in_order(before, order)
         elif node in stale and kind not in (None, "copy_"):
-            graphs.evaluate(node)
-            if kind in graphs.RESHAPES and not share_memory(value(node), value(source)):
-                node.update_arg(0, graphs.insert_copy(node, source, range(value(source).dim())))
-                graphs.evaluate(node)
-            if not (is_tensor(node) and sizes.lie_alike(before, value(node))):
-                stale.update(node.users)
+            _reforecast(node)
+        if value(node) is not before and not (is_tensor(node) and sizes.lie_alike(before, value(node))):
+            stale.update(node.users)
     graphs.erase_unused(*graph.nodes)

@@ -84,6 +84,7 @@ def pin_strides(graph: Graph, inputs: int, takes_any_strides: Callable[[Node], b
             elif node not in made:
                 arguments = pinned(node.args[0]), *node.args[1:]
                 made[node] = insert(place, node.target, *arguments, like=value(node), **node.kwargs)
+                made[node].meta["is_binding"] = node.meta.get("is_binding")  # if it is a pin
             return made[node]
 
         return pinned

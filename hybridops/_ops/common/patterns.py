@@ -67,10 +67,8 @@ def is_readable(*tensors: Any) -> bool:
 
 def like_stock(y: Tensor, stock: Tensor) -> Tensor:
     """The end of a lowering. The passes drop the cast and the copy if nothing needs them."""
-    if sizes.lie_alike(y := y.to(stock.dtype), stock):
-        return y
-    order = sizes.order_of(stock)
-    return torch.empty_permuted(y.shape, order, dtype=y.dtype, device=y.device).copy_(y)
+    y = y.to(stock.dtype)
+    return y if sizes.lie_alike(y, stock) else graphs.copy(y, sizes.order_of(stock))
 
 
 def amend(call: Node, place: Node | None = None, **options: Any) -> None:

@@ -84,15 +84,11 @@ def _take_padding(found: Found) -> None:
     (x, widths, *_), padding = found.pad.args, _padding(found)
     rest = [each - min(widths[i - i % 2 : i - i % 2 + 2]) for i, each in enumerate(widths)]
     x = insert(found.root, found.pad.target, x, rest) if any(rest) else x
-    like = value(x)
     order = sizes.order_of(value(found.pad))
-    if not sizes.lie_alike(
-        like, laid := torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)
-    ):
-        if any(rest):
-            x.meta["val"] = laid
-        else:
-            x = graphs.insert_copy(found.root, x, order)
+    if any(rest):
+        x.meta["val"] = graphs.in_order(value(x), order)
+    elif not sizes.lie_alike(value(x), graphs.in_order(value(x), order)):
+        x = graphs.insert_copy(found.root, x, order)
     found.root.update_arg(_X, x)
     found.root.update_arg(_PADDING, padding)
     graphs.erase_unused(found.pad)

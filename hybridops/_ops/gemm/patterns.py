@@ -55,7 +55,8 @@ def _replace(old: Node, new: Node) -> None:
 def _can_widen(found: Found) -> bool:
     """Autocast's cast of a weight's gradient. A rounding in forward may be the user's own."""
     is_narrow = value(found.mm).itemsize == 2 and value(found.root).dtype == torch.float32
-    return is_narrow and bool(found.mm.meta.get("is_backward")) and _is_ours(found.mm)
+    is_returned = all(each.op == "output" for each in graphs.readers(found.root))
+    return bool(is_narrow and is_returned and found.mm.meta.get("is_backward") and _is_ours(found.mm))
 
 
 def _widen(found: Found) -> None:

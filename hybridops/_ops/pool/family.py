@@ -82,5 +82,6 @@ FAMILY = Family(
         "batch_norm_pool_group_norm shape=2x8x4x6 groups=2",
         "batch_norm_pool_group_norm shape=2x4x6x4 groups=2 mode=eval",
     ),
+    lowerings=patterns.LOWERINGS,
     patterns=patterns.PATTERNS,
 )

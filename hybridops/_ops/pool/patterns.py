@@ -8,16 +8,19 @@ gx = norm_backward(max_pool2d_backward(gz))        gx = norm_pool_backward(gz)
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Node
 
 from hybridops._base import graphs, sizes
 from hybridops._base.graphs import insert, kind_of, result, value
-from hybridops._base.patterns import Call, Found, Pattern
+from hybridops._base.patterns import Call, Found, Lowering, Pattern
 from hybridops._base.tensors import is_dense
 from hybridops._ops.common.patterns import is_readable
 from hybridops._ops.norm import patterns as norms
 from hybridops._ops.pool import op
 from hybridops._ops.pool.functions import MAX_WINDOW_SIDE
+from hybridops._runtime.torch_private import suggest_memory_format
 
 FORWARD, BACKWARD = op.pool.forward.function, op.pool.backward.function
 _POOL = "max_pool2d_with_indices"
@@ -122,6 +125,16 @@ def _is_large(found: Found) -> bool:
     return _can_pool(found) and sizes.example_count(value(found.x)) >= _LEAST
 
 
+def _global_average(stock: Tensor, input: Tensor, output_size: Any) -> Tensor | None:
+    """Torch's own takes the mean too. Then it restrides that, which costs backward three launches."""
+    if not (input.dim() == 4 and sizes.are_same(stock.shape[2:], (1, 1)) and is_readable(input)):
+        return None
+    order = (0, 2, 3, 1) if suggest_memory_format(input) == torch.channels_last else (0, 1, 2, 3)
+    mean = input.permute(order).mean([order.index(2), order.index(3)], keepdim=True)
+    return mean.permute([order.index(dim) for dim in range(4)])
+
+
+LOWERINGS = (Lowering((F.adaptive_avg_pool2d,), _global_average),)
 PATTERNS = (
     Pattern("norm and pool", Call(_POOL, norms.NORM), _can_join, _join),
     Pattern("pool", Call(_POOL, "x"), _is_large, _pool_alone, stage=2),
