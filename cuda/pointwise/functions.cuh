@@ -85,9 +85,12 @@ __device__ inline float logistic(float x) { return 1.f / (1.f + expf(-x)); }
 
 __device__ inline float normal_share(float x) { return 0.5f * (1.f + erff(x * 0.707106781f)); }
 
-// The hardware's sine is good only within a turn, and only to 1e-6 of that turn. Adding 1.5 * 2^23
-// rounds the number of turns, and 2 pi in two parts takes them off, to within 1e-7 up to 2^22 turns.
+__noinline__ __device__ inline float far_angle(float x) { return atan2f(sinf(x), cosf(x)); }
+
+// The hardware's sine is good only within a turn. Adding 1.5 * 2^23 rounds the number of turns, and
+// 2 pi in two parts takes them off, to within 1e-7.
 __device__ inline float within_a_turn(float x) {
+  if (__builtin_expect(fabsf(x) > 1e6f, false)) return far_angle(x);
   const float turns = __fadd_rn(fmaf(x, 0.159154943f, 12582912.f), -12582912.f);
   return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
 }

@@ -4,8 +4,8 @@
 // a seat a whole row along, and passes over it once for each `phase` of reductions and once more to
 // write. A `resident` row waits in registers meanwhile; a longer one is read again, mostly from L2.
 //
-// Where there are totals, the members of a `team` take the tiles over in turn, and each thread keeps
-// its sums in registers. A team of several leaves partial totals, which a second map adds up.
+// Where there are totals, the members of a `team` take the tiles over in turn, and each thread
+// keeps its sums in registers. A team of several leaves partial totals, which a second map adds up.
 //
 // The printed `evaluate` computes all values of one element. Each pass calls it, and the compiler
 // drops what that pass does not use.
@@ -132,16 +132,16 @@ struct Pointwise {
     each<0, Config::reduction_count>([&](auto n) {
       constexpr int number = decltype(n)::value, own_phase = Config::phases[number];
       if constexpr (own_phase == phase)
-        unrolled<depth>([&](int d) { visit(rows[number][d], Reduction<Config::reductions[number]>{}); });
+        unrolled<depth>(
+            [&](int d) { visit(rows[number][d], Reduction<Config::reductions[number]>{}); });
     });
   }
 
   __forceinline__ __device__ void pass_over_rows() {
     each<0, Config::last_phase + 1>([&](auto number) {
       constexpr int phase = decltype(number)::value;
-      each_row<phase>([](auto& row, auto kind) {
-        unrolled<height>([&](int j) { row[j] = kind.neutral(); });
-      });
+      each_row<phase>(
+          [](auto& row, auto kind) { unrolled<height>([&](int j) { row[j] = kind.neutral(); }); });
       along = lane;
       if constexpr (Config::resident) {
         pass<phase>();
@@ -161,7 +161,7 @@ struct Pointwise {
     const bool writes = Config::keeps ? slot < arguments.over : seat == 0;
     each_result<true>([&](auto& result, auto k, auto kind) {
       unrolled<span>([&](int s) {
-        float(&sums)[width] = totals[decltype(k)::value][s];
+        float (&sums)[width] = totals[decltype(k)::value][s];
         if constexpr (!Config::keeps) kind.template merge<seats, seat_step, Config::threads>(sums);
         unrolled<width>([&](int i) { result.set(i, 0, sums[i]); });
         result.pack(0, s);

@@ -35,7 +35,7 @@ def copy(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def filled(shape: Sequence[int], order: Sequence[int], number: Any, **options: Any) -> Tensor:
-    return torch.empty_permuted(shape, order, **options).fill_(number)
+    return torch.empty_permuted(shape, [*order], **options).fill_(number)
 
 
 def window(x: Tensor, start: Sequence[int], shape: Sequence[int]) -> Tensor:
@@ -56,6 +56,20 @@ def pin(x: Tensor, strides: Sequence[int]) -> Tensor:
 
 def value(node: Any) -> Any:
     return node.meta.get("val")
+
+
+def arguments(node: Any) -> Any:
+    return node.args
+
+
+def outputs_of(graph: Graph) -> Any:
+    return graph.output_node().args[0]
+
+
+def nodes_in(arguments: Any) -> list[Node]:
+    found: list[Node] = []
+    map_arg(arguments, found.append)
+    return found
 
 
 def is_tensor(argument: object) -> bool:
@@ -125,7 +139,8 @@ def append_copy(graph: Graph, node: Node, copy_of: Callable[[Node], Any]) -> Nod
         return append_output(graph, map_arg(node.args[0], copy_of))
     if node.op != "call_function":
         return graph.node_copy(node, copy_of)
-    made = append(graph, node.target, *map_arg((node.args, node.kwargs), copy_of), node.name)  # type: ignore[arg-type]
+    function: Any = node.target
+    made = append(graph, function, *map_arg((node.args, node.kwargs), copy_of), node.name)
     made.meta = dict(node.meta)
     return made
 
@@ -177,7 +192,7 @@ def insert_filled(place: Node, like: Tensor, number: Any) -> Node:
 
 
 def replace(old: Node, new: Node) -> None:
-    """The users of `old` get `new`, or a copy of that if it would not lie in memory as `old` did."""
+    """The users of `old` get `new`, or a copy if that would not lie in memory as `old` did."""
     if is_tensor(old) and not sizes.lie_alike(value(old), value(new)):
         new = insert_copy(max(old, new).next, new, sizes.order_of(value(old)))
     old.replace_all_uses_with(new)

@@ -221,7 +221,8 @@ def is_integer(value: object) -> bool:
 
 def size_as_number(value: Any) -> Any:
     """Under `torch.jit.trace`, a size is a tensor. Anything else stays as it is."""
-    is_size = isinstance(value, Tensor) and torch.jit.is_tracing() and value.dim() == 0
+    jit: Any = torch.jit
+    is_size = isinstance(value, Tensor) and jit.is_tracing() and value.dim() == 0
     return int(value) if is_size and value.dtype == torch.int64 else value
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from hybridops._base import log
-from hybridops._base.graphs import kind_of
+from hybridops._base.graphs import kind_of, nodes_in, outputs_of
 from hybridops._graph import capture, program
 from hybridops._graph.function import Backward, Compiled
 from hybridops._graph.fusion.calls import is_fusible, runs_kernels
@@ -58,8 +58,8 @@ def _backwards(
 
     @functools.cache
     def backward(missing: frozenset[int]) -> Backward:
-        inputs, gradients = whole.find_nodes(op="placeholder"), whole.output_node().args[0]
-        pairs = zip(gradients, reached, strict=True)  # type: ignore[arg-type]
+        inputs, gradients = whole.find_nodes(op="placeholder"), outputs_of(whole)
+        pairs = zip(gradients, reached, strict=True)
         graph = extract(
             inputs,
             list(whole.nodes)[:-1],
@@ -73,14 +73,14 @@ def _backwards(
     return backward
 
 
-def _compile(stock: GraphModule, inputs: Sequence[Any], device: torch.device) -> Compiled:
+def _compile(stock: GraphModule, inputs: Sequence[Any], device: torch.device) -> Callable[..., Any]:
     with use_backend("auto" if device.type == "cuda" else "triton"):
         graph, signature = capture.capture(stock, inputs, _LOWERINGS)
     show("captured", graph)
     count, symbols = len(inputs), Symbols(graph, len(inputs))
-    placeholders, end = graph.find_nodes(op="placeholder"), graph.output_node()
+    placeholders = graph.find_nodes(op="placeholder")
     sources = arrivals.sources_of(graph, placeholders[count:])
-    reached = [sources.get(each, frozenset()) for each in end.args[0][1]]  # type: ignore[index]
+    reached = [sources.get(each, frozenset()) for each in outputs_of(graph)[1]]
     mutated = {placeholders[place] for place in signature.mutated}
 
     with capture.forecasting(graph):
@@ -94,7 +94,7 @@ def _compile(stock: GraphModule, inputs: Sequence[Any], device: torch.device) ->
         ):
             rewrite(graph, *options)
             show(f"after {rewrite.__name__}", graph)
-        needed = ancestors(each for each in end.args[0][1] if each is not None)  # type: ignore[index]
+        needed = ancestors(nodes_in(outputs_of(graph)[1]))
         changing = {each.args[0] for each in graph.nodes if kind_of(each) == "copy_"}
         forward, backward = partition(graph, count, mutated)
         update_in_place(forward)

@@ -8,6 +8,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import CheckpointPolicy
 
-from hybridops._base.graphs import aten, value
+from hybridops._base.graphs import aten, outputs_of, value
 from hybridops._base.patterns import Lowering
 from hybridops._base.tensors import is_strided
 from hybridops._graph.decompositions import DECOMPOSITIONS
@@ -109,11 +110,32 @@ def _keeping_resizes() -> Iterator[None]:
             op._dispatch_cache.clear()
 
 
-def _annotate(node: Node, module: GraphModule) -> None:
+def _draws(node: Node) -> bool:
+    """Whether it takes numbers from a generator. Attention does only for its dropout."""
+    target: Any = node.target
+    if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
+        return False
+    given: Any = dict(
+        zip((each.name for each in target._schema.arguments), node.args, strict=False)
+    )
+    return "attention" not in target.name() or bool((given | node.kwargs).get("dropout_p"))
+
+
+@contextlib.contextmanager
+def _keeping_draws() -> Iterator[None]:
+    """Torch would drop one that is not used, and all later ones would then give other numbers."""
+    usual: Any = Node.is_impure
+    with mock.patch.object(
+        Node, "is_impure", lambda node, *a, **k: _draws(node) or usual(node, *a, **k)
+    ):
+        yield
+
+
+def _annotate(node: Node, module: GraphModule, has_backward: bool) -> None:
     """Leaves only what the passes read, under our names."""
-    notes, schema = node.meta, getattr(node.target, "_schema", None)
-    is_backward = notes.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    notes, schema, is_random = node.meta, getattr(node.target, "_schema", None), _draws(node)
+    tag = notes.get("partitioner_tag")
+    is_backward = has_backward and tag in ("is_backward", "must_be_in_backward")
     changes = bool(schema and (schema.is_mutable or not schema.returns))
     if changes and is_backward and schema and schema.is_mutable:
         raise NotCaptured("its backward changes a tensor in place")
@@ -144,10 +166,7 @@ def _aliases(
             continue
         found[first + number] = Alias(place := start + output.base_idx, output.requires_grad)
         if place < inputs:  # only Dynamo has seen the input change in place
-            view, base = (
-                stock.graph.output_node().args[0][number].meta["example_value"],
-                given[place],
-            )
+            view, base = outputs_of(stock.graph)[number].meta["example_value"], given[place]
         else:
             view, base = value(outputs[first + number]), value(outputs[place - inputs])
         if view.dtype != base.dtype or view.is_conj() or view.is_neg():
@@ -175,6 +194,7 @@ def capture(
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
         stack.enter_context(_keeping_resizes())
+        stack.enter_context(_keeping_draws())
         joint = aot_export_joint_with_descriptors(
             stack, _lowered(stock, lowerings), tuple(inputs), **options
         )
@@ -191,7 +211,7 @@ def capture(
         raise NotCaptured("it changes the sizes or the memory of an input in place")
 
     end = graph.output_node()
-    described, made = end.meta["desc"], list(end.args[0])
+    described, made = end.meta["desc"], list(outputs_of(graph))
     count = len(metadata.mutated_inp_runtime_indices) + metadata.num_outputs
     count += metadata.num_intermediate_bases
     outputs, gradients = made[:count], made[count:]
@@ -210,7 +230,7 @@ def capture(
     )
     end.args = ((outputs, gradients),)
     for node in graph.nodes:
-        _annotate(node, joint.graph_module)
+        _annotate(node, joint.graph_module, bool(tangents))
     graph.set_codegen(torch.fx.graph.CodeGen())
     return graph, signature
 

@@ -15,7 +15,7 @@ from hybridops._base.graphs import aten
 from hybridops._ops.pointwise.expression import FLOATS
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-Dimensions = Sequence[int] | None
+Dimensions = list[int] | None
 
 
 def _decomposes(*names: str) -> Callable[[Callable[..., Any]], None]:
@@ -111,7 +111,7 @@ def _rows(x: Tensor, shape: Sequence[int]) -> list[int]:
 
 
 def _normalized(
-    x: Tensor, centred: Tensor, rows: Sequence[int], weight: Any, bias: Any, eps: float
+    x: Tensor, centred: Tensor, rows: list[int], weight: Any, bias: Any, eps: float
 ) -> tuple[Tensor, Tensor]:
     factor = torch.rsqrt(_average(centred * centred, rows) + eps)
     y = centred * factor

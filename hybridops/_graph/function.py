@@ -1,6 +1,7 @@
 """Runs a graph's two programs under an autograd Function, as if stock's ops had run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,21 +15,22 @@ from hybridops._graph.program import Program
 from hybridops._graph.symbols import Symbols
 from hybridops._runtime import override, torch_private
 
+# Autograd's own error starts so, and programs look for these words.
 _FREED = (
-    "Trying to backward through the graph a second time. Saved intermediate values of the graph are "
-    "freed when you call .backward() or autograd.grad(). Specify retain_graph=True if you need to "
-    "backward through the graph a second time."
+    "Trying to backward through the graph a second time, but the first backward has freed what "
+    "this compiled graph saved. Pass retain_graph=True to the first one."
 )
 
 
 class Backward(NamedTuple):
-    """The program for one set of arriving gradients, and the places of the saved values it reads."""
+    """The program for one set of arriving gradients, and the places of what it reads."""
 
     program: Program
     reads: frozenset[int]
 
 
-class Compiled(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Compiled:
     """`backward(missing)` takes the places of the tangents that do not arrive.
 
     `probe` is a tensor on the device of the kernels. `consulted` are the inputs that change in
@@ -108,7 +110,7 @@ def _saved(ctx: Any) -> dict[int, Any]:
         return {
             place: each for place, (each, version) in ctx.left.items() if _version(each) == version
         }
-    found = dict(enumerate(ctx.saved_tensors)) | ctx.numbers
+    found: dict[int, Any] = dict(enumerate(ctx.saved_tensors)) | ctx.numbers
     for place, strides in ctx.strides.items():
         if found[place].stride() != strides and 0 not in strides:
             found[place] = graphs.pin(found[place], strides)

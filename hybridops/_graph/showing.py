@@ -14,7 +14,7 @@ logger = logging.getLogger("hybridops.graph")
 
 
 def _type_of(node: Node) -> str:
-    """The dtype and the sizes; and the order of the dimensions in memory, if it is not the usual."""
+    """The dtype and the sizes; and the order of the dimensions in memory, if it is unusual."""
     if not isinstance(tensor := value(node), Tensor):
         return ""
     order = sizes.order_of(tensor)

@@ -1,4 +1,4 @@
-"""The benchmark's workloads for printed expressions: plain PyTorch, with no pattern written for it."""
+"""The benchmark's workloads for printed expressions. No pattern is written for any of them."""
 
 import functools
 import math

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -36,7 +37,8 @@ def cases(names):
 
 
 def infos_of(name, dtype):
-    from torch.testing._internal.common_methods_invocations import op_db
+    with mock.patch.object(torch.backends, "disable_global_flags"):  # the import calls it
+        from torch.testing._internal.common_methods_invocations import op_db
 
     known = [each for each in op_db if each.name == SAMPLES.get(name, name)]
     assert known
@@ -88,42 +90,25 @@ def test_torchs_samples(backend, launches, request, name, dtype):
     assert launches or not is_ours(name, dtype)
 
 
-EXTREMES = [
-    0.0,
-    -0.0,
-    1.0,
-    -1.0,
-    0.5,
-    -2.5,
-    3.0,
-    -3.0,
-    7.0,
-    1e-20,
-    -40.0,
-    1e4,
-    math.inf,
-    -math.inf,
-    math.nan,
-]
+EXTREMES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, -3.0, 7.0, 1e-20, -40.0, 1e4]
+EXTREMES += [math.inf, -math.inf, math.nan]
+ARITIES = {"UnaryUfuncInfo": 1, "BinaryUfuncInfo": 2}
 ON_INTEGERS_ALONE = {name for name in NAMES if name.startswith("bitwise")}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("part", range(4))
 def test_extreme_values(backend, dtype, part):
-    from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
-
     def function(a, b):
         return {name: op(*(a, b)[:count]) for name, (op, count) in ops.items()}
 
     ops = {
-        f"{name} {info.variant_test_name}": (info.op, 1 + isinstance(info, BinaryUfuncInfo))
+        f"{name} {info.variant_test_name}": (info.op, ARITIES[type(info).__name__])
         for name in [each for each in NAMES if each not in (*ON_INTEGERS_ALONE, "threshold")][
             part::4
         ]
         for info in infos_of(name, dtype)
-        if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo)
-        and is_ours(name + info.variant_test_name, dtype)
+        if type(info).__name__ in ARITIES and is_ours(name + info.variant_test_name, dtype)
     }
     values = torch.tensor(EXTREMES, dtype=dtype, device=DEVICE)
     a, b = (each.contiguous() for each in torch.meshgrid(values, values, indexing="ij"))

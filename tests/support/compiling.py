@@ -9,11 +9,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from contract import gradient_for
 from hybridops._base.family import family_of
+from hybridops._graph.backend import compile_graph
+from hybridops._graph.function import Compiled
+
+
+def _strictly(graph, inputs):
+    """Falling back is always right, and so would pass any test."""
+    found = compile_graph(graph, inputs)
+    assert isinstance(found, Compiled), "the graph was left to PyTorch"
+    return found
 
 
 def compiled(function, **options):
     torch.compiler.reset()
-    return torch.compile(function, backend="hybridops", **{"fullgraph": True} | options)
+    return torch.compile(function, **{"backend": _strictly, "fullgraph": True} | options)
 
 
 def families(launches):

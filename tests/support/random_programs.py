@@ -28,7 +28,8 @@ BINARY = """
 VIEWS = """
     {x}.transpose({a}, {b}); {x}.flatten({a}); {x}.unsqueeze({a}); {x}.movedim({a}, {b})
     {x}.narrow({a}, 1, {x}.shape[{a}] - 1); {x}.select({a}, -1); {x}.chunk(2, {a})[-1]
-    {x}.unflatten({a}, (2, -1)); {x}.unsqueeze(0).expand(2, *{x}.shape) * 1; {x}.reshape({x}.shape[::-1])
+    {x}.unflatten({a}, (2, -1)); {x}.unsqueeze(0).expand(2, *{x}.shape) * 1
+    {x}.reshape({x}.shape[::-1])
     torch.cat([{x}, {x} * 2], {a}); torch.stack([-{x}, {x}], {a}); {x}.contiguous().roll(1, {a})
     F.pad({x}, (1, 2)); {x}.flip({a}); F.glu({x}, {a}); {x}[..., ::2]
 """
@@ -40,14 +41,17 @@ REDUCTIONS = """
 """
 # `{new[...]}` is a new input with those sizes. c is the number of channels, and d the last size.
 LAYERS = """
-    F.layer_norm({x}, {x}.shape[-1:], {new[d]}, {new[d]}, 0.1); F.rms_norm({x}, {x}.shape[-1:], eps=0.1)
-    F.linear({x}, {new[6 d]}, {new[6]}); {x} @ {x}.mT / 4; F.group_norm({x}, 2, {new[c]}, {new[c]}, 0.1)
+    F.layer_norm({x}, {x}.shape[-1:], {new[d]}, {new[d]}, 0.1)
+    F.rms_norm({x}, {x}.shape[-1:], eps=0.1)
+    F.linear({x}, {new[6 d]}, {new[6]}); {x} @ {x}.mT / 4
+    F.group_norm({x}, 2, {new[c]}, {new[c]}, 0.1)
     F.batch_norm({x}, {state[c]}, {state[c]}, {new[c]}, {new[c]}, True, 0.1, 0.1)
     F.batch_norm({x}, {state[c]}, {state[c]}, {new[c]}, {new[c]}); F.instance_norm({x}, eps=0.1)
     F.conv2d({x}, {new[4 c 3 3]}, {new[4]}, padding=1); F.conv2d({x}, {new[c c 1 1]}) + {x}
     F.conv2d({x}, {new[c 1 3 3]}, {new[c]}, padding=1, groups={x}.shape[1]); F.avg_pool2d({x}, 2)
     F.conv1d({x}, {new[c 1 3]}, padding=2, groups={x}.shape[1])[..., :-2]
-    F.interpolate({x}, scale_factor=2.0); F.max_pool2d(F.pad({x}, (1, 1), value=-9.0), (1, 2), 3)[..., :1]
+    F.interpolate({x}, scale_factor=2.0); F.adaptive_avg_pool2d({x}, 1) * {x}
+    F.max_pool2d(F.pad({x}, (1, 1), value=-9.0), (1, 2), 3)[..., :1]
     F.group_norm({x} + {new[c 1 1]}, 1, eps=0.1) * {new[c 1 1]} + {new[c 1 1]}
 """
 IN_PLACE = "{x}.mul_(2); {x}.relu_(); {x}.add_({y}); {x}.select({a}, 0).zero_(); {x}.mT.sub_(1)"
@@ -137,7 +141,7 @@ class Program:
             def __init__(self, *traits):
                 self.traits = traits
 
-            def __getitem__(this, words):  # noqa: N805
+            def __getitem__(this, words):
                 return self._input([int(sizes.get(e, e)) for e in str(words).split()], *this.traits)
 
         with contextlib.suppress(RuntimeError, ValueError, IndexError):

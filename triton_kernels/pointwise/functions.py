@@ -11,6 +11,8 @@ if triton.knobs.runtime.interpret:
     from hybridops.triton_kernels.pointwise import interpreted as library
     from hybridops.triton_kernels.pointwise.interpreted import extreme as extreme
     from hybridops.triton_kernels.pointwise.interpreted import narrowed as narrowed
+
+    rough_sine, rough_cosine = library.sin, library.cos
 else:
     from triton.language.extra import libdevice as library  # type: ignore[no-redef]
 
@@ -26,6 +28,28 @@ else:
         else:
             x = tl.reduce(x, axis, smaller, keep_dims=True)
         return x
+
+    @triton.jit(noinline=True)
+    def _far_angle(x: tl.tensor) -> tl.tensor:
+        return library.atan2(library.sin(x), library.cos(x))
+
+    @triton.jit
+    def _angle(x: tl.tensor) -> tl.tensor:
+        """As `within_a_turn` in cuda/pointwise/functions.cuh."""
+        turns = library.fma(x, 0.159154943, 12582912.0) - 12582912.0
+        angle = library.fma(turns, 1.74845553e-7, library.fma(turns, -6.28318548, x))
+        if tl.abs(x) > 1e6:
+            angle = _far_angle(x)
+        return angle
+
+    @triton.jit
+    def rough_sine(x: tl.tensor) -> tl.tensor:
+        angle = tl.map_elementwise(_angle, x)
+        return tl.where(tl.abs(angle) < 0.01, angle, library.fast_sinf(angle))
+
+    @triton.jit
+    def rough_cosine(x: tl.tensor) -> tl.tensor:
+        return library.fast_cosf(tl.map_elementwise(_angle, x))
 
 
 @triton.jit
@@ -101,21 +125,3 @@ def logistic(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def normal_share(x: tl.tensor) -> tl.tensor:
     return 0.5 * (1.0 + library.erf(x * 0.707106781))
-
-
-@triton.jit
-def within_a_turn(x: tl.tensor) -> tl.tensor:
-    """As in cuda/pointwise/functions.cuh."""
-    turns = library.fma(x, 0.159154943, 12582912.0) - 12582912.0
-    return library.fma(turns, 1.74845553e-7, library.fma(turns, -6.28318548, x))
-
-
-@triton.jit
-def rough_sine(x: tl.tensor) -> tl.tensor:
-    angle = within_a_turn(x)
-    return tl.where(tl.abs(angle) < 0.01, angle, library.fast_sinf(angle))
-
-
-@triton.jit
-def rough_cosine(x: tl.tensor) -> tl.tensor:
-    return library.fast_cosf(within_a_turn(x))

@@ -8,13 +8,6 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-_OTHER_NAMES = {
-    "rint": torch.round,
-    "fast_sinf": torch.sin,
-    "fast_cosf": torch.cos,
-    "fma": lambda a, b, c: a * b + c,
-}
-
 
 def _from_triton(value: Any) -> torch.Tensor:
     values = value.handle.data if isinstance(value, tl.tensor) else np.float32(value)
@@ -41,7 +34,7 @@ def extreme(x: Any, axis: Any, is_largest: Any) -> Any:
 def __getattr__(name: str) -> Callable[..., Any]:
     if name.startswith("_"):
         raise AttributeError(name)
-    function = _OTHER_NAMES.get(name) or getattr(torch, name)
+    function = getattr(torch, "round" if name == "rint" else name)
     return lambda *given: _to_triton(
         function(*map(_from_triton, given)).float().numpy(), tl.float32
     )

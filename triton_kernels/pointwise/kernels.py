@@ -5,8 +5,7 @@ crosses memory once, except in a row that is not `resident`. The printed `evalua
 values of a tile. Each pass calls it, and the compiler drops what that pass does not use.
 """
 
-# Triton can neither unpack a tuple into another, nor take the annotation of one that grows.
-# ruff: noqa: RUF005
+# Triton cannot take the annotation of a tuple that grows.
 # mypy: disable-error-code="assignment"
 
 from typing import Any
@@ -107,11 +106,7 @@ def _taken_in(sums: tl.tensor, term: tl.tensor, exists: tl.tensor, kind: tl.cons
 
 @triton.jit
 def _merged(sums: tl.tensor, axis: tl.constexpr, kind: tl.constexpr) -> tl.tensor:
-    if kind == 1:
-        found = tl.sum(sums, axis, keep_dims=True)
-    else:
-        found = extreme(sums, axis, kind == 2)
-    return found
+    return tl.sum(sums, axis, keep_dims=True) if kind == 1 else extreme(sums, axis, kind == 2)
 
 
 @triton.jit
@@ -157,7 +152,7 @@ def _store_totals(
     space: "Space",
     config: tl.constexpr,
 ) -> None:
-    """Seats that `keep` different places cannot merge, and each leaves partial totals of its own."""
+    """Seats that `keep` different places cannot merge, so each leaves its own partial totals."""
     for k in tl.static_range(config.inputs, config.operands):
         if item(config.totals, k):
             total, (offsets, exists) = (

@@ -20,7 +20,7 @@ _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 
 
 def allocate(shape: Sequence[int], order: Sequence[int], **options: Any) -> Tensor:
-    return torch.empty_permuted(shape, order, **options)
+    return torch.empty_permuted(shape, [*order], **options)
 
 
 def write(x: Tensor, target: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ def _common_dtype(node: Node) -> torch.dtype | None:
 
 def express(node: Node, builder: Builder, read: Callable[[Node], Value]) -> Value:
     """Its value, which is not yet rounded to 16 bits. For a reduction, what that takes in."""
-    kind, dtype, args = kind_of(node), value(node).dtype, node.args
+    kind, dtype, args = kind_of(node), value(node).dtype, graphs.arguments(node)
     if kind in (graphs.cast, graphs.copy, write, *REDUCTIONS):
         x = read(source := node.all_input_nodes[0])
         if value(source).dtype == dtype:
@@ -109,7 +109,7 @@ def express(node: Node, builder: Builder, read: Callable[[Node], Value]) -> Valu
     is_by_number = kind == "div" and not node.kwargs and type(args[1]) in (int, float) and args[1]
     if is_by_number and value(node).is_cuda:  # where PyTorch multiplies
         with np.errstate(all="ignore"):
-            kind, args = "mul", (args[0], float(1 / np.float32(args[1])))  # type: ignore[arg-type]
+            kind, args = "mul", (args[0], float(1 / np.float32(args[1])))
     options = {name: operand(each) for name, each in node.kwargs.items()}
     return builder.apply(kind, *map(operand, args), **options).to(computed_in(dtype))
 

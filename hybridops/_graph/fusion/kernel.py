@@ -81,7 +81,9 @@ class Kernel:
 
     @functools.cached_property
     def whole_sources(self) -> set[Node]:
-        return {each for node in self.members for each in sources_of(node) if self.reads_whole(each)}
+        return {
+            each for node in self.members for each in sources_of(node) if self.reads_whole(each)
+        }
 
     def _check_rows(self, reduction: Node) -> None:
         count, length = self.space.example_count(), self.space.example_count(self.rows)

@@ -37,8 +37,8 @@ class Axis:
         if isinstance(self.size, int) and isinstance(inner.size, int):
             size, is_whole = self.size // inner.size, self.size % inner.size == 0
         else:
-            size = self.size / inner.size
-            size, is_whole = int(size) if size.is_Integer else size, size.is_integer
+            ratio: Any = self.size / inner.size
+            size, is_whole = int(ratio) if ratio.is_Integer else ratio, ratio.is_integer
         if is_whole:
             self.parts = [Axis(size, self.example // inner.example), inner]
         return self.parts[0] if is_whole else None

@@ -124,10 +124,15 @@ def _write_pieces(place: Node, node: Node, whole: Node, origin: Sequence[Any]) -
     like = value(whole)
     for source, start, shape, inside in _pieces(node) or ():
         start = [a + b for a, b in zip(origin, start, strict=True)]
-        if isinstance(source, Node) and not inside and graphs.only_user(source) is node:
-            if value(source).dtype == like.dtype and can_assemble(source):
-                yield from _write_pieces(place, source, whole, start)
-                continue
+        is_only_for_this = isinstance(source, Node) and graphs.only_user(source) is node
+        if (
+            is_only_for_this
+            and not inside
+            and value(source).dtype == like.dtype
+            and can_assemble(source)
+        ):
+            yield from _write_pieces(place, source, whole, start)
+            continue
         target = insert(place, window, whole, start, list(shape))
         if not isinstance(source, Node):
             source = graphs.insert_filled(place, value(target), source)

@@ -61,7 +61,7 @@ def _as_copy(node: Node, source: Any) -> Node:
 
 def _respelled(node: Node) -> Any:
     """What takes its place, if anything."""
-    kind, args = kind_of(node), node.args
+    kind, args = kind_of(node), graphs.arguments(node)
     if kind in ("detach", "alias"):
         return args[0]
     if kind in ("clone", "_to_copy") and _is_on_its_device(node, args[0]):
@@ -74,16 +74,16 @@ def _respelled(node: Node) -> Any:
     ):
         return _as_copy(node, args[1])
     if kind == "stack" and _is_on_its_device(node, node):
-        tensors, dim = (*args, 0)[:2]
-        parts = [insert(node, aten.unsqueeze.default, each, dim) for each in tensors]  # type: ignore[union-attr]
+        tensors, dim = args[0], (*args, 0)[1]
+        parts = [insert(node, aten.unsqueeze.default, each, dim) for each in tensors]
         return insert(node, aten.cat.default, parts, dim, like=value(node))
-    if kind == "constant_pad_nd" and not any(map(sizes.formula, args[1])):  # type: ignore[arg-type]
+    if kind == "constant_pad_nd" and not any(map(sizes.formula, args[1])):
         return _as_copy(node, args[0])
     if kind in _CONSTANTS and _is_on_its_device(node, node):
         number = _CONSTANTS[kind](args)
         return None if isinstance(number, Node) else graphs.insert_filled(node, value(node), number)
     if kind is operator.getitem and kind_of(source := args[0]) == "_foreach_mul":
-        listed, factor = source.args  # type: ignore[union-attr]
+        listed, factor = source.args
         return listed[args[1]] if type(factor) is int and factor == 1 else None
     return None
 

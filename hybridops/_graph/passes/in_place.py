@@ -5,8 +5,6 @@ copy_(cache, next)                      ->
 copy_(count, count + 1)                       add_to_each([count, ...], 1)
 """
 
-from typing import Any
-
 from torch.fx import Graph, Node
 
 from hybridops._base import graphs
@@ -32,8 +30,7 @@ def update_in_place(graph: Graph) -> None:
             or _is_kept(fresh)
         ):
             continue
-        others: list[Any] = []
-        graphs.map_arg((fresh.args[1:], fresh.kwargs), others.append)
+        others = graphs.nodes_in((fresh.args[1:], fresh.kwargs))
         is_count = kind_of(fresh) == "add" and type(fresh.args[1]) is int and not fresh.kwargs
         if is_count and len(fresh.users) == 1 and value(state).dim() == 0:
             counters.setdefault(fresh.args[1], []).append(state)

@@ -80,7 +80,8 @@ def _read_as_rows(node: Node) -> Sequence[int] | None:
     order: Sequence[int] = range(value(node).dim())
     while kind_of(user := graphs.only_user(node)) in graphs.PERMUTATIONS and user:
         node, order = user, [order[each] for each in graphs.permutation_of(user)]
-    return [order[each] for each in user.args[1]] if user and user.target is graphs.copy else None  # type: ignore[union-attr]
+    is_copied = kind_of(user) is graphs.copy
+    return [order[each] for each in graphs.arguments(user)[1]] if is_copied else None
 
 
 def _reforecast(node: Node) -> None:
@@ -117,6 +118,8 @@ def choose_layouts(
             node.meta["val"] = graphs.in_order(before, order)
         elif node in stale and kind not in (None, "copy_"):
             _reforecast(node)
-        if value(node) is not before and not (is_tensor(node) and sizes.lie_alike(before, value(node))):
+        if value(node) is not before and not (
+            is_tensor(node) and sizes.lie_alike(before, value(node))
+        ):
             stale.update(node.users)
     graphs.erase_unused(*graph.nodes)

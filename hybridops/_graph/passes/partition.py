@@ -25,6 +25,7 @@ from hybridops._base.graphs import (
     is_tensor,
     is_view,
     kind_of,
+    nodes_in,
     root_of,
     value,
 )
@@ -52,12 +53,6 @@ def ancestors(nodes: Iterable[Node]) -> set[Node]:
     return found
 
 
-def _nodes_in(arguments: Any) -> list[Node]:
-    found: list[Node] = []
-    map_arg(arguments, found.append)
-    return found
-
-
 def extract(inputs: Sequence[Node], steps: Iterable[Node], outputs: Any) -> Graph:
     """A graph that takes these steps in order. Whatever else one needs comes just before it."""
     graph, copies = Graph(), {}
@@ -66,7 +61,7 @@ def extract(inputs: Sequence[Node], steps: Iterable[Node], outputs: Any) -> Grap
         copies[node].meta = {
             name: node.meta[name] for name in ("val", "is_sized") if name in node.meta
         }
-    for step in (*steps, *_nodes_in(outputs)):
+    for step in (*steps, *nodes_in(outputs)):
         missing, waiting = set(), [step]
         while waiting:
             if (node := waiting.pop()) not in copies and node not in missing:
@@ -80,7 +75,7 @@ def extract(inputs: Sequence[Node], steps: Iterable[Node], outputs: Any) -> Grap
 
 
 def _split_off_masks(graph: Graph) -> None:
-    """A ReLU's gradient needs only a boolean of its result, which may then be saved in its place."""
+    """A ReLU's gradient needs only a boolean of its result, which may be saved in its place."""
     for node in graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
         gradient, y, threshold = node.args
         if is_elementwise(node) and sizes.are_same(value(y).shape, value(gradient).shape):
@@ -115,7 +110,7 @@ def _cut(
             each for each in graphs.readers(node) if each in late or each.meta.get("is_backward")
         )
         is_read_in_place = all(
-            is_elementwise(e) and kind_of(e) != "eq" or kind_of(e) == "sum" for e in readers
+            (is_elementwise(e) and kind_of(e) != "eq") or kind_of(e) == "sum" for e in readers
         )
         return _is_in_checkpoint(node) or (
             is_elementwise(node) and node not in in_memory and is_read_in_place
@@ -151,8 +146,8 @@ def partition(graph: Graph, inputs: int, mutated: Collection[Node]) -> Parts:
     _split_off_masks(graph)
     placeholders = graph.find_nodes(op="placeholder")
     given, tangents = placeholders[:inputs], placeholders[inputs:]
-    outputs, gradients = graph.output_node().args[0]  # type: ignore[misc]
-    needed = ancestors([*filter(has_effect, graph.nodes), *_nodes_in(outputs), *given])
+    outputs, gradients = graphs.outputs_of(graph)
+    needed = ancestors([*filter(has_effect, graph.nodes), *nodes_in(outputs), *given])
     steps = [each for each in graph.nodes if each in needed]
     if not tangents:
         return Parts(extract(given, steps, (outputs, [])), extract([], [], []))
@@ -163,14 +158,14 @@ def partition(graph: Graph, inputs: int, mutated: Collection[Node]) -> Parts:
         is_cheap = is_view(node) or is_elementwise(node) or node.target is operator.getitem
         if is_cheap and early.issuperset(node.all_input_nodes):
             early.add(node)
-    late = ancestors(_nodes_in(gradients)) - early
+    late = ancestors(nodes_in(gradients)) - early
     in_memory = {each.meta["origin"] for each in written(extract(given, steps, outputs))}
     # The user may change these in place, as stock does not keep them.
     pins = filter(lambda each: each.meta.get("is_output"), needed)
     exposed = {root_of(each) for each in (*given, *pins) if not each.meta["is_saved_by_stock"]}
     exposed.update(mutated)
 
-    wanted = [each for node in sorted(late) for each in node.all_input_nodes] + _nodes_in(gradients)
+    wanted = [each for node in sorted(late) for each in node.all_input_nodes] + nodes_in(gradients)
     saved = _cut([each for each in wanted if each in early], late, in_memory, exposed)
     backward = extract([*saved, *tangents], sorted(late), gradients)
 

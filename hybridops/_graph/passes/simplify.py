@@ -49,7 +49,7 @@ def _simpler(node: Node) -> Any:
     if kind is graphs.cast:
         return _simpler_cast(node)
     if kind == kind_of(source) == "t":
-        return source.args[0]
+        return graphs.arguments(source)[0]
     like, before = value(node), value(source)
     if like.dtype != before.dtype or not sizes.are_same(like.shape, before.shape):
         return None

@@ -35,7 +35,7 @@ def is_gradient_of(gradient: Any, activation: Node) -> bool:
     kind = kind_of(activation)
     if kind_of(gradient) != _ACTIVATIONS[kind][0] or gradient.kwargs != activation.kwargs:
         return False
-    saved = (activation,) if kind in ("tanh", "sigmoid") else (activation.args[0],)
+    saved: Any = (activation,) if kind in ("tanh", "sigmoid") else (activation.args[0],)
     saved += (activation,) * (kind in ("relu", "hardtanh", "leaky_relu"))
     options = {"relu": (0,), "leaky_relu": activation.args[1:] or (0.01,)}.get(
         kind, activation.args[1:]

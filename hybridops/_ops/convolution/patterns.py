@@ -154,7 +154,7 @@ def _layer_before(norm: Any) -> Any:
         return None
     if kind_of(convolution) != "convolution" or not only_user(convolution):
         return None
-    x, weight, geometry = *convolution.args[:2], _geometry(convolution.args[3:])
+    (x, weight), geometry = convolution.args[:2], _geometry(convolution.args[3:])
     counts = [sizes.example_count(value(each)) for each in (convolution, x)]
     fits = counts[0] >= _LEAST_FOLDED and max(counts) < _MOST and _is_plain_2d(value(x), geometry)
     is_alike = len({value(each).dtype for each in tensors}) == 1

@@ -76,7 +76,7 @@ def _margins(found: Found) -> list[int] | None:
                 return None
     crops = (user for each in _backward_of(found.root) for user in result(each, 0).users)
     is_cropped = all(
-        kind_of(e) == "constant_pad_nd" and [*e.args[1]] == [-n for n in widths] for e in crops
+        kind_of(e) == "constant_pad_nd" and e.args[1] == [-n for n in widths] for e in crops
     )
     return geometry if is_cropped else None
 

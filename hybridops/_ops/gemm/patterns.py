@@ -56,7 +56,9 @@ def _can_widen(found: Found) -> bool:
     """Autocast's cast of a weight's gradient. A rounding in forward may be the user's own."""
     is_narrow = value(found.mm).itemsize == 2 and value(found.root).dtype == torch.float32
     is_returned = all(each.op == "output" for each in graphs.readers(found.root))
-    return bool(is_narrow and is_returned and found.mm.meta.get("is_backward") and _is_ours(found.mm))
+    return bool(
+        is_narrow and is_returned and found.mm.meta.get("is_backward") and _is_ours(found.mm)
+    )
 
 
 def _widen(found: Found) -> None:
@@ -74,7 +76,7 @@ def is_a_pass_of_its_own(add: Node) -> bool:
     """Whether no elementwise kernel is likely to come after a large sum, and to take it in."""
     kinds = [kind_of(each) for each in graphs.readers(add)]
     return sizes.example_count(value(add)) >= _LEAST and all(
-        type(e) is not str and e is not graphs.cast or e in _HEAVY for e in kinds
+        (type(e) is not str and e is not graphs.cast) or e in _HEAVY for e in kinds
     )
 
 

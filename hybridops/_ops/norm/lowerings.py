@@ -24,7 +24,7 @@ def _lower(
         return None
     if (mean is None) != (var is None) or (mean is not None and mean.dtype != var.dtype):
         return None
-    tensors = dense(x.to(stock.dtype)), mean, var, weight, bias, None, *op.NO_FACTORS
+    tensors = dense(x.to(stock.dtype)), mean, var, weight, bias, None, None, None, None
     options = int(groups), not training, float(momentum), float(eps), None, False
     wanted = operators.wants_gradient(x, weight, bias)
     y = op.modulated(wanted, *tensors, *options, dispatcher.kernel_setting(x))

@@ -132,7 +132,7 @@ def _narrow(found: Found) -> None:
 
 
 def _spread(factor: Any, x: Node) -> tuple[int, ...] | None:
-    """The dimensions over which it is broadcast, if it is one for each channel, or for each plane."""
+    """The dimensions over which it is broadcast, if it has one value a channel, or one a plane."""
     if not is_tensor(factor) or not patterns.is_readable(value(x), value(factor)):
         return None
     like, rank = value(x), value(x).dim()
@@ -183,9 +183,10 @@ def _biased(found: Found) -> tuple[Node, Node] | None:
 def _take_bias(found: Found) -> None:
     norm, x, backward = found.root, found.root.kwargs["x"], backward_of(found.root)
     h, bias = _biased(found)  # type: ignore[misc]
-    if kind_of(source := graphs.root_of(bias)) is graphs.cast and kind_of(bias) in graphs.RESHAPES:
-        if value(source.args[0]).dtype == torch.float32:  # autocast's
-            bias = insert(norm, aten.view.default, source.args[0], [*value(bias).shape])
+    source = graphs.root_of(bias)
+    is_cast = kind_of(source) is graphs.cast and kind_of(bias) in graphs.RESHAPES
+    if is_cast and value(source.args[0]).dtype == torch.float32:  # autocast's
+        bias = insert(norm, aten.view.default, source.args[0], [*value(bias).shape])
     if earlier := norm.kwargs["input_bias"]:
         both = insert(
             norm, aten.add.Tensor, insert(norm, graphs.cast, earlier, torch.float32), bias
@@ -240,7 +241,7 @@ def _modulate(name: str, found: Found) -> None:
 
 
 def _updates(norm: Node) -> list[Node]:
-    """The two copies that store its next statistics, if nothing else reads either the old or those."""
+    """The two copies that store its next statistics, if nothing else reads those or the old."""
     found = []
     for place, name in ((_NEXT_MEAN, "running_mean"), (_NEXT_VAR, "running_var")):
         state: Any = norm.kwargs[name]

@@ -69,7 +69,7 @@ class Expression(NamedTuple):
 
     @property
     def phases(self) -> dict[int, int]:
-        """For each reduction along a row, how many passes over that row must come before its own."""
+        """For each reduction along a row, how many passes over that row come before its own."""
         known_after: list[int] = []
         found = {}
         for place, each in enumerate(self.instructions):

@@ -85,7 +85,7 @@ def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     return f.trunc(a / b) if rounding_mode else f.true_divide(a, b)
 
 
-def _pow(base: Any, exponent: Any) -> Value:
+def _pow(base: Any, exponent: Any) -> Any:
     """PyTorch has the same short cuts, and they decide what a zero or an infinity gives."""
     if isinstance(base, Value) and type(exponent) in (int, float):
         if exponent in (0, 1, 2, 3):
@@ -117,14 +117,14 @@ def _gelu_gate(x: Value, approximate: str) -> Value:
     return f.sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
 
 
-def _gelu_backward(g: Value, x: Value, approximate: str = "none") -> Value:
+def _gelu_backward(g: Value, x: Value, approximate: str = "none") -> Any:
     gate = _gelu_gate(x, approximate)
     if approximate == "none":
         return g * (gate + x * f.exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
     return g * (gate + x * gate * (1 - gate) * (_GELU_LINEAR + 3 * _GELU_CUBIC * (x * x)))
 
 
-def _elu(x: Value, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Value:
+def _elu(x: Value, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Any:
     return _scaled(f.where(x > 0, x, _scaled(f.expm1(_scaled(x, input_scale)), alpha)), scale)
 
 

@@ -30,10 +30,8 @@ _LEAST = 1 << 18
 
 def _window(pool: Node) -> list[int] | None:
     """The size, the stride and the padding, if the kernels take them."""
-    size, stride, padding, dilation, ceils = (
-        *pool.args[1:],
-        *([], [0], [1], False)[len(pool.args) - 2 :],
-    )
+    given = graphs.arguments(pool)[1:]
+    size, stride, padding, dilation, ceils = given + (None, [0], [1], False)[len(given) - 1 :]
     pairs: Any = size, stride or size, padding, dilation
     numbers = [each[place] for each in pairs for place in (0, -1)]
     is_plain = all(type(each) is int and each <= MAX_WINDOW_SIDE for each in numbers)
@@ -102,7 +100,9 @@ def _join(found: Found) -> None:
     }
     forward, backward = _pool(found, norm.kwargs["x"], norm.kwargs | wide)
     for old, new, places in ((norm, forward, (1, 2)), (before, backward, (0, 1, 2))):
-        for each in [each for each in old.users if each.args[1] in places] if old else ():
+        if new is None:
+            continue
+        for each in [each for each in old.users if each.args[1] in places]:
             own = result(new, each.args[1])
             graphs.replace(each, insert(own.next, graphs.cast, own, value(each).dtype))
     graphs.erase_unused(*found.root.users, *(before.users if before else ()), *norm.users)
@@ -126,7 +126,7 @@ def _is_large(found: Found) -> bool:
 
 
 def _global_average(stock: Tensor, input: Tensor, output_size: Any) -> Tensor | None:
-    """Torch's own takes the mean too. Then it restrides that, which costs backward three launches."""
+    """Torch's own restrides its mean, which costs backward three launches."""
     if not (input.dim() == 4 and sizes.are_same(stock.shape[2:], (1, 1)) and is_readable(input)):
         return None
     order = (0, 2, 3, 1) if suggest_memory_format(input) == torch.channels_last else (0, 1, 2, 3)

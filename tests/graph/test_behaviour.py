@@ -1,0 +1,320 @@
+"""A compiled function behaves as the stock one does, under autograd and around it."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import hybridops
+from compiling import assert_as_eager, assert_near, compiled, families, fresh, step
+from hybridops._runtime import executable
+from hybridops.tune.plan_search import PlanSearch
+from parity import DEVICE, run_python
+
+pytestmark = pytest.mark.usefixtures("kernels", "full_precision")
+
+
+def leaf(*shape):
+    return torch.randn(shape, device=DEVICE, requires_grad=True)
+
+
+def block():
+    layers = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.Dropout(0.3), nn.LayerNorm(4)
+    return nn.Sequential(*layers).to(DEVICE)
+
+
+def assert_same_use(use, function, *inputs):
+    """`use(function, *inputs)` gives the same with the compiled function."""
+    results = []
+    for each in (compiled(copy.deepcopy(function)), copy.deepcopy(function)):
+        torch.manual_seed(0)
+        results.append(use(each, *fresh(inputs)))
+    assert_near(*results, 1e-4)
+
+
+@pytest.mark.portable
+def test_torch_finds_the_backend_without_an_import():
+    code = """
+import sys, torch
+y = torch.compile(lambda x: x.relu() + 1, backend="hybridops")(torch.ones(2))
+print(y.tolist(), "hybridops._graph.backend" in sys.modules)
+"""
+    assert run_python(code).strip() == "[2.0, 2.0] True"
+
+
+def test_under_the_torch_backend_no_kernel_runs(launches):
+    model, x = compiled(block()), leaf(2, 4, 6, 6)
+    with hybridops.use_backend("torch"):
+        model(x).sum().backward()
+    assert not launches
+    model(x)
+    assert {*families(launches)} == {"norm", "pointwise"}
+
+
+def test_an_unused_result_gives_no_nan():
+    x = torch.zeros(4, device=DEVICE, requires_grad=True)
+    compiled(lambda x: (x * 2, x.sqrt()))(x)[0].sum().backward()
+    assert x.grad.tolist() == [2] * 4
+
+
+def test_an_input_that_only_an_unused_result_reads_gets_no_gradient():
+    a, b = leaf(4), leaf(4)
+    compiled(lambda a, b: (a.exp(), a * b))(a, b)[0].sum().backward()
+    assert b.grad is None
+    torch.testing.assert_close(a.grad, a.exp())
+
+
+def test_each_result_may_have_a_backward_of_its_own():
+    def use(function, a, b):
+        for each in function(a, b):
+            each.sum().backward()
+        return a.grad, b.grad
+
+    assert_same_use(use, lambda a, b: (a.sin(), b.tanh()), leaf(5), leaf(3))
+
+
+def test_a_graph_is_freed_unless_it_is_retained():
+    def use(model, x):
+        loss = model(x).sin().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            loss.backward()
+        return x.grad
+
+    assert_same_use(use, block(), leaf(2, 4, 6, 6))
+
+
+def test_two_forwards_before_a_backward():
+    def use(model, a, b):
+        (model(a) * model(b)).sum().backward()
+        return a.grad, b.grad, [*model.buffers()]
+
+    assert_same_use(use, block(), leaf(2, 4, 6, 6), leaf(2, 4, 6, 6))
+
+
+def test_a_gradient_penalty(launches):
+    """The recomputation draws the same mask, and moves neither statistics nor the generator."""
+
+    def use(model, x):
+        (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        gradients = [each.grad for each in model.parameters()]
+        return x.grad, gradients, [*model.buffers()], torch.rand(3, device=DEVICE)
+
+    assert_same_use(use, block(), leaf(2, 4, 6, 6))
+    assert launches
+
+
+def test_batched_gradients():
+    def use(function, x):
+        return torch.autograd.functional.jacobian(function, x, vectorize=True)
+
+    assert_same_use(use, lambda x: (x * 2).softmax(0), leaf(5))
+
+
+def test_a_result_may_be_changed_in_place():
+    def use(function, x):
+        y, view = function(x)
+        y.mul_(3)
+        (y.sum() + view.sin().sum()).backward()
+        return x.grad, view
+
+    assert_same_use(use, lambda x: (y := F.gelu(x) + 1, y[1:].mT), leaf(4, 6))
+
+
+def test_a_change_to_what_backward_needs_is_an_error():
+    x = leaf(6)
+    y = compiled(lambda x: (x * x).sin())(inner := x * 1)
+    inner.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_an_input_that_stock_does_not_save_may_change():
+    def use(function, x):
+        y = function(inner := x * 1)
+        inner.add_(1)
+        y.sum().backward()
+        return x.grad
+
+    assert_same_use(use, lambda x: (x + 2).sin(), leaf(6))
+
+
+def test_an_input_that_changes_under_autograd():
+    def use(function, x):
+        y = function(inner := x * 1)
+        (y * inner).sum().backward()
+        return x.grad, inner
+
+    assert_same_use(use, lambda x: x.mul_(2).relu_().sin(), leaf(6))
+
+
+def test_the_generator_ends_as_stocks():
+    def use(function, x):
+        return function(x), torch.rand(4, device=DEVICE)
+
+    def function(x):
+        torch.rand_like(x)
+        return F.dropout(x.mT * 2, 0.5) + torch.randn_like(x.mT)
+
+    assert_same_use(use, function, leaf(8, 6))
+
+
+@pytest.mark.parametrize("reenters", [False, True])
+def test_a_checkpoint_around_it(reenters):
+    def use(model, x):
+        checkpoint(model, x * 1, use_reentrant=reenters).sin().sum().backward()
+        return x.grad, [each.grad for each in model.parameters()], [*model.buffers()]
+
+    assert_same_use(use, block(), leaf(2, 4, 6, 6))
+
+
+def test_a_checkpoint_inside_it_saves_memory():
+    def layers(x, weight):
+        for _ in range(4):
+            x = (x @ weight).tanh()
+        return x
+
+    def saved_bytes(function):
+        saved = {}
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: saved.setdefault(t.data_ptr(), t.detach()), lambda t: t
+        ):
+            compiled(function)(*inputs)
+        return sum(each.nbytes for each in saved.values())
+
+    def checkpointed(*given):
+        return checkpoint(layers, *given, use_reentrant=False)
+
+    inputs = leaf(256, 8), leaf(8, 8)
+    assert_as_eager(checkpointed, *inputs)
+    assert saved_bytes(checkpointed) < 0.5 * saved_bytes(layers)
+
+
+def test_a_checkpoint_inside_it_with_dropout_and_statistics():
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = block().eval()
+            self.inner[3].train()
+
+        def forward(self, x):
+            return checkpoint(self.inner, x, use_reentrant=False)
+
+    assert_as_eager(Checkpointed(), leaf(2, 4, 6, 6))
+
+
+def test_an_autograd_function_inside_it(launches):
+    class Rounding(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.round()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 0.5
+
+    assert_as_eager(lambda x: Rounding.apply(x * 4).sin(), leaf(9))
+    assert launches
+
+
+def test_our_own_ops_inside_it(launches):
+    def function(x, w):
+        return hybridops.rms_norm(hybridops.group_norm(x + 1, 2, w, activation="silu"), 6) * 2
+
+    assert_as_eager(function, leaf(2, 4, 6), leaf(4))
+    assert {"norm", "layer_norm", "pointwise"} == {*families(launches)}
+
+
+def test_symbolic_sizes_take_one_capture(launches):
+    def function(x, w, b):
+        h = F.layer_norm(x @ w + b, (12,)).view(len(x), -1, 3, 4).transpose(1, 2)
+        return torch.cat([(h @ h.mT / x.shape[1]).softmax(-1), h], -1).mean(2)
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("hybridops")
+    ours, weights = torch.compile(function, backend=counter), (leaf(6, 12), leaf(12))
+    for batch, length in ((2, 5), (7, 9), (3, 16), (8, 33)):
+        torch._dynamo.mark_dynamic(x := leaf(batch, length, 6), (0, 1))
+        assert_near(step(ours, (x, *weights)), step(function, (x, *weights)), 1e-4)
+    assert counter.frame_count <= 2
+    assert launches
+
+
+def test_a_float_that_changes():
+    def function(x, rate):
+        return (x * rate).tanh() + rate
+
+    ours, x = compiled(function), leaf(7)
+    for rate in (0.1 * i + 0.03 for i in range(12)):
+        assert_near(step(ours, (x, rate)), step(function, (x, rate)), 1e-5)
+
+
+def test_sizes_that_depend_on_values(launches):
+    def function(x):
+        return (x * 2)[x > 0].exp().sum() + x.sin().mean()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_as_eager(function, leaf(20))
+    assert launches
+
+
+def test_an_empty_batch():
+    assert_as_eager(lambda x, b: (F.layer_norm(x + b, (4,)).relu(), x.sum(0)), leaf(0, 4), leaf(4))
+
+
+def test_what_no_kernel_covers_stays_with_pytorch(launches):
+    def function(x):
+        return torch.fft.rfft(x.double().sin()).abs().sort().values.float() * 2 + 1
+
+    assert_as_eager(function, leaf(3, 16))
+    assert launches
+
+
+def test_inference_mode(launches):
+    model, x = block().eval(), leaf(2, 4, 6, 6)
+    with torch.inference_mode():
+        torch.testing.assert_close(compiled(model)(x), model(x), atol=1e-4, rtol=1e-4)
+    assert launches
+
+
+def test_training_with_an_optimizer():
+    def use(model, x):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(x).sin().mean().backward()
+            optimizer.step()
+        return [*model.state_dict().values()], model.eval()(x)
+
+    assert_same_use(use, block(), leaf(2, 4, 6, 6))
+
+
+@pytest.mark.gpu
+def test_pytorchs_ops_stand_in_while_a_kernel_compiles(monkeypatch, launches, own_workers):
+    monkeypatch.setenv("HYBRIDOPS_BACKEND", "auto")
+    monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "1")
+    monkeypatch.setattr(PlanSearch, "is_ready", lambda *_: False)
+    stood_in, call = [], executable.Composed.__call__
+    monkeypatch.setattr(executable.Composed, "__call__", lambda *a: stood_in.append(call(*a)))
+    assert_as_eager(lambda x, b: F.layer_norm(F.gelu(x + b), (24,)), leaf(50, 24), leaf(24))
+    assert stood_in
+    assert not launches
+
+
+@pytest.mark.gpu
+def test_inside_a_cuda_graph():
+    model, x = block().eval(), torch.randn(2, 4, 6, 6, device=DEVICE)
+    ours, graph = compiled(model), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        ours(x)
+        with torch.cuda.graph(graph):
+            y = ours(x)
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(y, model(x), atol=1e-4, rtol=1e-4)

@@ -1,0 +1,258 @@
+"""What the passes and the patterns leave of a graph, in each direction."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from compiling import assert_as_eager, calls_in, compiled, shown
+from hybridops._graph.passes import assembly
+from hybridops._ops.convolution import patterns as convolutions
+from hybridops._ops.gemm import patterns as products
+from parity import DEVICE
+
+pytestmark = pytest.mark.usefixtures("kernels", "full_precision")
+LAST = torch.channels_last
+FREE = {"view", "_unsafe_view", "t", "transpose", "permute", "unsqueeze", "squeeze", "expand"}
+FREE |= {"slice", "split", "window", "allocate", "assembled"}
+
+
+def leaf(*shape, layout=torch.contiguous_format, **options):
+    return (
+        torch.randn(shape, device=DEVICE, **options)
+        .contiguous(memory_format=layout)
+        .requires_grad_()
+    )
+
+
+def work_of(function, *inputs, **options):
+    """The calls of each direction that launch something. The results must be eager's."""
+    with shown() as graphs:
+        assert_as_eager(function, *inputs, **options)
+    texts = (graphs.get(f"{each}, fused", "") for each in ("forward", "backward"))
+    return [" ".join(each for each in calls_in(text) if each not in FREE) for text in texts]
+
+
+class Module(nn.Module):
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self.function = forward
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+        self.to(DEVICE, memory_format=LAST)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+@pytest.fixture(autouse=True)
+def _at_any_size(monkeypatch):
+    for module, name in (
+        (assembly, "_LEAST"),
+        (products, "_LEAST"),
+        (convolutions, "_LEAST_FOLDED"),
+        (convolutions, "_LEAST_ADDED"),
+    ):
+        monkeypatch.setattr(module, name, 0)
+
+
+def written_norm(x, weight):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt() * weight
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: F.gelu(x + w),
+        lambda x, w: x + torch.sin(w * x) ** 2 / (w * w + 1),
+        lambda x, w: (x * 0.3 + w).softmax(-1),
+        lambda x, w: F.layer_norm(x + 1, (16,), w, w).relu(),
+        lambda x, w: F.rms_norm(x, (16,), w, 1e-5),
+        written_norm,
+        lambda x, w: (x * w).view(6, 4, 2, 8).transpose(1, 2).tanh().contiguous(),
+    ],
+)
+def test_one_kernel_each_way(function):
+    forward, backward = work_of(function, leaf(24, 16), leaf(16))
+    assert set(forward.split()) == set(backward.split()) == {"fused"}
+    assert len(forward.split()) + len(backward.split()) <= 4
+
+
+def test_a_norm_reads_its_rows_once_through_a_permutation():
+    def function(x):
+        return F.layer_norm(x.permute(0, 2, 3, 1), (8,))
+
+    assert (
+        work_of(function, leaf(2, 8, 3, 5, layout=LAST).bfloat16().detach(), tolerance=0.02)[0]
+        == "fused"
+    )
+
+
+def test_an_activation_is_computed_again_and_not_saved():
+    x, bias = leaf(64, 16), leaf(16)
+    y = compiled(lambda x, b: (x * b).sin().sigmoid() * 3)(x, bias)
+    assert {each.data_ptr() for each in y.grad_fn.saved_tensors} == {x.data_ptr(), bias.data_ptr()}
+
+
+def test_what_changes_nothing_goes():
+    def function(x, w):
+        return F.pad((x.float().to(x.dtype) * 1).clone(), (0, 0)).contiguous() @ w
+
+    x, w = (leaf(8, 8, dtype=torch.bfloat16).detach() for _ in "xw")
+    assert work_of(function, x, w)[0] == "mm"
+
+
+@pytest.mark.parametrize(
+    ("function", "launches"),
+    [
+        (lambda a, b: torch.cat((a.sin(), b * 2), 1), 2),
+        (lambda a, b: torch.stack((a.sin(), a.cos()), 1) @ b.mT, 2),
+        (lambda a, b: F.pad(a * b, (0, 8)), 2),
+    ],
+)
+def test_pieces_are_written_into_place(function, launches):
+    forward = work_of(function, leaf(6, 8), leaf(6, 8))[0].split()
+    assert set(forward) <= {"fused", "mm"}
+    assert len(forward) == launches
+
+
+def test_the_gradients_of_heads_are_written_as_the_product_reads_them():
+    def function(x, w):
+        q, k = (x @ w).view(6, 2, 2, 4).permute(1, 2, 0, 3).unbind()
+        return q.cumsum(0), k.cumsum(1)
+
+    assert work_of(function, leaf(6, 8), leaf(8, 16))[1].count("fused") == 2
+
+
+def test_channels_last_lasts_through_a_group_norm():
+    model = Module(
+        lambda m, x: m.second(F.silu(m.norm(m.first(x)) * 1).contiguous()),
+        first=nn.Conv2d(4, 8, 3),
+        norm=nn.GroupNorm(2, 8),
+        second=nn.Conv2d(8, 4, 3, bias=False),
+    )
+    forward, backward = work_of(model, leaf(2, 4, 8, 8, layout=LAST))
+    # Stock does not keep the bias for backward, so the program keeps a copy of it.
+    assert forward == "fused convolution _modulated_forward convolution"
+    assert backward.startswith("convolution_backward _modulated_backward")
+
+
+def test_a_residual_block():
+    model = Module(
+        lambda m, x: (m.norm(m.conv(x)) + x).relu(),
+        conv=nn.Conv2d(8, 8, 3, padding=1, bias=False),
+        norm=nn.BatchNorm2d(8),
+    )
+    assert work_of(model, leaf(2, 8, 4, 4, layout=LAST)) == [
+        "convolution _modulated_forward _foreach_add_",
+        "_modulated_backward convolution_backward fused",
+    ]
+
+
+def test_a_group_norm_with_a_scale_and_a_shift():
+    def function(x, time, scale, shift):
+        return F.silu(F.group_norm(x + time, 2) * scale + shift)
+
+    factors = [leaf(3, 8, 1, 1) for _ in range(3)]
+    forward, backward = work_of(function, leaf(3, 8, 4, 4), *factors)
+    assert forward == "fused fused fused _modulated_forward"  # copies, as stock keeps none of them
+    assert backward.startswith("_modulated_backward")
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_norm_and_a_pool(training):
+    model = Module(lambda m, x: F.max_pool2d(m.norm(x).relu(), 3, 2, 1), norm=nn.BatchNorm2d(8))
+    forward, backward = work_of(model.train(training), leaf(2, 8, 8, 8, layout=LAST))
+    assert (forward.split()[0], backward) == ("_forward", "_backward")
+
+
+def test_a_global_average_is_a_sum():
+    forward, backward = work_of(
+        lambda x: x * F.adaptive_avg_pool2d(x, 1).sigmoid(), leaf(2, 8, 4, 4, layout=LAST)
+    )
+    assert set(forward.split()) == set(backward.split()) == {"fused"}
+
+
+def test_a_causal_convolution():
+    def function(x, w):
+        return F.silu(F.conv1d(x, w, padding=3, groups=8)[..., :20])
+
+    assert work_of(function, leaf(2, 8, 20), leaf(8, 1, 4)) == ["_forward", "_backward"]
+
+
+def test_a_depthwise_convolution_takes_its_padding():
+    def function(x, w):
+        return F.conv2d(F.pad(x.cumsum(0), (0, 1, 0, 1)), w, stride=2, groups=8)
+
+    forward, backward = work_of(function, leaf(2, 8, 6, 6), leaf(8, 1, 3, 3))
+    assert (forward, backward) == ("cumsum _forward", "_backward flip cumsum flip")
+
+
+def test_a_depthwise_convolution_takes_a_norm_in_evaluation():
+    model = Module(
+        lambda m, x: F.hardswish(m.norm(m.conv(x))),
+        conv=nn.Conv2d(8, 8, 3, groups=8, bias=False),
+        norm=nn.BatchNorm2d(8),
+    )
+    model.norm.running_var.uniform_(0.5, 2)
+    x = leaf(2, 8, 6, 6, layout=LAST).detach()
+    assert work_of(model.eval().requires_grad_(False), x)[0] == "_forward"
+
+
+def test_a_dense_convolution_takes_its_padding_and_a_norm_in_evaluation():
+    model = Module(
+        lambda m, x: (m.norm(m.conv(F.pad(x, (1, 1, 1, 1)))) + x).relu(),
+        conv=nn.Conv2d(8, 8, 3, bias=False),
+        norm=nn.BatchNorm2d(8),
+    )
+    model.norm.running_mean.normal_()
+    x = leaf(2, 8, 6, 6, layout=LAST).detach()
+    assert work_of(model.eval().requires_grad_(False), x)[0] == "folded"
+
+
+def test_a_pointwise_convolution_adds_the_other_gradient():
+    def function(x, w):
+        return F.conv2d(x, w) + x
+
+    inputs = (
+        leaf(*each, layout=LAST, dtype=torch.bfloat16) for each in ((2, 8, 4, 4), (8, 8, 1, 1))
+    )
+    assert work_of(function, *inputs, tolerance=0.02)[1] == "convolution_backward product"
+
+
+def test_a_nearest_resize():
+    function = nn.Upsample(scale_factor=2.0)
+    assert work_of(function, leaf(2, 8, 3, 3, layout=LAST)) == ["_forward", "_backward"]
+
+
+def test_the_epilogues_of_products():
+    def function(x, w, b):
+        return (F.linear(x, w, b).relu() @ w + x) @ w
+
+    inputs = (each.detach() for each in (leaf(6, 8), leaf(8, 8), leaf(8)))
+    assert work_of(function, *inputs)[0] == "product product mm"
+
+
+def test_a_weights_gradient_comes_in_float32():
+    def function(x, w):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return F.linear(x, w)
+
+    assert work_of(function, leaf(16, 8).detach(), leaf(8, 8), tolerance=0.02)[1] == "product"
+
+
+def test_a_cache_is_written_in_place():
+    def function(cache, at, new):
+        return cache.index_copy_(1, at, new * 2).sum(1)
+
+    inputs = leaf(2, 9, 4).detach(), torch.tensor([3], device=DEVICE), leaf(2, 1, 4).detach()
+    assert work_of(function, *inputs)[0] == "fused index_copy_ fused"
+
+
+def test_the_logger_shows_each_pass_and_each_kernel():
+    with shown() as graphs:
+        compiled(lambda x: x.tanh() + 1)(leaf(4).detach())
+    assert calls_in(graphs["captured"]) == calls_in(graphs["after simplify"]) == ["tanh", "add"]
+    assert "tanhf(v0)" in graphs["fused, printed for cuda"]
+    assert "tanh(v0)" in graphs["fused, printed for triton"]
