@@ -155,16 +155,12 @@ def _store_totals(
     """Seats that `keep` different places cannot merge, so each leaves its own partial totals."""
     for k in tl.static_range(config.inputs, config.operands):
         if item(config.totals, k):
-            total, (offsets, exists) = (
-                totals[k - config.inputs],
-                _offsets(along, space, k, 0, config),
-            )
+            total = totals[k - config.inputs]
+            offsets, exists = _offsets(along, space, k, 0, config)
             if config.keeps:
                 slot = (member * config.seats + tl.arange(0, config.seats))[:, None]
-                offsets, exists = (
-                    slot * pitch + offsets[None, :],
-                    exists[None, :] & (slot < space[3]),
-                )
+                offsets = slot * pitch + offsets[None, :]
+                exists = exists[None, :] & (slot < space[3])
             else:
                 total = _merged(total, 0, item(config.totals, k))
                 offsets, exists = member * pitch + offsets[None, :], exists[None, :]
