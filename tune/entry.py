@@ -129,6 +129,8 @@ def describe_fields(fields: Mapping[str, Any]) -> str:
     """Leaves out what is absent, off or zero."""
 
     def word(name: str, value: object) -> str:
+        if name == "expression" and isinstance(value, list):  # the names of its functions
+            return "+".join(dict.fromkeys(each[0] for each in value[0] if each[2])) or "copy"
         if isinstance(value, list):
             return f"{name}={json.dumps(value, separators=(',', ':'))}"
         return name if value is True else str(value) if name == "direction" else f"{name}={value}"
@@ -140,7 +142,7 @@ def describe_fields(fields: Mapping[str, Any]) -> str:
 def describe_briefly(problem: Tunable) -> str:
     """Enough to tell apart the problems of one workload."""
     fields = _plain(problem._asdict())
-    sizes = fields.get("shape") or [fields[name] for name in fields if name in _SIZES]
+    sizes = getattr(problem, "shape", None) or [fields[name] for name in fields if name in _SIZES]
     options = describe_fields({n: v for n, v in fields.items() if n in _TELLING and v != "input"})
     words = family_of(problem), fields.get("direction"), "x".join(map(str, sizes)), fields["dtype"]
     return " ".join(filter(None, (*words, options)))

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from hybridops._base import log
 from hybridops._base.graphs import kind_of, nodes_in, outputs_of
 from hybridops._graph import capture, program
-from hybridops._graph.function import Backward, Compiled
+from hybridops._graph.function import Backward, Compiled, is_steady
 from hybridops._graph.fusion.calls import is_fusible, runs_kernels
 from hybridops._graph.fusion.groups import fuse
 from hybridops._graph.passes import arrivals, assembly, pins
@@ -82,6 +82,7 @@ def _compile(stock: GraphModule, inputs: Sequence[Any], device: torch.device) ->
     sources = arrivals.sources_of(graph, placeholders[count:])
     reached = [sources.get(each, frozenset()) for each in outputs_of(graph)[1]]
     mutated = {placeholders[place] for place in signature.mutated}
+    steady = {placeholders[i]: i for i, each in enumerate(inputs) if is_steady(each)}
 
     with capture.forecasting(graph):
         for rewrite, *options in (
@@ -96,7 +97,7 @@ def _compile(stock: GraphModule, inputs: Sequence[Any], device: torch.device) ->
             show(f"after {rewrite.__name__}", graph)
         needed = ancestors(nodes_in(outputs_of(graph)[1]))
         changing = {each.args[0] for each in graph.nodes if kind_of(each) == "copy_"}
-        forward, backward = partition(graph, count, mutated)
+        forward, backward = partition(graph, count, mutated, steady)
         update_in_place(forward)
         for title, each in (("forward", forward), ("backward", backward)):
             assembly.write_in_place(each)
@@ -110,6 +111,7 @@ def _compile(stock: GraphModule, inputs: Sequence[Any], device: torch.device) ->
         _backwards(backward, reached, len(signature.differentiable), symbols),
         torch.empty(0, dtype=torch.float32, device=device),
         [place for place in signature.mutated if placeholders[place] in needed & changing],
+        [place for node, place in steady.items() if not node.meta["is_saved_by_stock"]],
         any(each.meta.get("is_random") for each in forward.nodes),
     )
 

@@ -22,6 +22,11 @@ _FREED = (
 )
 
 
+def is_steady(x: Any) -> bool:
+    """Whether autograd forbids changing it in place, and it is not there for an optimizer either."""
+    return type(x) is Tensor and x.is_leaf and x.requires_grad
+
+
 class Backward(NamedTuple):
     """The program for one set of arriving gradients, and the places of what it reads."""
 
@@ -34,7 +39,8 @@ class Compiled:
     """`backward(missing)` takes the places of the tangents that do not arrive.
 
     `probe` is a tensor on the device of the kernels. `consulted` are the inputs that change in
-    place, and on whose earlier values a gradient depends.
+    place, and on whose earlier values a gradient depends. Those in `steady` were so when they were
+    captured, and may be saved although stock does not save them.
     """
 
     stock: Callable[..., Any]
@@ -44,6 +50,7 @@ class Compiled:
     backward: Callable[[frozenset[int]], Backward]
     probe: Tensor
     consulted: Sequence[int]
+    steady: Sequence[int]
     is_random: bool
 
     def run_forward(self, setting: str, symbols: Sequence[int], inputs: Sequence[Any]) -> Any:
@@ -135,6 +142,9 @@ class HybridopsGraph(torch.autograd.Function):
             compiled.probe.device if compiled.is_random else None,
         )
         outputs, saved = compiled.run_forward(setting, symbols, inputs)
+        for x in (inputs[place] for place in compiled.steady):
+            if not is_steady(x):  # which no guard tells
+                saved = [each.clone() if each is x else each for each in saved]
         ctx.call, ctx.count, ctx.left = (compiled, setting, symbols), len(saved), None
         _save(ctx, [*saved, *ctx.again.hand_over()])
         # A view that a Function returns could not be changed in place.

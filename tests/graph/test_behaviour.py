@@ -137,6 +137,7 @@ def test_a_change_to_what_backward_needs_is_an_error():
 
 def test_an_input_that_stock_does_not_save_may_change():
     def use(function, x):
+        function(x)  # a leaf, which the program keeps without a copy
         y = function(inner := x * 1)
         inner.add_(1)
         y.sum().backward()

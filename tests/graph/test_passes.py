@@ -156,7 +156,7 @@ def test_a_group_norm_with_a_scale_and_a_shift():
 
     factors = [leaf(3, 8, 1, 1) for _ in range(3)]
     forward, backward = work_of(function, leaf(3, 8, 4, 4), *factors)
-    assert forward == "fused fused fused _modulated_forward"  # copies, as stock keeps none of them
+    assert forward == "_modulated_forward"
     assert backward.startswith("_modulated_backward")
 
 
@@ -183,10 +183,10 @@ def test_a_causal_convolution():
 
 def test_a_depthwise_convolution_takes_its_padding():
     def function(x, w):
-        return F.conv2d(F.pad(x.cumsum(0), (0, 1, 0, 1)), w, stride=2, groups=8)
+        return F.conv2d(F.pad(x, (0, 1, 0, 1)), w, stride=2, groups=8)
 
     forward, backward = work_of(function, leaf(2, 8, 6, 6), leaf(8, 1, 3, 3))
-    assert (forward, backward) == ("cumsum _forward", "_backward flip cumsum flip")
+    assert (forward, backward) == ("_forward", "_backward")
 
 
 def test_a_depthwise_convolution_takes_a_norm_in_evaluation():

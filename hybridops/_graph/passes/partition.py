@@ -142,7 +142,10 @@ def _cut(
     return sorted(each for each in seen if (each, "in") in before and (each, "out") in after)
 
 
-def partition(graph: Graph, inputs: int, mutated: Collection[Node]) -> Parts:
+def partition(
+    graph: Graph, inputs: int, mutated: Collection[Node], steady: Collection[Node]
+) -> Parts:
+    """The inputs that are `steady` will not change before backward."""
     _split_off_masks(graph)
     placeholders = graph.find_nodes(op="placeholder")
     given, tangents = placeholders[:inputs], placeholders[inputs:]
@@ -163,7 +166,7 @@ def partition(graph: Graph, inputs: int, mutated: Collection[Node]) -> Parts:
     # The user may change these in place, as stock does not keep them.
     pins = filter(lambda each: each.meta.get("is_output"), needed)
     exposed = {root_of(each) for each in (*given, *pins) if not each.meta["is_saved_by_stock"]}
-    exposed.update(mutated)
+    exposed = exposed.difference(steady).union(mutated)
 
     wanted = [each for node in sorted(late) for each in node.all_input_nodes] + nodes_in(gradients)
     saved = _cut([each for each in wanted if each in early], late, in_memory, exposed)
