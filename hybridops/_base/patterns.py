@@ -19,7 +19,7 @@ class Lowering(NamedTuple):
     """Runs a family's differentiable op in the place of one of torch's `functions`.
 
     `lower(stock, *args, **kwargs)` gets a tensor like stock's result, on which it may call no op,
-    and then the arguments of the call. Its result must be like that, in dtype and in strides.
+    and then the arguments of the call. Its result must have stock's dtype and strides.
     It returns None to leave that call to PyTorch.
     """
 

@@ -204,14 +204,12 @@ def check(seed):
         assert_same_layouts(ours[0], stock[0])
         assert _aliases(ours[0], ours[2]) == _aliases(stock[0], stock[2])
         # Torch draws other masks in float64, and its casts there make no copies.
-        is_alike = "dropout" not in program.source() and "_(" not in program.source()
+        source = program.source()
+        narrows = " narrow(" in source
+        has_casts = narrows or " wide(" in source
+        is_alike = "dropout" not in source and not (has_casts and "_(" in source)
         exact = step(program.function(torch.float64), wide) if is_alike else stock
-        is_rough = (
-            program.autocast
-            or program.dtype != torch.float32
-            or "narrow(v" in program.source()
-            or "narrow(i" in program.source()
-        )
+        is_rough = program.autocast or program.dtype != torch.float32 or narrows
         for place, found in enumerate(zip(*map(tree_leaves, (ours, stock, exact)), strict=True)):
             assert (found[0] is None) == (found[1] is None), place
             if found[0] is not None:

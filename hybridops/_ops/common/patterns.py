@@ -1,5 +1,6 @@
 """What the families' patterns share: ATen's activations, and how a call of ours is amended."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from hybridops._base import graphs, sizes
 from hybridops._base.activations import name_of_call
 from hybridops._base.graphs import is_tensor, kind_of, value
 from hybridops._dispatch import dispatcher
+from hybridops._runtime.torch_private import suggest_memory_format
 
 # For each of ATen's activations: the op of its gradient, and the names of its options.
 _ACTIVATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -65,10 +67,16 @@ def is_readable(*tensors: Any) -> bool:
     return is_known and are_floats and 0 not in map(sizes.formula, x.shape) and dispatcher.covers(x)
 
 
-def like_stock(y: Tensor, stock: Tensor) -> Tensor:
+def suggested_order(x: Tensor) -> Sequence[int]:
+    """That of the layout which most of PyTorch's ops on images choose for the input x."""
+    is_last = suggest_memory_format(x) != torch.contiguous_format
+    return (0, *range(2, x.dim()), 1) if is_last else range(x.dim())
+
+
+def like_stock(y: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
     """The end of a lowering. The passes drop the cast and the copy if nothing needs them."""
-    y = y.to(stock.dtype)
-    return y if sizes.lie_alike(y, stock) else graphs.copy(y, sizes.order_of(stock))
+    y = y.to(dtype)
+    return y if sizes.lie_alike(y, graphs.in_order(y, order)) else graphs.copy(y, order)
 
 
 def amend(call: Node, place: Node | None = None, **options: Any) -> None:

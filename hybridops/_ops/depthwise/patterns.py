@@ -37,7 +37,7 @@ def _conv1d(
     if not suits_call(options | {"weight": weight, "stride": stride, "groups": groups}):
         return None
     y = op.depthwise_conv1d(input.contiguous(), weight, bias, **options)
-    return patterns.like_stock(y, stock)
+    return patterns.like_stock(y, stock.dtype, sizes.order_of(stock))
 
 
 def _backward_of(convolution: Node) -> list[Node]:

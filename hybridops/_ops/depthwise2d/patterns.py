@@ -42,8 +42,9 @@ def _conv2d(
         return None
     if not suits_call(options | {"weight": weight, "groups": groups}):
         return None
-    x = in_layout(input, sizes.order_of(stock)[-1] == 1)
-    return patterns.like_stock(depthwise_conv2d(x, weight, bias, **options), stock)
+    order = sizes.order_of(stock)
+    y = depthwise_conv2d(in_layout(input, order[-1] == 1), weight, bias, **options)
+    return patterns.like_stock(y, stock.dtype, order)
 
 
 def _backward_of(convolution: Node) -> list[Node]:

@@ -1,21 +1,31 @@
 """Torch's batch, group and instance norms as our op, before autograd sees them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hybridops._base import sizes
 from hybridops._base.patterns import Lowering
-from hybridops._base.tensors import dense, is_dense
+from hybridops._base.tensors import dense
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
-from hybridops._ops.common.patterns import is_readable, like_stock
+from hybridops._ops.common.patterns import is_readable, like_stock, suggested_order
 from hybridops._ops.norm import op
 
 
+def _order_of_result(x: Tensor, arguments: tuple[Any, ...], kind: str) -> Sequence[int]:
+    """Torch's own forecast of that is not always right."""
+    if kind == "batch" and strides.batch_norm_keeps_order(x, *arguments):
+        return sizes.order_of(torch.empty_like(x))
+    keeps_layout = kind == "batch" or (kind == "group" and strides.group_norm_keeps_layout(x))
+    return suggested_order(x) if keeps_layout else range(x.dim())
+
+
 def _lower(
-    stock: Tensor, x: Tensor, arguments: tuple[Any, ...], groups: int, keeps_layout: bool = False
+    stock: Tensor, x: Tensor, arguments: tuple[Any, ...], groups: int, kind: str
 ) -> Tensor | None:
     """The patterns then give this plain norm its neighbours."""
     mean, var, weight, bias, training, momentum, eps = arguments
@@ -28,7 +38,7 @@ def _lower(
     options = int(groups), not training, float(momentum), float(eps), None, False
     wanted = operators.wants_gradient(x, weight, bias)
     y = op.modulated(wanted, *tensors, *options, dispatcher.kernel_setting(x))
-    return y if keeps_layout else like_stock(y, stock)
+    return like_stock(y, stock.dtype, _order_of_result(x, arguments, kind))
 
 
 def _batch_norm(
@@ -42,9 +52,8 @@ def _batch_norm(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Tensor | None:
-    return _lower(
-        stock, input, (running_mean, running_var, weight, bias, training, momentum, eps), 0
-    )
+    arguments = running_mean, running_var, weight, bias, training, momentum, eps
+    return _lower(stock, input, arguments, 0, "batch")
 
 
 def _group_norm(
@@ -55,11 +64,7 @@ def _group_norm(
     bias: Any = None,
     eps: Any = 1e-5,
 ) -> Tensor | None:
-    # The forecast of some torches misses that.
-    keeps_layout = strides.group_norm_keeps_layout(input) and is_dense(input) and input.dim() > 3
-    return _lower(
-        stock, input, (None, None, weight, bias, True, 0.0, eps), num_groups, keeps_layout
-    )
+    return _lower(stock, input, (None, None, weight, bias, True, 0.0, eps), num_groups, "group")
 
 
 def _instance_norm(
@@ -74,7 +79,7 @@ def _instance_norm(
     eps: Any = 1e-5,
 ) -> Tensor | None:
     arguments = running_mean, running_var, weight, bias, use_input_stats, momentum, eps
-    return _lower(stock, input, arguments, input.shape[1] if use_input_stats else 0)
+    return _lower(stock, input, arguments, input.shape[1] if use_input_stats else 0, "instance")
 
 
 LOWERINGS = (

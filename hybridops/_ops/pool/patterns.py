@@ -16,11 +16,10 @@ from hybridops._base import graphs, sizes
 from hybridops._base.graphs import insert, kind_of, result, value
 from hybridops._base.patterns import Call, Found, Lowering, Pattern
 from hybridops._base.tensors import is_dense
-from hybridops._ops.common.patterns import is_readable
+from hybridops._ops.common.patterns import is_readable, suggested_order
 from hybridops._ops.norm import patterns as norms
 from hybridops._ops.pool import op
 from hybridops._ops.pool.functions import MAX_WINDOW_SIDE
-from hybridops._runtime.torch_private import suggest_memory_format
 
 FORWARD, BACKWARD = op.pool.forward.function, op.pool.backward.function
 _POOL = "max_pool2d_with_indices"
@@ -129,7 +128,7 @@ def _global_average(stock: Tensor, input: Tensor, output_size: Any) -> Tensor | 
     """Torch's own restrides its mean, which costs backward three launches."""
     if not (input.dim() == 4 and sizes.are_same(stock.shape[2:], (1, 1)) and is_readable(input)):
         return None
-    order = (0, 2, 3, 1) if suggest_memory_format(input) == torch.channels_last else (0, 1, 2, 3)
+    order = [*suggested_order(input)]
     mean = input.permute(order).mean([order.index(2), order.index(3)], keepdim=True)
     return mean.permute([order.index(dim) for dim in range(4)])
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hybridops._base import sizes
 from hybridops._base.patterns import Lowering
-from hybridops._ops.common.patterns import is_readable, like_stock
+from hybridops._ops.common.patterns import is_readable, like_stock, suggested_order
 from hybridops._ops.upsample.op import upsample_nearest, whole_factors
 
 # Up to this factor, torch's float32 arithmetic finds the same source for every element.
@@ -33,8 +33,9 @@ def _interpolate(
     )
     if size is None:
         is_whole = whole_factors(scale_factor, len(pairs)) == factors
-    fits = is_whole and max(factors) <= _MAX_FACTOR
-    return like_stock(upsample_nearest(input, factors), stock) if fits else None
+    if not is_whole or max(factors) > _MAX_FACTOR:
+        return None
+    return like_stock(upsample_nearest(input, factors), stock.dtype, suggested_order(input))
 
 
 LOWERINGS = (Lowering((F.interpolate,), _interpolate),)
