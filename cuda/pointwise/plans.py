@@ -59,7 +59,7 @@ def _with_text(step: Step, expression: Expression) -> Step:
 
 
 def configs(problem: PointwiseProblem, device: Device) -> list[PointwiseConfig]:
-    return schedule.configs(problem)
+    return [*dict.fromkeys(schedule.staged_configs(problem)), *schedule.configs(problem)]
 
 
 def plan(problem: PointwiseProblem, config: PointwiseConfig, device: Device) -> Plan:

@@ -6,10 +6,13 @@
 //
 // Where there are totals, the members of a `team` take the tiles over in turn, and each thread
 // keeps its sums in registers. A team of several leaves partial totals, which a second map adds up.
+// With `stages` they take turns too. Then the operands that are `staged` pass through shared
+// memory, and those that `stay` are loaded once, because a seat meets the same row of them at every
+// turn.
 //
 // The printed `evaluate` computes all values of one element. Each pass calls it, and the compiler
 // drops what that pass does not use.
-#include "pointwise/tile.cuh"
+#include "pointwise/staging.cuh"
 
 template <class Config>
 struct Pointwise {
@@ -29,19 +32,29 @@ struct Pointwise {
   const Index lane = threadIdx.x / lane_step % lanes, seat = threadIdx.x / seat_step % seats;
   // The numbers of the thread's first patch.
   Index along, over;
+  unsigned turn = 0;
   Operands<Config, operands> held;
   float rows[Config::reduction_count + 1][depth][height];
   float totals[operands][span][width];
 
+  // The lanes of a snug row reach past its end only with their last patch.
+  __device__ bool is_in_row(int s) const {
+    return (Config::is_snug && s < span - 1) || along + s * lanes < arguments.along;
+  }
+
   __device__ bool exists(int d, int s) const {
-    return along + s * lanes < arguments.along && over + d * seats < arguments.over;
+    return is_in_row(s) && over + d * seats < arguments.over;
   }
 
   // A patch past the end is read at the end, so that no load needs a branch.
   template <int k>
   __device__ auto* patch(int d, int s) const {
-    return Own<k>::patch(arguments, min(along + s * lanes, arguments.along - 1),
-                         min(over + d * seats, arguments.over - 1));
+    const Index own = is_in_row(s) ? along + s * lanes : arguments.along - 1;
+    if constexpr (Config::staged[k]) {
+      return Stage<Config, k>::patch(arguments, turn, seat, own);
+    } else {
+      return Own<k>::patch(arguments, own, min(over + d * seats, arguments.over - 1));
+    }
   }
 
   template <class Visit>
@@ -68,7 +81,7 @@ struct Pointwise {
       float& row = tile.rows[number][d][j];
       if constexpr (own_phase == phase) {
         const float more = Reduction<Config::reductions[number]>::of(row, term);
-        row = tile.along + s * lanes < tile.arguments.along ? more : row;
+        row = tile.is_in_row(s) ? more : row;
       }
       return row;
     }
@@ -85,16 +98,19 @@ struct Pointwise {
     }
   };
 
+  template <int k>
+  __forceinline__ __device__ void load_operand() {
+    each_patch(
+        [&](int d, int s) { static_cast<Own<k>&>(held).load(arguments, d, s, patch<k>(d, s)); });
+  }
+
   // Operands that are the same for every row are in L1, so they take no registers between passes.
   template <int phase>
   __forceinline__ __device__ void load() {
-    each<0, inputs>([&](auto k) {
-      using Input = Own<decltype(k)::value>;
-      if constexpr (phase == 0 || !Config::resident || !Input::moves_over) {
-        each_patch([&](int d, int s) {
-          static_cast<Input&>(held).load(arguments, d, s, patch<decltype(k)::value>(d, s));
-        });
-      }
+    each<0, inputs>([&](auto number) {
+      constexpr int k = decltype(number)::value;
+      if constexpr (!Config::stays[k] && (phase == 0 || !Config::resident || !Own<k>::moves_over))
+        load_operand<k>();
     });
   }
 
@@ -171,25 +187,65 @@ struct Pointwise {
     });
   }
 
+  template <int first, int end, class Visit>
+  __forceinline__ __device__ static void each_stage(Visit visit) {
+    each<first, end>([&](auto k) {
+      if constexpr (Config::staged[decltype(k)::value]) visit(Stage<Config, decltype(k)::value>{});
+    });
+  }
+
+  // One barrier in each turn tells that this tile has arrived, and that the one before is finished.
+  template <class Visit>
+  __forceinline__ __device__ void walk_in_stages(Index first, Index step, Visit visit) {
+    constexpr int ahead = Config::stages - 1;
+    const auto fetch = [&](int later) {
+      each_stage<0, inputs>(
+          [&](auto stage) { stage.fetch(arguments, first + later * step, turn + later); });
+      close_batch();
+    };
+    unrolled<ahead>(fetch);
+    along = lane, over = first + seat;
+    each<0, inputs>([&](auto k) {
+      if constexpr (Config::stays[decltype(k)::value]) load_operand<decltype(k)::value>();
+    });
+#pragma unroll 1
+    for (;; first += step, ++turn) {
+      await_fetches<ahead - 1>();
+      __syncthreads();
+      if (turn)
+        each_stage<inputs, operands>(
+            [&](auto stage) { stage.flush(arguments, first - step, turn - 1); });
+      if (first >= arguments.over) return;
+      fetch(ahead);
+      over = first + seat;
+      visit();
+    }
+  }
+
   // Calls visit() for each of the block's tiles.
   template <class Visit>
   __forceinline__ __device__ void walk(Index member, Visit visit) {
     Index first = member * (seats * depth);
-    if constexpr (Config::has_totals) {
-      each_result<true>([&](auto&, auto k, auto kind) {
-        unrolled<span * width>(
-            [&](int e) { totals[decltype(k)::value][e / width][e % width] = kind.neutral(); });
-      });
+    const Index step = arguments.team * (seats * depth);
+    each_result<true>([&](auto&, auto k, auto kind) {
+      unrolled<span * width>(
+          [&](int e) { totals[decltype(k)::value][e / width][e % width] = kind.neutral(); });
+    });
+    if constexpr (Config::stages > 0) {
+      walk_in_stages(first, step, visit);
+    } else if constexpr (Config::has_totals) {
 #pragma unroll 1
-      for (; first < arguments.over; first += arguments.team * (seats * depth)) {
+      for (; first < arguments.over; first += step) {
         over = first + seat;
         visit();
       }
-      admit_next_launch();
-      store_totals(member);
     } else {
       over = first + seat;
       visit();
+    }
+    if constexpr (Config::has_totals) {
+      admit_next_launch();
+      store_totals(member);
     }
   }
 };

@@ -61,6 +61,11 @@ def programs(n):
             _tensor((n, 3, 7, 49)),
             _tensor((3, 7, 49)),
         ),
+        "odd rows": (
+            lambda x, m: x.masked_fill(m, -9).softmax(-1),
+            _tensor((3 * n, 250)),
+            _tensor((3 * n, 250), torch.bool),
+        ),
         "long rows": (lambda x: x.log_softmax(-1), _tensor((2 + n // 8 * 128, 9001), WIDE)),
         "channels": (_channel_norm, _tensor((2, 24, 8 * n)), _tensor((24, 1))),
         "many channels": (lambda x: x.softmax(0), _tensor((2100, 16))),

@@ -97,6 +97,7 @@ def order_of(kernel: Kernel) -> Order:
         "num_warps": kernel.threads // 32,
         "num_stages": 1,
         "enable_fp_fusion": not kernel.text,
+        "enable_reflect_ftz": not kernel.text,
     }
     resident_threads = kernel.threads * kernel.blocks_per_multiprocessor
     if kernel.blocks_per_multiprocessor > 1 and resident_threads > 256:

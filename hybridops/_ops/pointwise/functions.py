@@ -213,7 +213,7 @@ FUNCTIONS: dict[str, Row] = {
     "sqrt": Primitive("sqrtf({0})", "tl.sqrt_rn({0})"),
     "rsqrt": Primitive("rsqrtf({0})", "tl.rsqrt({0})"),
     "exp": _library("exp", rough=("__expf({0})", "tl.exp({0})")),
-    "exp2": Primitive("exp2f({0})", "tl.exp2({0})"),
+    "exp2": _library("exp2"),
     "expm1": _library("expm1"),
     "log": _library("log"),
     "log2": _library("log2"),
@@ -272,7 +272,7 @@ FUNCTIONS: dict[str, Row] = {
 
 # One rounding of an argument can change these by a whole step, so they get stock's very bits.
 STEPS = frozenset(
-    {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "sign", "sgn", "amax", "amin"}
+    {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "sign", "sgn"}
     | {"floor", "ceil", "trunc", "round", "frac", "fmod", "remainder", "floor_divide"}
     | {"logical_and", "logical_or", "logical_xor", "logical_not"}
 )

@@ -28,12 +28,13 @@ from hybridops._ops.pointwise.problem import PointwiseProblem
 LONGEST_ROW_WITH_TOTALS = 8192
 _THREADS, _MOST_THREADS = 256, 512
 _TRIED = 5
+_SHARED_BYTES, _LEAST_STAGED = 46 << 10, 1 << 18
 
 
 class PointwiseConfig(NamedTuple):
     """A patch is `width` elements along by `height` over. A block has `lanes` by `seats` threads,
     and each takes `span` by `depth` patches at once. With totals, each multiprocessor gets so many
-    `blocks`, which take the tiles in turn.
+    `blocks`, which take the tiles in turn. So it does with `stages`, which only CUDA has.
     """
 
     width: int
@@ -43,12 +44,12 @@ class PointwiseConfig(NamedTuple):
     span: int = 1
     depth: int = 1
     blocks: int = 0
+    stages: int = 0
 
     def __str__(self) -> str:
         patches = f"{self.span}x{self.depth} patches of {self.width}x{self.height}"
-        return f"{self.lanes}x{self.seats} threads, {patches}" + f", {self.blocks} deep" * (
-            self.blocks > 0
-        )
+        turns = f", {self.blocks} deep" * (self.blocks > 0) + ", staged" * (self.stages > 0)
+        return f"{self.lanes}x{self.seats} threads, {patches}{turns}"
 
 
 def _leads_along(problem: PointwiseProblem) -> bool:
@@ -166,13 +167,44 @@ def _kept(problem: PointwiseProblem) -> tuple[int, ...]:
     return problem.over[len(problem.over) - problem.kept :]
 
 
+def _staged(problem: PointwiseProblem) -> list[bool]:
+    """Which operands have rows that lie end to end. cuda/pointwise/staging.cuh moves those."""
+    length = problem.along[-1]
+    packed = 1, *(length * each for each in _dense_strides(problem.over))
+    return [a and own == packed for own, a in zip(problem.strides, problem.aligned, strict=True)]
+
+
+def _staying(problem: PointwiseProblem, config: PointwiseConfig) -> list[bool]:
+    """Which operands are inputs that repeat along the outermost axis over."""
+    inputs = problem.expression.inputs * (config.stages > 0)
+    return [i < inputs and not each[1] for i, each in enumerate(problem.strides)]
+
+
+def staged_configs(problem: PointwiseProblem) -> Iterator[PointwiseConfig]:
+    """For many short rows that allow only narrow accesses."""
+    expression, staged, (width, _) = problem.expression, _staged(problem), _patches(problem)[0]
+    is_narrow = width * problem.dtype.itemsize <= 4 and staged[problem.large[0]]
+    if not (expression.phases and is_narrow and math.prod(problem.shape) >= _LEAST_STAGED):
+        return
+    copies = (3 if i < expression.inputs else 2 for i in range(len(staged)))
+    sizes = zip(staged, expression.dtypes, copies, strict=True)
+    per_element = sum(is_staged * dtype.itemsize * count for is_staged, dtype, count in sizes)
+    for most, blocks in ((16, 8), (16, 4), (8, 8), (32, 4)):
+        lanes = power_of_two_above(divide_up(problem.along[0], most))
+        seats, span = max(128 // lanes, 16), divide_up(problem.along[0] // width, lanes)
+        needed = lanes * seats * span * width * per_element
+        if lanes <= 32 and needed <= _SHARED_BYTES:
+            blocks = min(blocks, 4 * _SHARED_BYTES // needed, 1024 // (lanes * seats))
+            yield PointwiseConfig(width, 1, lanes, seats, span, 1, blocks, 3)
+
+
 def _team(problem: PointwiseProblem, config: PointwiseConfig, device: Device) -> int:
     across, down = _tiles(problem, config)
-    if not problem.expression.has_totals:
+    if not config.blocks:
         return down
     team = min(max(config.blocks * device.multiprocessors // across, 1), down)
-    # A seat must stay with one place on the kept axes.
-    period = math.prod(_kept(problem))
+    # A seat must stay with one place on the kept axes, and with one row of an operand that stays.
+    period = math.prod(problem.over[1:] if any(_staying(problem, config)) else _kept(problem))
     return round_up(team, period // math.gcd(period, config.seats))
 
 
@@ -204,14 +236,21 @@ def _step(problem: PointwiseProblem, config: PointwiseConfig, team: int, pitch: 
     def kind(reduction: str | None) -> int:
         return 1 + REDUCTIONS.index(reduction) if reduction else 0
 
-    constants: dict[str, Any] = {name: getattr(config, name) for name in config._fields[:-1]}
+    constants: dict[str, Any] = config._asdict()
+    del constants["blocks"]
+    is_resident = config.lanes * config.span >= along or not expression.phases
     constants |= {
         "inputs": expression.inputs,
         "operands": len(each_layout),
         "rank": rank,
         "rank_along": len(problem.along),
         "leads_along": _leads_along(problem),
-        "resident": config.lanes * config.span >= along or not expression.phases,
+        "resident": is_resident,
+        "is_snug": bool(expression.phases)
+        and is_resident
+        and config.lanes * (config.span - 1) <= along,
+        "staged": tuple(int(each and config.stages > 0) for each in _staged(problem)),
+        "stays": tuple(map(int, _staying(problem, config))),
         "keeps": problem.kept > 0,
         "has_totals": expression.has_totals,
         "layouts": tuple(layouts.index(each[:rank]) for each in each_layout),
