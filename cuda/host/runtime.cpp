@@ -33,7 +33,8 @@ namespace {
 using Argument = std::pair<size_t, uint64_t>;
 // A kernel, the address of its CUlaunchConfig, and its arguments.
 using Loaded = std::tuple<uintptr_t, uintptr_t, std::vector<Argument>>;
-constexpr size_t max_arguments = 64;
+// As many as fit the 4 KB that a kernel may take.
+constexpr size_t max_arguments = 512;
 
 class Plan : public Runner {
  public:
@@ -49,7 +50,8 @@ class Plan : public Runner {
            uint64_t workspace, uint64_t stream_handle) override {
     const size_t word_count = 2 + operand_count + scalars.size();
     if (word_count > max_arguments) throw std::invalid_argument("too many operands");
-    std::array<uint64_t, max_arguments> words{0, workspace};
+    std::array<uint64_t, max_arguments> words;
+    words[0] = 0, words[1] = workspace;
     uint64_t* next = std::copy_n(operands, operand_count, &words[2]);
     for (const float& each : scalars) std::memcpy(next++, &each, sizeof each);
 

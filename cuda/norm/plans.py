@@ -52,7 +52,10 @@ def extra_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     if problem.crossed:
         return []
     ragged = is_ragged(problem)
-    found = _splits(problem, device, (512, 2), (512, 4), (256, 1))
+    usual, *found = _splits(problem, device, (512, 1), (128, 1), (512, 2), (512, 4), (256, 1))
+    # Where no fused form may run, these two come next: narrow rows, and two waves of blocks.
+    two_waves = schedule.team_of(view_of(problem, ragged), 2 * usual.team)
+    found.insert(1, usual._replace(team=two_waves))
     if not problem.frozen:
         found += fused.configs(problem, device, ragged)[_LIKELY:_POSSIBLE]
         found += fused.configs(problem, device, ragged, depth=2)[:8]

@@ -1,7 +1,9 @@
 """`torch.compile(model, backend="hybridops")`: the passes, in their order."""
 
 import functools
+import logging
 import operator
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,9 +75,13 @@ def _backwards(
     return backward
 
 
-def _compile(stock: GraphModule, inputs: Sequence[Any], device: torch.device) -> Callable[..., Any]:
-    with use_backend("auto" if device.type == "cuda" else "triton"):
-        graph, signature = capture.capture(stock, inputs, _LOWERINGS)
+def _compile(
+    stock: GraphModule,
+    inputs: Sequence[Any],
+    graph: Graph,
+    signature: capture.Signature,
+    device: torch.device,
+) -> Compiled:
     show("captured", graph)
     count, symbols = len(inputs), Symbols(graph, len(inputs))
     placeholders = graph.find_nodes(op="placeholder")
@@ -103,7 +109,9 @@ def _compile(stock: GraphModule, inputs: Sequence[Any], device: torch.device) ->
             assembly.write_in_place(each)
             show(title, each)
 
-    return Compiled(
+    saved = {each.meta.get("origin") for each in nodes_in(outputs_of(forward)[1])}
+    unsaved = (i for i, each in enumerate(inputs) if type(each) is Tensor and each.requires_grad)
+    compiled = Compiled(
         stock.forward,
         signature,
         symbols,
@@ -112,8 +120,12 @@ def _compile(stock: GraphModule, inputs: Sequence[Any], device: torch.device) ->
         torch.empty(0, dtype=torch.float32, device=device),
         [place for place in signature.mutated if placeholders[place] in needed & changing],
         [place for node, place in steady.items() if not node.meta["is_saved_by_stock"]],
+        [place for place in unsaved if placeholders[place] not in saved | mutated],
         any(each.meta.get("is_random") for each in forward.nodes),
     )
+    if signature.differentiable:
+        compiled.backward(frozenset())
+    return compiled
 
 
 def compile_graph(stock: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -121,7 +133,14 @@ def compile_graph(stock: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     if (device := _device_of(stock)) is None:
         return stock.forward
     try:
-        return _compile(stock, inputs, device)
+        with use_backend("auto" if device.type == "cuda" else "triton"):
+            graph, signature = capture.capture(stock, inputs, _LOWERINGS)
     except capture.NotCaptured as reason:
         log.once(f"PyTorch's own ops run a graph, because {reason}")
+        return stock.forward
+    try:
+        return _compile(stock, inputs, graph, signature, device)
+    except Exception:  # a fault of ours, which need not stop the user's program
+        message = "PyTorch's own ops run a graph that hybridops could not compile"
+        log.once(f"{message}:\n{traceback.format_exc()}", logging.WARNING)
         return stock.forward

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._guards import detect_fake_mode
@@ -29,6 +30,17 @@ from hybridops._runtime.torch_private import PLAIN_TENSORS, without_autocast
 
 _RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 print_formula: Callable[[Any], str] = PythonPrinter().doprint
+
+
+def _compare_with_text(_: Any, __: Any, other: Any) -> Any:
+    """With None, Dynamo goes on as usual."""
+    is_text = isinstance(other, ConstantVariable) and isinstance(other.value, str)
+    return ConstantVariable.create(False) if is_text else None
+
+
+# An older Dynamo gives up all frames around `x == "text"`, and then meets its limits inside them.
+if torch.__version__ < "2.14" and not hasattr(TensorVariable, "method___eq__"):
+    TensorVariable.method___eq__ = _compare_with_text  # type: ignore[attr-defined]
 
 
 class NotCaptured(Exception):

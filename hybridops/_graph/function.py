@@ -23,7 +23,7 @@ _FREED = (
 
 
 def is_steady(x: Any) -> bool:
-    """Whether autograd forbids changing it in place, and it is not there for an optimizer either."""
+    """Whether autograd forbids changing it in place, and it is no parameter either."""
     return type(x) is Tensor and x.is_leaf and x.requires_grad
 
 
@@ -38,9 +38,9 @@ class Backward(NamedTuple):
 class Compiled:
     """`backward(missing)` takes the places of the tangents that do not arrive.
 
-    `probe` is a tensor on the device of the kernels. `consulted` are the inputs that change in
-    place, and on whose earlier values a gradient depends. Those in `steady` were so when they were
-    captured, and may be saved although stock does not save them.
+    `probe` is a tensor on the device of the kernels. The lists after it have places of inputs:
+    those that change in place, and on whose earlier values a gradient depends; those that are saved
+    only because they were steady at the capture; and the activations that are not saved.
     """
 
     stock: Callable[..., Any]
@@ -51,6 +51,7 @@ class Compiled:
     probe: Tensor
     consulted: Sequence[int]
     steady: Sequence[int]
+    unsaved: Sequence[int]
     is_random: bool
 
     def run_forward(self, setting: str, symbols: Sequence[int], inputs: Sequence[Any]) -> Any:
@@ -79,7 +80,11 @@ class Compiled:
             given = list(inputs)
             for place in signature.updated:
                 given[place] = given[place].clone()  # backward may need its earlier values
-            outputs = list(HybridopsGraph.apply(self, setting, symbols, *given))
+            device = self.probe.device if self.is_random else None
+            again = Recomputation(
+                self.stock, signature, given, self.consulted, self.unsaved, device
+            )
+            outputs = list(HybridopsGraph.apply((self, setting, symbols), again, *given))
         else:
             outputs = self.run_forward(setting, symbols, inputs)[0]
         for place, fresh in zip(signature.updated, outputs, strict=False):
@@ -130,25 +135,18 @@ def _version(saved: Any) -> int:
 
 class HybridopsGraph(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, compiled: Compiled, setting: str, symbols: Sequence[int], *inputs: Any
-    ) -> Any:
+    def forward(ctx: Any, call: tuple[Compiled, str, list[int]], again: Any, *inputs: Any) -> Any:
+        (compiled, setting, symbols), ctx.again = call, again
         signature = compiled.signature
-        ctx.again = Recomputation(
-            compiled.stock,
-            signature,
-            inputs,
-            compiled.consulted,
-            compiled.probe.device if compiled.is_random else None,
-        )
         outputs, saved = compiled.run_forward(setting, symbols, inputs)
         for x in (inputs[place] for place in compiled.steady):
             if not is_steady(x):  # which no guard tells
                 saved = [each.clone() if each is x else each for each in saved]
-        ctx.call, ctx.count, ctx.left = (compiled, setting, symbols), len(saved), None
+        ctx.call, ctx.count, ctx.left = call, len(saved), None
         _save(ctx, [*saved, *ctx.again.hand_over()])
         # A view that a Function returns could not be changed in place.
         outputs = [each.detach() if isinstance(each, Tensor) else each for each in outputs]
+        again.made_at = [*map(_version, outputs)]
         fixed = (each for i, each in enumerate(outputs) if i not in signature.differentiable)
         ctx.mark_non_differentiable(*(each for each in fixed if isinstance(each, Tensor)))
         ctx.set_materialize_grads(False)
@@ -157,20 +155,17 @@ class HybridopsGraph(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
         compiled, setting, symbols = ctx.call
-        tangents, saved = (
-            [incoming[place] for place in compiled.signature.differentiable],
-            _saved(ctx),
-        )
+        tangents = [incoming[place] for place in compiled.signature.differentiable]
+        saved = _saved(ctx)
         arrived = [each for each in tangents if each is not None]
-        if (
-            operators.composes_backward()
-            or operators.is_traced(*arrived)
-            or any(e.is_sparse for e in arrived)
-        ):
+        if not arrived:
+            return (None,) * len(ctx.needs_input_grad)
+        is_unusual = operators.is_traced(*arrived) or any(each.is_sparse for each in arrived)
+        if is_unusual or operators.composes_backward():
             if ctx.again is None:
                 raise RuntimeError(_FREED)
             handed = [each for place, each in saved.items() if place >= ctx.count]
-            return None, None, None, *ctx.again.gradients(handed, tangents)
+            return None, None, *ctx.again.gradients(handed, tangents)
         program, reads = compiled.backward(
             frozenset(i for i, each in enumerate(tangents) if each is None)
         )
@@ -189,4 +184,4 @@ class HybridopsGraph(torch.autograd.Function):
             ctx.maybe_clear_saved_tensors()
         del saved, arrived, tangents
         with torch_private.without_autocast(), override.use_backend(setting):
-            return None, None, None, *program(setting, symbols, given)
+            return None, None, *program(setting, symbols, given)

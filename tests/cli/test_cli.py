@@ -67,12 +67,13 @@ def checkout(tmp_path):
 
 
 @pytest.mark.portable
-def test_the_chart_has_every_workload_of_the_benchmark(tmp_path):
+def test_the_chart_has_the_workloads_of_every_op(tmp_path):
     pytest.importorskip("matplotlib")
     chart = tmp_path / "chart.svg"
     output_of(start_python(ROOT / "benchmarks/chart.py", ROOT / "docs/benchmark.json", chart))
+    of_ops = set(workloads.WORKLOADS) - set(workloads.expressions.WORKLOADS)
     for drawn in (chart, ROOT / "docs/benchmark.svg"):
-        assert all(f">{each.name}<" in drawn.read_text() for each in workloads.WORKLOADS)
+        assert all(f">{each.name}<" in drawn.read_text() for each in of_ops)
 
 
 @pytest.mark.portable

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import hybridops
 from compiling import assert_as_eager, assert_near, compiled, families, fresh, step
+from hybridops._graph import backend
 from hybridops._runtime import executable
 from hybridops.tune.plan_search import PlanSearch
 from parity import DEVICE, run_python
@@ -23,7 +25,13 @@ def leaf(*shape):
 
 
 def block():
-    layers = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.Dropout(0.3), nn.LayerNorm(4)
+    layers = (
+        nn.Conv2d(4, 8, 3, bias=False),
+        nn.BatchNorm2d(8),
+        nn.SiLU(),
+        nn.Dropout(0.3),
+        nn.LayerNorm(4),
+    )
     return nn.Sequential(*layers).to(DEVICE)
 
 
@@ -108,6 +116,52 @@ def test_a_gradient_penalty(launches):
 
     assert_same_use(use, block(), leaf(2, 4, 6, 6))
     assert launches
+
+
+def test_an_input_that_an_earlier_graph_made_is_not_held():
+    """A second derivative still has its values and its history."""
+
+    def first(x):
+        return F.dropout(x.sin(), 0.3).mT
+
+    def second(h):
+        return (h * 2).exp()
+
+    def use(first, second, x):
+        second(first(x))  # Dynamo holds what it has captured with
+        h = first(x)
+        memory, seen = StorageWeakRef(h.untyped_storage()), []
+        h.register_hook(seen.append)
+        y = second(h)
+        del h
+        assert memory.expired()
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        return x.grad, seen
+
+    x, results = leaf(4, 6), []
+    for functions in ([compiled(first), compiled(second)], [first, second]):
+        torch.manual_seed(0)
+        results.append(use(*functions, fresh(x)))
+    assert_near(*results, 1e-4)
+
+
+def test_a_fault_in_a_pass_leaves_the_graph_to_pytorch(monkeypatch, caplog, launches):
+    monkeypatch.setattr(backend, "partition", None)
+    x = leaf(4)
+    torch.testing.assert_close(compiled(torch.tanh, backend="hybridops")(x), x.tanh())
+    assert "could not compile" in caplog.text
+    assert not launches
+
+
+def test_a_tensor_that_is_compared_with_text():
+    assert_as_eager(lambda x: x + 1 if x != "none" and not x == "some" else x, leaf(4))  # noqa: SIM201
+
+
+def test_a_symbolic_integer_that_fills_a_tensor():
+    assert_as_eager(
+        lambda x: torch.full_like(x, len(x), dtype=torch.int64) * x, leaf(5), dynamic=True
+    )
 
 
 def test_batched_gradients():

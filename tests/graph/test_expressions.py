@@ -65,6 +65,15 @@ def test_a_tensor_without_dimensions(launches, device):
     assert launches
 
 
+def test_many_layouts_in_one_kernel(launches):
+    whole = torch.randn(4, 5, 6, 40, device=DEVICE)
+    terms = [whole[..., : 8 + i].clone()[:3, :4, :5, :8] for i in range(19)]
+    ours = compiled(lambda *given: sum(given))
+    for _ in range(4):  # also as a replay
+        torch.testing.assert_close(ours(*terms), sum(terms))
+    assert len(launches[0].plan.launches[0].arguments) > 64
+
+
 def test_many_operands_take_several_kernels():
     terms = list(torch.randn(200, 3, 8, device=DEVICE).clone())
     terms = [each.clone() for each in terms]

@@ -95,6 +95,16 @@ def test_an_activation_is_computed_again_and_not_saved():
     assert {each.data_ptr() for each in y.grad_fn.saved_tensors} == {x.data_ptr(), bias.data_ptr()}
 
 
+def test_a_relus_copy_in_bfloat16_is_its_mask():
+    def function(x, w):
+        return (x * 2).relu().bfloat16() @ w
+
+    inputs = leaf(64, 16) * 1, leaf(16, 8, dtype=torch.bfloat16)
+    y = compiled(function)(*inputs)
+    assert {each.dtype for each in y.grad_fn.saved_tensors} == {torch.bfloat16}
+    assert_as_eager(function, *inputs, tolerance=0.02)
+
+
 def test_what_changes_nothing_goes():
     def function(x, w):
         return F.pad((x.float().to(x.dtype) * 1).clone(), (0, 0)).contiguous() @ w

@@ -92,11 +92,11 @@ def order_of(kernel: Kernel) -> Order:
     taken = names if kernel.text else _parameters(kernel.source)[kernel.name]
     if names != [name for name in taken if name in names]:
         raise BackendError(f"the arguments of {kernel.name} are not in its order: {names}")
-    # Fused multiply-adds are not the default of every Triton. A printed product rounds as torch's.
+    # Fused multiply-adds are not the default of every Triton. Printed text keeps denormals.
     options = {
         "num_warps": kernel.threads // 32,
         "num_stages": 1,
-        "enable_fp_fusion": not kernel.text,
+        "enable_fp_fusion": ("rounds_products", True) not in kernel.constants,
         "enable_reflect_ftz": not kernel.text,
     }
     resident_threads = kernel.threads * kernel.blocks_per_multiprocessor

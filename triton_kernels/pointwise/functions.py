@@ -5,14 +5,13 @@ import triton.language as tl
 
 from hybridops.triton_kernels.common.activation import normal_share_below as normal_share_below
 from hybridops.triton_kernels.common.activation import sigmoid as sigmoid
-from hybridops.triton_kernels.common.activation import tanh as tanh
 
 if triton.knobs.runtime.interpret:
     from hybridops.triton_kernels.pointwise import interpreted as library
     from hybridops.triton_kernels.pointwise.interpreted import extreme as extreme
     from hybridops.triton_kernels.pointwise.interpreted import narrowed as narrowed
 
-    rough_sine, rough_cosine = library.sin, library.cos
+    rough_sine, rough_cosine, rough_tanh = library.sin, library.cos, library.tanh
 else:
     from triton.language.extra import libdevice as library  # type: ignore[no-redef]
 
@@ -28,6 +27,12 @@ else:
         else:
             x = tl.reduce(x, axis, smaller, keep_dims=True)
         return x
+
+    @triton.jit
+    def rough_tanh(x: tl.tensor) -> tl.tensor:
+        return tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
 
     @triton.jit(noinline=True)
     def _far_angle(x: tl.tensor) -> tl.tensor:

@@ -45,7 +45,9 @@ def _offsets(
     side: tl.constexpr = config.height if is_over else config.width
     layout: tl.constexpr = item(config.layouts, k) * config.rank
     run: tl.constexpr = item(config.runs, k)
-    if moves(config.kinds, layout + first, count) or (is_over and k >= config.inputs):
+    # Beside reductions, a weight is loaded for each row, which saves a change of Triton's layout.
+    is_whole: tl.constexpr = is_over and (k >= config.inputs or config.last_phase > 0)
+    if moves(config.kinds, layout + first, count) or is_whole:
         rest, found = element // side, tl.zeros_like(element)
         exists = rest < space[2 + is_over]
         for axis in tl.static_range(first + count - 1, first - 1, -1):
@@ -203,48 +205,77 @@ def pointwise_map(
 
 @triton.jit
 def _reduce(
-    values: "Tiles", sums: "Tiles", exists: tl.tensor, phase: tl.constexpr, config: tl.constexpr
+    parts: "Space",
+    scalars: "Tiles",
+    known: "Tiles",
+    sums: "Tiles",
+    chunk: tl.tensor,
+    space: "Space",
+    evaluate: tl.constexpr,
+    phase: tl.constexpr,
+    config: tl.constexpr,
 ) -> "Tiles":
+    """Returns the sums with this chunk's share."""
+    for part in tl.static_range(config.parts):
+        values, before, sums = evaluate(parts[part], scalars, known), sums, ()
+        exists = (_columns(chunk, part, config) // config.width < space[2])[None, :]
+        if config.is_snug and part < config.parts - 1:
+            exists = tl.full((1, 1), 1, tl.int1)
+        for n in tl.static_range(config.reduction_count):
+            own = before[n]
+            if item(config.phases, n) == phase:
+                term = values[config.operands - config.inputs + n]
+                own = _taken_in(own, term, exists, item(config.reductions, n))
+            sums += (own,)
+    return sums
+
+
+@triton.jit
+def _columns(chunk: tl.tensor, part: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+    """A row is cut into chunks, and each of those into `parts` tiles."""
+    columns: tl.constexpr = config.lanes * config.span * config.width // config.parts
+    return tl.arange(0, columns).to(config.Index) + (chunk * config.parts + part) * columns
+
+
+@triton.jit
+def _load_parts(
+    tensors: "Tiles", chunk: tl.tensor, row: tl.tensor, space: "Space", config: tl.constexpr
+) -> "Space":
     found = ()
-    for n in tl.static_range(config.reduction_count):
-        own = sums[n]
-        if item(config.phases, n) == phase:
-            term = values[config.operands - config.inputs + n]
-            own = _taken_in(own, term, exists[None, :], item(config.reductions, n))
-        found += (own,)
+    for part in tl.static_range(config.parts):
+        found += (_load(tensors, _columns(chunk, part, config), row, space, config),)
     return found
 
 
 @triton.jit
 def _pass_over_rows(
-    totals: "Tiles",
+    totals: "Space",
     tensors: "Tiles",
     scalars: "Tiles",
     turn: tl.tensor,
     space: "Space",
     evaluate: tl.constexpr,
     config: tl.constexpr,
-) -> "Tiles":
-    columns: tl.constexpr = config.lanes * config.span * config.width
+) -> "Space":
+    """`totals` has those of each part."""
+    columns: tl.constexpr = config.lanes * config.span * config.width // config.parts
     rows: tl.constexpr = config.seats * config.depth * config.height
-    row, column = turn * rows + tl.arange(0, rows), tl.arange(0, columns).to(config.Index)
+    row = turn * rows + tl.arange(0, rows)
     chunks, known = tl.cdiv(space[2], config.lanes * config.span), ()
     for n in tl.static_range(config.reduction_count):
         known += (_neutral((1, 1), item(config.reductions, n)),)
     if config.resident:
-        inputs = _load(tensors, column, row, space, config)
+        inputs = _load_parts(tensors, 0, row, space, config)
     for phase in tl.static_range(config.last_phase):
         sums = ()
         for n in tl.static_range(config.reduction_count):
             sums += (_neutral((rows, columns), item(config.reductions, n)),)
         if config.resident:
-            values = evaluate(inputs, scalars, known)
-            sums = _reduce(values, sums, column // config.width < space[2], phase, config)
+            sums = _reduce(inputs, scalars, known, sums, 0, space, evaluate, phase, config)
         else:
             for chunk in span(chunks * 0, chunks, 1):
-                own = chunk * columns + column
-                values = evaluate(_load(tensors, own, row, space, config), scalars, known)
-                sums = _reduce(values, sums, own // config.width < space[2], phase, config)
+                own = _load_parts(tensors, chunk, row, space, config)
+                sums = _reduce(own, scalars, known, sums, chunk, space, evaluate, phase, config)
         earlier, known = known, ()
         for n in tl.static_range(config.reduction_count):
             if item(config.phases, n) == phase:
@@ -252,14 +283,16 @@ def _pass_over_rows(
             else:
                 known += (earlier[n],)
     if config.resident:
-        totals = _write(
-            evaluate(inputs, scalars, known), totals, tensors, column, row, space, config
-        )
+        before, totals = totals, ()
+        for part in tl.static_range(config.parts):
+            results, column = evaluate(inputs[part], scalars, known), _columns(0, part, config)
+            totals += (_write(results, before[part], tensors, column, row, space, config),)
     else:
         for chunk in span(chunks * 0, chunks, 1):
-            own = chunk * columns + column
-            results = evaluate(_load(tensors, own, row, space, config), scalars, known)
-            _write(results, totals, tensors, own, row, space, config)
+            own = _load_parts(tensors, chunk, row, space, config)
+            for part in tl.static_range(config.parts):
+                results, column = evaluate(own[part], scalars, known), _columns(chunk, part, config)
+                _write(results, totals[part], tensors, column, row, space, config)
     return totals
 
 
@@ -277,14 +310,16 @@ def pointwise_rows(
     evaluate: tl.constexpr,
     config: tl.constexpr,
 ) -> None:
-    columns: tl.constexpr = config.lanes * config.span * config.width
+    columns: tl.constexpr = config.lanes * config.span * config.width // config.parts
     rows: tl.constexpr = config.seats * config.depth * config.height
-    space, member = (sizes, strides, along, over), tl.program_id(0).to(config.Index)
-    totals = _no_totals((rows, columns), config)
+    space, member, totals = (sizes, strides, along, over), tl.program_id(0).to(config.Index), ()
+    for _ in tl.static_range(config.parts):
+        totals += (_no_totals((rows, columns), config),)
     if config.has_totals:
         for turn in span(member, tl.cdiv(over, config.seats * config.depth), team):
             totals = _pass_over_rows(totals, tensors, scalars, turn, space, evaluate, config)
-        column = tl.arange(0, columns).to(config.Index)
-        _store_totals(totals, tensors, column, member, pitch, space, config)
+        for part in tl.static_range(config.parts):
+            column = _columns(0, part, config)
+            _store_totals(totals[part], tensors, column, member, pitch, space, config)
     else:
         _pass_over_rows(totals, tensors, scalars, member, space, evaluate, config)

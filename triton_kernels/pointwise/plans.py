@@ -7,7 +7,7 @@ import torch
 
 from hybridops._base.plan import Device, Plan, Step, power_of_two_above
 from hybridops._ops.pointwise import printing, schedule
-from hybridops._ops.pointwise.expression import DTYPES, Expression
+from hybridops._ops.pointwise.expression import DTYPES, ROUGH, Expression
 from hybridops._ops.pointwise.problem import PointwiseProblem
 from hybridops._ops.pointwise.schedule import PointwiseConfig
 
@@ -46,13 +46,26 @@ def printed(expression: Expression) -> str:
     )
 
 
+# A row of up to so many patches for each thread is cut into as many tiles. Left to itself, Triton
+# would spread it over all the threads that it can, and its reductions would then cost most.
+_MAX_PARTS = 8
+
+
 def _with_text(step: Step, expression: Expression) -> Step:
-    return step._replace(text=printed(expression))
+    span = step.constants["span"]
+    parts = span if expression.phases and span <= _MAX_PARTS else 1
+    products = (expression.instructions[each] for each in expression.having("mul"))
+    own = {"parts": parts, "rounds_products": any(each.detail != ROUGH for each in products)}
+    return step._replace(constants=step.constants | own, text=printed(expression))
+
+
+def _fitted(span: int) -> int:
+    return span if span <= _MAX_PARTS else power_of_two_above(span)
 
 
 def configs(problem: PointwiseProblem, device: Device) -> list[PointwiseConfig]:
-    return schedule.configs(problem, power_of_two_above)
+    return schedule.configs(schedule.in_rows(problem), _fitted)
 
 
 def plan(problem: PointwiseProblem, config: PointwiseConfig, device: Device) -> Plan:
-    return schedule.plan("triton", problem, config, device, _with_text)
+    return schedule.plan("triton", schedule.in_rows(problem), config, device, _with_text)

@@ -52,6 +52,17 @@ def is_covered(node: Node, reads_empty: bool = False) -> bool:
     )
 
 
+def is_constant(node: Node) -> bool:
+    """Whether it is filled with a number that an expression can hold in its place."""
+    if kind_of(node) is not graphs.filled:
+        return False
+    try:
+        Builder(FUNCTIONS).number(node.args[2], value(node).dtype)
+    except NotExpressible:
+        return False
+    return True
+
+
 def is_step(node: Node) -> bool:
     """Whether one rounding of an argument can change it by a whole step."""
     is_cast = kind_of(node) in (graphs.cast, write) and not value(node).is_floating_point()

@@ -123,7 +123,7 @@ class Kernel:
             dtype = value(source).dtype
             if source in values:
                 return values[source]
-            if kind_of(source) is graphs.filled:
+            if calls.is_constant(source):
                 return builder.number(source.args[2], dtype).to(dtype)
             tensor, dimensions = self.space.reads[node, argument]
             return builder.input((tensor, self._axes(dimensions)), dtype)

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from hybridops._base import graphs, sizes
 from hybridops._base.graphs import is_tensor, kind_of, value
-from hybridops._graph.fusion.calls import arguments_of
+from hybridops._graph.fusion.calls import arguments_of, is_constant
 from hybridops._ops.pointwise.expression import REDUCTIONS
 
 _FOLLOWED = graphs.REARRANGEMENTS | {"expand"}
@@ -119,7 +119,7 @@ class Space:
             for ours, theirs in zip(reversed(own), reversed(given), strict=False):
                 if theirs:
                     _unify(theirs, ours)
-            if source not in self._members and kind_of(source) is not graphs.filled:
+            if source not in self._members and not is_constant(source):
                 is_shared = source in self.dimensions
                 self.reads[node, argument] = (
                     (source, self.dimensions[source]) if is_shared else (argument, given)

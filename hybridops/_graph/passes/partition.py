@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import networkx
+import torch
 from torch.fx import Graph, Node, map_arg
 
 from hybridops._base import graphs, sizes
@@ -58,9 +59,8 @@ def extract(inputs: Sequence[Node], steps: Iterable[Node], outputs: Any) -> Grap
     graph, copies = Graph(), {}
     for node in inputs:
         copies[node] = graph.placeholder(node.name)
-        copies[node].meta = {
-            name: node.meta[name] for name in ("val", "is_sized") if name in node.meta
-        }
+        copies[node].meta = {"origin": node, "val": value(node)}
+        copies[node].meta["is_sized"] = node.meta.get("is_sized", True)
     for step in (*steps, *nodes_in(outputs)):
         missing, waiting = set(), [step]
         while waiting:
@@ -79,6 +79,10 @@ def _split_off_masks(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
         gradient, y, threshold = node.args
         if is_elementwise(node) and sizes.are_same(value(y).shape, value(gradient).shape):
+            # bfloat16 has float32's range, so such a copy, which may be saved anyway, will do.
+            casts = (e for e in y.users if e.target is graphs.cast and e.args[1] == torch.bfloat16)
+            is_relu = kind_of(y) == "relu" and value(y).dtype == torch.float32 and threshold == 0
+            y = next((each for each in casts if is_relu and each < node), y)
             closed = insert(node, aten.le.Scalar, y, threshold)
             closed.meta["is_backward"] = False
             masked = insert(node, aten.masked_fill.Scalar, gradient, closed, 0, like=value(node))
@@ -172,12 +176,13 @@ def partition(
     saved = _cut([each for each in wanted if each in early], late, in_memory, exposed)
     backward = extract([*saved, *tangents], sorted(late), gradients)
 
-    kept = list(saved)
+    kept, unchanged = list(saved), set(given).difference(mutated)
     for place, node in enumerate(saved):
         if node in exposed and is_tensor(node):
             start = node.next if node.op != "placeholder" else placeholders[-1].next
             kept[place] = graphs.insert_copy(start, node, sizes.order_of(value(node)))
-    # Whatever is saved is computed as soon as it can be, before any input changes.
+    # Whatever is saved is computed before any input changes. The casts of inputs come first of all.
     needed = ancestors([*needed, *kept])
-    steps = sorted(needed, key=lambda each: (kind_of(each) == "copy_", each))
+    first = {each for each in kept if kind_of(each) is graphs.cast and each.args[0] in unchanged}
+    steps = sorted(needed, key=lambda each: (kind_of(each) == "copy_", each not in first, each))
     return Parts(extract(given, steps, (outputs, kept)), backward)

@@ -233,7 +233,7 @@ FUNCTIONS: dict[str, Row] = {
     "atan2": _library("atan2", 2),
     "sinh": _library("sinh"),
     "cosh": _library("cosh"),
-    "tanh": _library("tanh", rough=("rough_tanh({0})", "tanh({0})")),
+    "tanh": _library("tanh", rough=_both("rough_tanh({0})")),
     "asinh": _library("asinh"),
     "acosh": _library("acosh"),
     "atanh": _library("atanh"),

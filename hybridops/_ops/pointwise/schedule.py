@@ -76,6 +76,15 @@ def _patches(problem: PointwiseProblem) -> list[tuple[int, int]]:
     )
 
 
+def in_rows(problem: PointwiseProblem) -> PointwiseProblem:
+    """A map with only its innermost axis along. What is broadcast is then a row or a column."""
+    expression, (*outer, inner) = problem.expression, problem.along
+    if expression.phases or expression.has_totals or problem.over != (1,) or not outer:
+        return problem
+    strides = tuple((each[-2], *each[:-2]) for each in problem.strides)
+    return problem._replace(along=(inner,), over=tuple(outer), strides=strides)
+
+
 def _counts(problem: PointwiseProblem, width: int, height: int) -> tuple[int, int]:
     return math.prod(problem.along) // width, math.prod(problem.over) // height
 
@@ -97,7 +106,8 @@ def _for_map(problem: PointwiseProblem, width: int, height: int) -> Iterator[Poi
             yield PointwiseConfig(width, 1, threads, 1, span if along > 1 << 16 else 1)
         return
     is_square, leads = min(width, height) > 1, _leads_along(problem)
-    for most, turns, blocks in ((32, 2, 4), (16, 1, 8), (32, 4, 2)):
+    forms = (16, 1, 8), (32, 4, 2), (32, 2, 4)
+    for most, turns, blocks in forms if problem.expression.has_totals else forms[::-1]:
         threads = _THREADS // (1 + is_square)
         limit = most // 2 if is_square else most if leads else threads
         fast = _filling(along if leads else over, limit)
@@ -189,7 +199,8 @@ def staged_configs(problem: PointwiseProblem) -> Iterator[PointwiseConfig]:
     copies = (3 if i < expression.inputs else 2 for i in range(len(staged)))
     sizes = zip(staged, expression.dtypes, copies, strict=True)
     per_element = sum(is_staged * dtype.itemsize * count for is_staged, dtype, count in sizes)
-    for most, blocks in ((16, 8), (16, 4), (8, 8), (32, 4)):
+    forms = (16, 4), (16, 8), (8, 8)
+    for most, blocks in forms[::-1] if expression.has_totals else forms:
         lanes = power_of_two_above(divide_up(problem.along[0], most))
         seats, span = max(128 // lanes, 16), divide_up(problem.along[0] // width, lanes)
         needed = lanes * seats * span * width * per_element
@@ -203,6 +214,8 @@ def _team(problem: PointwiseProblem, config: PointwiseConfig, device: Device) ->
     if not config.blocks:
         return down
     team = min(max(config.blocks * device.multiprocessors // across, 1), down)
+    if problem.kept:  # each seat leaves partial totals, so it should take several rows
+        team = min(team, divide_up(down, 4))
     # A seat must stay with one place on the kept axes, and with one row of an operand that stays.
     period = math.prod(problem.over[1:] if any(_staying(problem, config)) else _kept(problem))
     return round_up(team, period // math.gcd(period, config.seats))
