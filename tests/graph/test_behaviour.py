@@ -1,6 +1,7 @@
 """A compiled function behaves as the stock one does, under autograd and around it."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -134,6 +135,8 @@ def test_an_input_that_an_earlier_graph_made_is_not_held():
         h.register_hook(seen.append)
         y = second(h)
         del h
+        if DEVICE == "cpu":
+            gc.collect()  # Triton's interpreter keeps its arguments in a cycle
         assert memory.expired()
         (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
         slope.square().sum().backward()

@@ -236,6 +236,15 @@ def test_a_nearest_resize():
     assert work_of(function, leaf(2, 8, 3, 3, layout=LAST)) == ["_forward", "_backward"]
 
 
+def test_a_resize_between_two_casts():
+    def function(x):
+        return F.interpolate(x.float(), scale_factor=2.0).type_as(x)
+
+    assert (
+        work_of(function, leaf(2, 8, 3, 3, dtype=torch.bfloat16), tolerance=0.02)[0] == "_forward"
+    )
+
+
 def test_the_epilogues_of_products():
     def function(x, w, b):
         return (F.linear(x, w, b).relu() @ w + x) @ w

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hybridops._base.family import Family
 from hybridops._base.workload import Model, Option, Tensors, Workload
 from hybridops._ops.upsample.op import upsample, upsample_nearest
-from hybridops._ops.upsample.patterns import LOWERINGS
+from hybridops._ops.upsample.patterns import LOWERINGS, PATTERNS
 from hybridops._ops.upsample.problem import UpsampleProblem
 from hybridops._ops.upsample.reference import expected
 from hybridops._ops.upsample.rules import RULES
@@ -40,5 +40,6 @@ FAMILY = Family(
     ),
     samples=("upsample_nearest shape=2x8x3x4 factor=3",),
     lowerings=LOWERINGS,
+    patterns=PATTERNS,
     any_strides=(upsample.forward.function, upsample.backward.function),
 )
