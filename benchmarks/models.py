@@ -109,6 +109,7 @@ def main() -> None:
     )
     parser.add_argument("--inference", action="store_true", help="evaluation mode, in bf16")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--graph", action="store_true", help='also backend="hybridops"')
     parser.add_argument("--errors", action="store_true", help="also compare with float32")
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -124,6 +125,8 @@ def main() -> None:
         for name, each in models.items()
         if options.compile
     }
+    if options.graph:
+        compiled["graph"] = torch.compile(model, backend="hybridops")
     print_times(models | compiled, inputs)
     if options.errors:
         print_errors(models, inputs)

@@ -11,7 +11,11 @@ _MAX_TOLD = 8192
 
 
 def once(message: str, level: int = logging.INFO) -> None:
-    if not torch.compiler.is_compiling() and logger.isEnabledFor(level) and message not in _told:
+    if (
+        not torch.compiler.is_dynamo_compiling()
+        and logger.isEnabledFor(level)
+        and message not in _told
+    ):
         if len(_told) >= _MAX_TOLD:
             _told.clear()
         _told.add(message)

@@ -152,7 +152,7 @@ def test_an_input_that_an_earlier_graph_made_is_not_held():
 def test_a_fault_in_a_pass_leaves_the_graph_to_pytorch(monkeypatch, caplog, launches):
     monkeypatch.setattr(backend, "partition", None)
     x = leaf(4)
-    torch.testing.assert_close(compiled(torch.tanh, backend="hybridops")(x), x.tanh())
+    torch.testing.assert_close(compiled(lambda x: x.tanh(), backend="hybridops")(x), x.tanh())
     assert "could not compile" in caplog.text
     assert not launches
 

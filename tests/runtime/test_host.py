@@ -1,5 +1,6 @@
 """How the host runtime gets built, with a stand-in for the compiler."""
 
+import gc
 import logging
 
 import pytest
@@ -34,6 +35,7 @@ def next_process():
     building._supervisor.end()
     building._supervisor = building._Supervisor()
     host._build = None
+    gc.collect()  # which frees the claims of the last one
 
 
 def test_it_is_built_once_and_nobody_has_to_wait(compiler, tmp_path, monkeypatch):

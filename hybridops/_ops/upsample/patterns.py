@@ -1,4 +1,4 @@
-"""`interpolate` by whole factors in a nearest mode, as our op. A cast to 16 bits comes before it."""
+"""`interpolate` by whole factors in a nearest mode, as our op. A cast to 16 bits comes first."""
 
 from typing import Any
 
