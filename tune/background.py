@@ -42,7 +42,7 @@ class Background(Generic[_Key]):
         self._tasks: dict[_Key, Task] = {}
         # Answers that wait until no checkpoint can recompute a call with the one before.
         self._due: dict[_Key, Answer] = {}
-        self._has_stand_ins = False
+        self.has_stand_ins = False
         self._sit_at = self._try_at = 0.0
         self._lock = threading.Lock()
         os.register_at_fork(after_in_child=self._abandon)
@@ -50,11 +50,15 @@ class Background(Generic[_Key]):
     def __contains__(self, key: _Key) -> bool:
         return key in self._tasks
 
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._tasks)
+
     def add(self, key: _Key, search: Search[Any], first: Answer) -> None:
         if not self._tasks:
             self._try_at = max(self._try_at, time.monotonic() + FIRST_TRIAL)
-        self._tasks[key] = Task(search, first)
-        self._has_stand_ins |= first.stands_in
+        self._tasks[key] = Task(search, first, {each.bucket for _, each in self._open()})
+        self.has_stand_ins |= first.stands_in
         replay.watch(self.attend)
         checkpoints.note_call()
 
@@ -63,6 +67,7 @@ class Background(Generic[_Key]):
         if task := self._tasks.pop(key, None):
             task.claim.release(for_good=True)
             if not self._tasks:
+                self.has_stand_ins = False
                 replay.watch(None)
 
     def clear(self) -> None:
@@ -81,7 +86,7 @@ class Background(Generic[_Key]):
         if torch_private.running_backward() != -1:
             return
         is_time = time.monotonic() >= self._sit_at
-        if (is_time or self._due or self._has_stand_ins) and self._lock.acquire(blocking=False):
+        if (is_time or self._due or self.has_stand_ins) and self._lock.acquire(blocking=False):
             try:
                 self._interrupt(is_time)
             finally:
@@ -91,12 +96,12 @@ class Background(Generic[_Key]):
     def _interrupt(self, is_time: bool) -> None:
         if isolation.is_watched():
             return
-        if self._has_stand_ins and isolation.is_capturing():
+        if self.has_stand_ins and isolation.is_capturing():
             # A graph would keep a stand-in for ever.
             for key, task in self._open():
                 if task.stands_in:
                     self._due[key] = task.best_guess()
-            self._has_stand_ins = False
+            self.has_stand_ins = False
         elif is_time:
             self._sit_at = time.monotonic() + _POLL * (1 + len(self._tasks) // 100)
             if settings.tunes() and not settings.waits():
@@ -109,7 +114,10 @@ class Background(Generic[_Key]):
 
     def _ready(self) -> list[tuple[_Key, Task]]:
         """Stand-ins come first, and then the largest problems, which have most to gain."""
-        ready = (each for each in self._open() if each[1].compilation.is_done())
+        tasks = self._open()
+        first = {task.bucket: task for _, task in reversed(tasks)}
+        due = ((key, task) for key, task in tasks if task.stands_in or first[task.bucket] is task)
+        ready = (each for each in due if each[1].compilation.is_done())
         return sorted(ready, key=lambda e: (not e[1].stands_in, -e[1].scratch_bytes))
 
     def _sit(self) -> None:
@@ -146,7 +154,7 @@ class Background(Generic[_Key]):
             self._due[key] = answer
             if answer.is_final:
                 task.claim.release(for_good=True)
-        self._has_stand_ins = any(each.stands_in for _, each in self._open())
+        self.has_stand_ins = any(each.stands_in for _, each in self._open())
 
     def _hand_over(self) -> None:
         if self._due and not checkpoints.may_recompute():

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Container
 from typing import Any
 
 from hybridops._base import store
@@ -15,15 +16,19 @@ _RETRY, _PATIENCE = 5.0, 30.0
 
 
 class Task:
-    """While it `stands_in`, the problem does not even run on its best guess yet."""
+    """While it `stands_in`, the problem does not even run on its best guess yet.
 
-    def __init__(self, search: Search[Any], first: Answer) -> None:
+    One trial serves a bucket. So a task that finds its own among the `busy` ones waits its turn.
+    """
+
+    def __init__(self, search: Search[Any], first: Answer, busy: Container[str]) -> None:
         self.search, self.stands_in, self._latest = search, first.stands_in, first
         self._found, self._retry_at = Findings(), 0.0
         self._recalled, self.scratch_bytes = search.known(), search.scratch_bytes()
         # Processes with the same GPUs take one problem each, and find the others' in the cache.
-        bucket = cache.bucket_name(search.problem, search.backends, search.device)
-        self.claim = store.Claim(bucket, patience=_PATIENCE)
+        self.bucket = cache.bucket_name(search.problem, search.backends, search.device)
+        self.claim = store.Claim(self.bucket, patience=_PATIENCE)
+        self._is_queued = self.bucket in busy
         self._compile()
 
     def _compile(self) -> None:
@@ -31,7 +36,7 @@ class Task:
         self.compilation = (
             search.compile([search.foremost()], Urgency.SOON)
             if self.stands_in
-            else search.compile(search.likely, Urgency.LATER)
+            else search.compile(() if self._is_queued else search.likely, Urgency.LATER)
         )
 
     def is_short_of_memory(self) -> bool:
@@ -54,6 +59,11 @@ class Task:
             self._recalled, self.stands_in = known, True
             self._compile()
             return self.best_guess() if search.is_ready(known) else None
+        if self._is_queued:
+            self._is_queued = False
+            self._compile()
+            if not self.compilation.is_done():
+                return None
         if not (insists or isolation.has_room(search.index, self.scratch_bytes)):
             self._retry_at = time.monotonic() + _RETRY
             return None

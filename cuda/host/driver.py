@@ -7,6 +7,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
 
 def check(status: Any, name: str) -> None:
     if status:
@@ -58,12 +60,35 @@ gpu = functools.cache(Gpu)
 @contextlib.contextmanager
 def relaxed_capture() -> Iterator[None]:
     """Lets this thread allocate and wait, without harm to a graph that is being captured."""
-    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    before = call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
+    before = call(driver.cuThreadExchangeStreamCaptureMode, _RELAXED)
     try:
         yield
     finally:
         driver.cuThreadExchangeStreamCaptureMode(before)
+
+
+def restart_broken_capture(stream: int) -> bool:
+    """If a call has made the stream's capture invalid, an empty one takes its place."""
+    status = call(driver.cuStreamIsCapturing, stream)
+    if status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_INVALIDATED:
+        return False
+    driver.cuStreamEndCapture(stream)
+    call(driver.cuStreamBeginCapture, stream, _RELAXED)
+    return True
+
+
+def is_capture_empty(stream: int) -> bool:
+    status, *_, last_nodes = driver.cuStreamGetCaptureInfo(stream)
+    check(status, "cuStreamGetCaptureInfo")
+    return not last_nodes
+
+
+def allocation_of(index: int, address: int) -> int | None:
+    """A number that no other allocation of this process has. None if the address is not in one."""
+    with gpu(index).current():
+        attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+        status, number = driver.cuPointerGetAttribute(attribute, address)
+    return None if status else int(number)
 
 
 _streams: dict[tuple[int, object], int] = {}

@@ -1,6 +1,7 @@
 """Describes a plan's launches to the driver, and launches them from Python.
 
-The host runtime launches from the same description: runtime.cpp copies it, and adds nothing.
+The host runtime launches from the same description: runtime.cpp copies it. Only there may the
+blocks and the zeroed words depend on the call.
 """
 
 import ctypes
@@ -52,11 +53,12 @@ class Loaded:
         launch: Launch,
         shared_bytes: int,
         starts_early: bool,
+        blocks: Argument,
         arguments: Sequence[Argument],
     ) -> None:
-        self.gpu, self.arguments = function.gpu, arguments
+        self.gpu, self.blocks, self.arguments = function.gpu, blocks, arguments
         self.kernel = driver.CUfunction(int(function.kernel))
-        self.config = configuration(launch.blocks, launch.kernel.threads, shared_bytes)
+        self.config = configuration(blocks[1], launch.kernel.threads, shared_bytes)
         attributes = _attributes(launch, starts_early)
         self.config.attrs, self.config.numAttrs = attributes, len(attributes)
         self.refusals = _REFUSALS if launch.cooperative or launch.cluster > 1 else ()
@@ -82,7 +84,7 @@ class Launcher:
     """
 
     def __init__(
-        self, launches: Sequence[Loaded], zeroed_words: int, stand_in: Callable[..., None]
+        self, launches: Sequence[Loaded], zeroed_words: Argument, stand_in: Callable[..., None]
     ) -> None:
         self._launches, self._zeroed_words, self._stand_in = launches, zeroed_words, stand_in
         self._gpu, self._lock = launches[0].gpu, threading.Lock()
@@ -95,8 +97,8 @@ class Launcher:
                 return self.run(operands, scalars, workspace, stream)
         bits = memoryview(bytes((ctypes.c_float * len(scalars))(*scalars))).cast("I")
         words = 0, workspace, *operands, *bits
-        if self._zeroed_words:
-            call(driver.cuMemsetD32Async, workspace, 0, self._zeroed_words, stream)
+        if zeroed := self._zeroed_words[1]:
+            call(driver.cuMemsetD32Async, workspace, 0, zeroed, stream)
         for launch in self._launches:
             with self._lock:
                 status = launch.enqueue(words, stream)
@@ -106,6 +108,8 @@ class Launcher:
 
     def native(self, runtime: ModuleType) -> Any:
         """The same, as a Runner of the host runtime."""
-        launches = [(int(e.kernel), e.config.getPtr(), e.arguments) for e in self._launches]
+        launches = [
+            (int(e.kernel), e.config.getPtr(), e.blocks, e.arguments) for e in self._launches
+        ]
         refusals = list(map(int, self._launches[0].refusals))
         return runtime.Plan(self._gpu.index, launches, self._zeroed_words, refusals, self._stand_in)

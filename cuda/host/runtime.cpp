@@ -31,14 +31,14 @@ namespace {
 
 // The place of one of the call's words, and a number to add to that word.
 using Argument = std::pair<size_t, uint64_t>;
-// A kernel, the address of its CUlaunchConfig, and its arguments.
-using Loaded = std::tuple<uintptr_t, uintptr_t, std::vector<Argument>>;
+// A kernel, the address of its CUlaunchConfig, its blocks and its arguments.
+using Loaded = std::tuple<uintptr_t, uintptr_t, Argument, std::vector<Argument>>;
 // As many as fit the 4 KB that a kernel may take.
 constexpr size_t max_arguments = 512;
 
 class Plan : public Runner {
  public:
-  Plan(int device, const std::vector<Loaded>& launches, size_t zeroed_words,
+  Plan(int device, const std::vector<Loaded>& launches, Argument zeroed_words,
        std::vector<int> refusals, py::object stand_in)
       : launches_(copy(launches)),
         gpu_(device),
@@ -46,35 +46,41 @@ class Plan : public Runner {
         refusals_(std::move(refusals)),
         stand_in_(hybridops::hold(std::move(stand_in))) {}
 
-  void run(const uint64_t* operands, size_t operand_count, const std::vector<float>& scalars,
-           uint64_t workspace, uint64_t stream_handle) override {
-    const size_t word_count = 2 + operand_count + scalars.size();
+  void run(const uint64_t* operands, size_t operand_count, const float* scalars,
+           size_t scalar_count, uint64_t workspace, uint64_t stream_handle) override {
+    const size_t word_count = 2 + operand_count + scalar_count;
     if (word_count > max_arguments) throw std::invalid_argument("too many operands");
     std::array<uint64_t, max_arguments> words;
     words[0] = 0, words[1] = workspace;
     uint64_t* next = std::copy_n(operands, operand_count, &words[2]);
-    for (const float& each : scalars) std::memcpy(next++, &each, sizeof each);
+    for (size_t i = 0; i < scalar_count; ++i) std::memcpy(next++, scalars + i, sizeof(float));
+    const auto read = [&](const Argument& argument) {
+      if (argument.first >= word_count) throw std::out_of_range("an operand is missing");
+      return words[argument.first] + argument.second;
+    };
 
     const auto stream = reinterpret_cast<CUstream>(stream_handle);
     ContextGuard guard(gpu_);
-    if (zeroed_words_) CALL(cuMemsetD32Async, workspace, 0, zeroed_words_, stream);
+    if (const size_t zeroed = read(zeroed_words_)) {
+      CALL(cuMemsetD32Async, workspace, 0, zeroed, stream);
+    }
     for (Launch& launch : launches_) {
       std::array<uint64_t, max_arguments> values;
       std::array<void*, max_arguments> pointers;
       for (size_t i = 0; i < launch.arguments.size(); ++i) {
-        const auto [word, number] = launch.arguments[i];
-        if (word >= word_count) throw std::out_of_range("an operand is missing");
-        values[i] = words[word] + number;
+        values[i] = read(launch.arguments[i]);
         pointers[i] = &values[i];
       }
       CUlaunchConfig config = launch.config;
+      config.gridDimX = read(launch.blocks);
       config.hStream = stream;
       config.attrs = launch.attributes.data();
       const CUresult result =
           DRIVER(cuLaunchKernelEx)(&config, launch.kernel, pointers.data(), nullptr);
       if (&launch == &launches_[0] && std::count(refusals_.begin(), refusals_.end(), result)) {
         py::gil_scoped_acquire gil;
-        py::handle(stand_in_.get())(std::vector(operands, operands + operand_count), scalars);
+        py::handle(stand_in_.get())(std::vector(operands, operands + operand_count),
+                                    std::vector(scalars, scalars + scalar_count));
         return;
       }
       check(result, "cuLaunchKernelEx");
@@ -86,24 +92,26 @@ class Plan : public Runner {
     CUfunction kernel;
     CUlaunchConfig config;
     std::vector<CUlaunchAttribute> attributes;
+    Argument blocks;
     std::vector<Argument> arguments;
   };
 
   static std::vector<Launch> copy(const std::vector<Loaded>& launches) {
     if (launches.empty()) throw std::invalid_argument("a plan needs a launch");
     std::vector<Launch> copies;
-    for (const auto& [kernel, address, arguments] : launches) {
+    for (const auto& [kernel, address, blocks, arguments] : launches) {
       if (arguments.size() > max_arguments) throw std::invalid_argument("too many arguments");
       const auto& config = *reinterpret_cast<const CUlaunchConfig*>(address);
       const std::vector attributes(config.attrs, config.attrs + config.numAttrs);
-      copies.push_back({reinterpret_cast<CUfunction>(kernel), config, attributes, arguments});
+      copies.push_back(
+          {reinterpret_cast<CUfunction>(kernel), config, attributes, blocks, arguments});
     }
     return copies;
   }
 
   std::vector<Launch> launches_;
   Gpu gpu_;
-  size_t zeroed_words_;
+  Argument zeroed_words_;
   std::vector<int> refusals_;
   std::shared_ptr<PyObject> stand_in_;
 };
@@ -121,7 +129,7 @@ class Product : public Runner {
         workspace_bytes_(workspace_bytes),
         owner_(hybridops::hold(std::move(owner))) {}
 
-  void run(const uint64_t* operands, size_t count, const std::vector<float>&, uint64_t workspace,
+  void run(const uint64_t* operands, size_t count, const float*, size_t, uint64_t workspace,
            uint64_t stream) override {
     if (count != 5) throw std::invalid_argument("a product has five operands");
     const uint64_t b = operands[0], a = operands[1], c = operands[2], bias = operands[3],
@@ -165,11 +173,12 @@ PYBIND11_MODULE(hybridops_runtime, module) {
           "run",
           [](Runner& runner, const std::vector<uint64_t>& operands,
              const std::vector<float>& scalars, uint64_t workspace, uint64_t stream) {
-            runner.run(operands.data(), operands.size(), scalars, workspace, stream);
+            runner.run(operands.data(), operands.size(), scalars.data(), scalars.size(), workspace,
+                       stream);
           },
           py::call_guard<py::gil_scoped_release>());
   py::class_<Plan, Runner, std::shared_ptr<Plan>>(module, "Plan")
-      .def(py::init<int, const std::vector<Loaded>&, size_t, std::vector<int>, py::object>());
+      .def(py::init<int, const std::vector<Loaded>&, Argument, std::vector<int>, py::object>());
   py::class_<Product, Runner, std::shared_ptr<Product>>(module, "Product")
       .def(py::init<int, std::array<uintptr_t, 3>, std::array<uintptr_t, 5>,
                     std::array<uint64_t, 8>, size_t, py::object>());

@@ -11,6 +11,8 @@
 #include <cstring>
 #include <string_view>
 
+#include "arithmetic.h"
+
 namespace at::autocast {
 // Its header would add a third to the build.
 TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
@@ -21,9 +23,15 @@ namespace hybridops {
 using Tensors = c10::SmallVector<at::Tensor, 24>;
 
 // Each `add` returns false for what no signature can describe.
+//
+// An open one is the form of a call. It leaves out the sizes, the strides and the numbers in an
+// argument's list, but for whole ones below 2.
 class Signature {
  public:
   Tensors tensors;  // in the order in which they were added
+  Values numbers;   // likewise, those that are left out
+
+  explicit Signature(bool is_open = false) : is_open_(is_open) {}
 
   std::string_view text() const { return {text_.data(), text_.size()}; }
 
@@ -63,8 +71,8 @@ class Signature {
       const uint8_t misalignment = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16;
       put('t', tensor.key_set().raw_repr(), tensor.scalar_type(), tensor.device().index(),
           tensor.requires_grad(), misalignment, twin, uint8_t(tensor.dim()));
-      for (const int64_t size : tensor.sizes()) put(size);
-      for (const int64_t stride : tensor.strides()) put(stride);
+      for (const int64_t size : tensor.sizes()) put_size(size);
+      for (const int64_t stride : tensor.strides()) put_size(stride);
     } else {
       put('n');
     }
@@ -78,10 +86,12 @@ class Signature {
     if (value == Py_None || PyBool_Check(value) || THPDtype_Check(value)) {
       put('c', value);
     } else if (PyFloat_CheckExact(value)) {
-      put('f', PyFloat_AS_DOUBLE(value));
+      const double number = PyFloat_AS_DOUBLE(value);
+      is_open_&& depth > 1 ? leave_out('F', number) : put('f', number);
     } else if (PyLong_CheckExact(value)) {
       int overflow;
-      put('i', PyLong_AsLongLongAndOverflow(value, &overflow));
+      const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+      depth > 1 ? put_size(number) : put('i', number);
       return !overflow;
     } else if (PyUnicode_CheckExact(value) && PyUnicode_IS_ASCII(value)) {
       const auto letters = static_cast<const char*>(PyUnicode_DATA(value));
@@ -113,12 +123,22 @@ class Signature {
   }
 
  private:
+  void leave_out(char kind, double number) {
+    put(kind);
+    numbers.push_back(number);
+  }
+
+  void put_size(int64_t size) {
+    is_open_&& size > 1 && size < int64_t(1) << 50 ? leave_out('I', size) : put('i', size);
+  }
+
   void put_text(char kind, std::string_view text) {
     put(kind, text.size());
     text_.append(text.begin(), text.end());
   }
 
   c10::SmallVector<char, 1024> text_;
+  bool is_open_;
 };
 
 }  // namespace hybridops

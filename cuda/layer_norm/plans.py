@@ -14,6 +14,7 @@ from hybridops._base.plan import Device, Plan, assemble, divide_up, power_of_two
 from hybridops._ops.layer_norm import schedule
 from hybridops._ops.layer_norm.problem import SMALL, LayerNormProblem
 from hybridops._ops.layer_norm.schedule import LayerNormConfig
+from hybridops._ops.layer_norm.schedule import resized as resized
 
 _REGISTERS, _MAX_THREAD_REGISTERS = 65536, 168
 _MIN_THREADS, _MAX_THREADS, _MAX_RESIDENT_THREADS = 128, 512, 1536

@@ -66,6 +66,10 @@ def extra_configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     return found + [each._replace(streaming=not each.streaming) for each in best]
 
 
+def resized(problem: NormProblem, config: NormConfig, device: Device) -> NormConfig | None:
+    return None if config.ragged and not is_ragged(problem) else schedule.resized(problem, config)
+
+
 def element_of(factor: Factor | None) -> torch.dtype:
     return factor.dtype if factor else torch.float32
 

@@ -87,17 +87,20 @@ __device__ inline float normal_share(float x) { return 0.5f * (1.f + erff(x * 0.
 
 __noinline__ __device__ inline float far_angle(float x) { return atan2f(sinf(x), cosf(x)); }
 
+constexpr float largest_near_angle = 1e6f;
+
 // The hardware's sine is good only within a turn. Adding 1.5 * 2^23 rounds the number of turns, and
 // 2 pi in two parts takes them off, to within 1e-7.
-__device__ inline float within_a_turn(float x) {
-  if (__builtin_expect(fabsf(x) > 1e6f, false)) return far_angle(x);
+template <bool may_be_far>
+__device__ float within_a_turn(float x) {
+  if (may_be_far && fabsf(x) > largest_near_angle) return far_angle(x);
   const float turns = __fadd_rn(fmaf(x, 0.159154943f, 12582912.f), -12582912.f);
   return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
 }
 
-__device__ inline float rough_sine(float x) {
-  const float angle = within_a_turn(x);
+// Both take an angle within a turn.
+__device__ inline float rough_sine(float angle) {
   return fabsf(angle) < 0.01f ? angle : __sinf(angle);
 }
 
-__device__ inline float rough_cosine(float x) { return __cosf(within_a_turn(x)); }
+__device__ inline float rough_cosine(float angle) { return __cosf(angle); }

@@ -10,6 +10,7 @@ from hybridops._ops.pointwise import printing, schedule
 from hybridops._ops.pointwise.expression import Expression
 from hybridops._ops.pointwise.problem import PointwiseProblem
 from hybridops._ops.pointwise.schedule import PointwiseConfig
+from hybridops._ops.pointwise.schedule import resized as resized
 
 _TYPES = {
     torch.float32: "float",
@@ -55,7 +56,9 @@ def printed(expression: Expression) -> str:
 
 
 def _with_text(step: Step, expression: Expression) -> Step:
-    return step._replace(constants=step.constants | {"admits_late": True}, text=printed(expression))
+    text = printed(expression)
+    own = {"admits_late": True, "has_angles": "at.angle(" in text}
+    return step._replace(constants=step.constants | own, text=text)
 
 
 def configs(problem: PointwiseProblem, device: Device) -> list[PointwiseConfig]:

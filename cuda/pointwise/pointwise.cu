@@ -33,6 +33,7 @@ struct Pointwise {
   // The numbers of the thread's first patch.
   Index along, over;
   unsigned turn = 0;
+  float largest_angle;
   Operands<Config, operands> held;
   float rows[Config::reduction_count + 1][depth][height];
   float totals[operands][span][width];
@@ -63,10 +64,15 @@ struct Pointwise {
   }
 
   // What the printed text calls, for one element in one pass.
-  template <int phase>
+  template <int phase, bool has_far_angles>
   struct Element {
     Pointwise& tile;
     const int d, s, i, j;
+
+    __device__ float angle(float x) const {
+      if constexpr (phase < 0) tile.largest_angle = fmaxf(tile.largest_angle, fabsf(x));
+      return within_a_turn<has_far_angles>(x);
+    }
 
     template <int k>
     __device__ auto input() const {
@@ -123,15 +129,28 @@ struct Pointwise {
     });
   }
 
-  template <int phase>
-  __forceinline__ __device__ void pass() {
-    load<phase>();
+  template <int phase, bool has_far_angles = false>
+  __forceinline__ __device__ void compute() {
     each_patch([&](int d, int s) {
-      unrolled<height * width>(
-          [&](int e) { Config::evaluate(Element<phase>{*this, d, s, e % width, e / width}); });
+      unrolled<height * width>([&](int e) {
+        Config::evaluate(Element<phase, has_far_angles>{*this, d, s, e % width, e / width});
+      });
       if constexpr (phase == Config::last_phase)
         each_result<false>([&](auto& result, auto, auto) { result.pack(d, s); });
     });
+  }
+
+  template <int phase>
+  __forceinline__ __device__ void pass() {
+    load<phase>();
+    if constexpr (Config::has_angles) {
+      // Phase -1 only looks at the angles. A branch for each one would cost as much as its sine.
+      largest_angle = 0;
+      compute<-1>();
+      largest_angle > largest_near_angle ? compute<phase, true>() : compute<phase>();
+    } else {
+      compute<phase>();
+    }
     if constexpr (phase == Config::last_phase) {
       each_result<false>([&](auto& result, auto k, auto) {
         using Result = Own<decltype(k)::value>;

@@ -211,7 +211,7 @@ def assemble(
     for step in steps:
         bound: dict[Parameter, str | int] = {}
         for name, value in step.arguments.items():
-            if isinstance(value, int):
+            if not isinstance(value, str):
                 bound[Parameter(name, index)] = value
             elif value in scalars_of(problem):
                 bound[Parameter(name, torch.float32)] = value
@@ -236,6 +236,13 @@ def divide_up(dividend: int, divisor: int) -> int:
 
 def round_up(number: int, multiple: int) -> int:
     return divide_up(number, multiple) * multiple
+
+
+def widest_in(size: int, most: int) -> int:
+    """The greatest power of two, up to `most`, that divides the size."""
+    while size % most:
+        most //= 2
+    return most
 
 
 def power_of_two_above(number: int) -> int:

@@ -50,6 +50,10 @@ def cooperative() -> str:
     return _read("HYBRIDOPS_COOPERATIVE", ("auto", "1", "0"))
 
 
+def graphs() -> bool:
+    return _read("HYBRIDOPS_GRAPHS", ("1", "0")) == "1"
+
+
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 

@@ -19,6 +19,10 @@ def is_one(size: Any) -> bool:
     return bool(formula(size) == 1)
 
 
+def are_fixed(*sizes: Any) -> bool:
+    return all(isinstance(formula(each), int) for each in sizes)
+
+
 def are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether they are equal whatever the symbols are."""
     return [*map(formula, first)] == [*map(formula, second)]

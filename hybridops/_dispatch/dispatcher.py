@@ -1,5 +1,6 @@
 """Decides what runs a call: the PyTorch composition, or which plan of which backend."""
 
+import collections
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,10 @@ from hybridops._dispatch import precompile
 from hybridops._runtime import backends, host, override, recording, replay, sharing
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Executable, Tensors
+from hybridops._runtime.resizable import Resizable
 from hybridops._runtime.torch_private import constant, in_forward_mode, in_func_transform, is_fake
+from hybridops._runtime.traced import mapped, value_of
+from hybridops._runtime.tracing import Tracer, Untraceable
 from hybridops.tune import collector, isolation
 from hybridops.tune.background import Background
 from hybridops.tune.entry import describe
@@ -27,6 +31,8 @@ _OFF = "as tuning is off"
 
 # Inputs of ever new sizes would otherwise fill the memory. A dropped winner is still on disk.
 _MAX_CHOICES = 2048
+# So many sizes in one bucket are no longer those of a model's layers.
+_SIZES_THAT_CHANGE = 3
 
 _lock = threading.RLock()
 # The problem, the setting, the device's index; whether in deterministic mode, and what is barred.
@@ -34,6 +40,7 @@ _Key = tuple[Tunable, str, int, tuple[bool, tuple[str, ...]]]
 _chosen: dict[_Key, Any] = {}
 # What runs until the background has a winner, or while timing is off or forbidden.
 _provisional: dict[_Key, Any] = {}
+_sizes_in_bucket = collections.Counter[int]()
 
 
 def _key(problem: Tunable, setting: str, index: int) -> _Key:
@@ -50,6 +57,7 @@ def _remember(choices: dict[_Key, Any], key: _Key, choice: object) -> None:
             del choices[oldest := next(iter(choices))]
             if choices is _provisional:
                 background.drop(oldest)
+                replay.settle(oldest, is_replaced=True)
 
 
 @constant
@@ -97,13 +105,32 @@ def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[floa
     assert first is not None
     if is_fake(first):
         return
-    precompile.look_ahead(problem, setting, index := first.get_device(), tensors)
+    index = first.get_device()
+    if type(tracer := recording.thread.recorder) is Tracer:
+        return _trace(
+            tracer, problem, _key(mapped(value_of, problem), setting, index), tensors, scalars
+        )
+    precompile.look_ahead(problem, setting, index, tensors)
     key = _key(problem, setting, index)
     (_chosen.get(key) or _choose(key))(tensors, scalars)
 
 
+def _trace(
+    tracer: Tracer, problem: Problem, key: _Key, tensors: Tensors, scalars: Sequence[float]
+) -> None:
+    """Its problem has just run at the values of its sizes."""
+    example = _chosen.get(key) or _provisional.get(key)
+    if type(example) is not Executable:
+        tracer.spoil(may_retry=True)
+        raise Untraceable
+    tracer.guesses += [key] * (key not in _chosen)
+    Resizable(example, problem).add_to(tracer, tensors, scalars)
+
+
 def decide(problem: Tunable, setting: str, index: int, kind: type[Search[Any]]) -> Any:
     """The answer of another search than that for plans, under the same rules."""
+    if type(recording.thread.recorder) is Tracer:
+        raise Untraceable
     key = _key(problem, setting, index)
     return _chosen.get(key) or _settle(key, kind)
 
@@ -117,6 +144,7 @@ def forget() -> None:
     """Drops this process's choices. The disk cache stays."""
     _chosen.clear()
     _provisional.clear()
+    _sizes_in_bucket.clear()
     precompile.forget()
     background.clear()
     replay.reset()
@@ -153,17 +181,29 @@ def _adopt(key: _Key, answer: Answer | None) -> None:
         if answer:
             log.once(f"{describe(key[0])} runs on {answer.loaded.candidate}, {answer.how}")
             _remember(_chosen if answer.is_final else _provisional, key, answer.loaded)
-        if before and not (answer and answer.loaded.candidate == before.candidate):
-            replay.forget()
+        is_same = answer and before and answer.loaded.candidate == before.candidate
+        if before and not (is_same and key in _provisional):
+            replay.settle(key, is_replaced=not is_same)
 
 
 background = Background[_Key](_adopt)
+
+
+def _count_in_bucket(problem: Tunable) -> None:
+    if len(_sizes_in_bucket) > _MAX_CHOICES:
+        _sizes_in_bucket.clear()
+    _sizes_in_bucket[bucket := hash(repr(problem._asdict() | problem.bucket()))] += 1
+    recording.thread.resizes += _sizes_in_bucket[bucket] >= _SIZES_THAT_CHANGE
 
 
 def _settle(key: _Key, kind: type[Search[Any]]) -> Any:
     problem, setting, index, (deterministic, _) = key
     background.attend()
     guess = _provisional.get(key)
+    if guess and (recorder := recording.current()):
+        recorder.guesses.append(key)
+    elif not guess:
+        _count_in_bucket(problem)
     if guess and key in background and not settings.waits():
         return guess
     ban = _ban(index)

@@ -1,7 +1,7 @@
 """Gradients by stock's own ops, which run forward again. So they have gradients of their own."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,34 +54,40 @@ class _Dropped(NamedTuple):
         return cls(maker, base.output_nr, (x.shape, x.stride(), x.storage_offset()), history)
 
 
-class Recomputation:
-    """Holds what forward is about to see. A graph that draws numbers does so on the `device`.
+class Roles(NamedTuple):
+    """Places among a graph's inputs."""
 
-    It keeps earlier values of the inputs that are `consulted`. Forward does not keep the `unsaved`.
-    """
+    tensors: Sequence[int]
+    # Those that have a version, and that the graph does not change.
+    unchanged: Sequence[int]
+    # Those that it changes, and on whose earlier values a gradient depends.
+    consulted: Sequence[int]
+    # The activations that forward does not save.
+    unsaved: Sequence[int]
+
+
+class Recomputation:
+    """Holds what forward is about to see. A graph that draws numbers does so on the `device`."""
 
     def __init__(
         self,
         stock: Callable[..., Any],
         signature: Signature,
         inputs: Sequence[Any],
-        consulted: Collection[int],
-        unsaved: Collection[int],
+        roles: Roles,
         device: torch.device | None,
     ) -> None:
         self._stock, self._signature, self._inputs = stock, signature, list(inputs)
         self._has_hooks = bool(torch_private.saved_tensor_hooks())
-        for place in consulted:
+        for place in roles.consulted:
             self._inputs[place] = inputs[place].clone()
         self.depth = _MAX_DEPTH * self._has_hooks
-        for place in () if self._has_hooks else unsaved:
+        versions = map(torch_private.version_of, map(inputs.__getitem__, roles.unchanged))
+        self._versions = dict(zip(roles.unchanged, versions, strict=True))
+        for place in () if self._has_hooks else roles.unsaved:
             if dropped := _Dropped.of(inputs[place]):
                 self._inputs[place], self.depth = dropped, max(self.depth, dropped.maker.depth + 1)
-        self._versions = {
-            place: torch_private.version_of(each)
-            for place, each in enumerate(self._inputs)
-            if isinstance(each, Tensor) and not (each.is_inference() or place in signature.mutated)
-        }
+                self._versions.pop(place, None)
         self._autocasts = [
             (e, torch.get_autocast_dtype(e), torch.is_autocast_enabled(e)) for e in _DEVICE_TYPES
         ]

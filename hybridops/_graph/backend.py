@@ -13,23 +13,27 @@ from torch.fx import Graph, GraphModule, Node
 
 from hybridops._base import log
 from hybridops._base.graphs import kind_of, nodes_in, outputs_of
-from hybridops._graph import capture, program
+from hybridops._graph import attention, capture
+from hybridops._graph.again import Roles
+from hybridops._graph.cuda_graphs.launcher import Launcher
 from hybridops._graph.function import Backward, Compiled, is_steady
 from hybridops._graph.fusion.calls import is_fusible, runs_kernels
 from hybridops._graph.fusion.groups import fuse
 from hybridops._graph.passes import arrivals, assembly, pins
+from hybridops._graph.passes.batching import batch_casts
 from hybridops._graph.passes.canonical import canonicalize
 from hybridops._graph.passes.in_place import update_in_place
 from hybridops._graph.passes.layout import choose_layouts
 from hybridops._graph.passes.partition import ancestors, extract, partition
 from hybridops._graph.passes.patterns import apply_patterns
 from hybridops._graph.passes.simplify import simplify
+from hybridops._graph.program import Program
 from hybridops._graph.showing import show
 from hybridops._graph.symbols import Symbols
 from hybridops._ops.registry import FAMILIES
 from hybridops._runtime.override import use_backend
 
-_LOWERINGS = [each for family in FAMILIES.values() for each in family.lowerings]
+_LOWERINGS = [attention.LOWERING, *(e for family in FAMILIES.values() for e in family.lowerings)]
 _PATTERNS = [each for family in FAMILIES.values() for each in family.patterns]
 _ANY_STRIDES = {
     operator.getitem,
@@ -48,9 +52,9 @@ def _device_of(module: GraphModule) -> torch.device | None:
     return max(filter(runs_kernels, devices), key=str, default=None)
 
 
-def _finish(title: str, graph: Graph, symbols: Symbols) -> program.Program:
+def _finish(title: str, graph: Graph, symbols: Symbols) -> Program:
     show(f"{title}, fused", graph := fuse(graph))
-    return program.build(graph, symbols.names)
+    return Program(graph, symbols.names)
 
 
 def _backwards(
@@ -107,21 +111,32 @@ def _compile(
         update_in_place(forward)
         for title, each in (("forward", forward), ("backward", backward)):
             assembly.write_in_place(each)
+            batch_casts(each)
             show(title, each)
 
     saved = {each.meta.get("origin") for each in nodes_in(outputs_of(forward)[1])}
     unsaved = (i for i, each in enumerate(inputs) if type(each) is Tensor and each.requires_grad)
+    tensors = [place for place, each in enumerate(inputs) if isinstance(each, Tensor)]
+    roles = Roles(
+        tensors,
+        [i for i in tensors if not (inputs[i].is_inference() or i in signature.mutated)],
+        [place for place in signature.mutated if placeholders[place] in needed & changing],
+        [place for place in unsaved if placeholders[place] not in saved | mutated],
+    )
+    program = _finish("forward", forward, symbols)
+    is_random = any(each.meta.get("is_random") for each in forward.nodes)
+    probe = torch.empty(0, dtype=torch.float32, device=device)
     compiled = Compiled(
         stock.forward,
         signature,
         symbols,
-        _finish("forward", forward, symbols),
+        program,
+        Launcher(program, inputs, signature.mutated, probe.get_device(), is_random),
         _backwards(backward, reached, len(signature.differentiable), symbols),
-        torch.empty(0, dtype=torch.float32, device=device),
-        [place for place in signature.mutated if placeholders[place] in needed & changing],
+        probe,
         [place for node, place in steady.items() if not node.meta["is_saved_by_stock"]],
-        [place for place in unsaved if placeholders[place] not in saved | mutated],
-        any(each.meta.get("is_random") for each in forward.nodes),
+        roles,
+        is_random,
     )
     if signature.differentiable:
         compiled.backward(frozenset())
@@ -132,6 +147,7 @@ def compile_graph(stock: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     """What Dynamo calls for each graph that it captures."""
     if (device := _device_of(stock)) is None:
         return stock.forward
+    attention.drop_empty_masks(stock)
     try:
         with use_backend("auto" if device.type == "cuda" else "triton"):
             graph, signature = capture.capture(stock, inputs, _LOWERINGS)

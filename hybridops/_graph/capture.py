@@ -64,9 +64,10 @@ class Signature(NamedTuple):
 
     results: int
     updated: Sequence[int]
-    # All inputs that change in place, and those that do so behind autograd's back.
-    mutated: Sequence[int]
-    hidden: Sequence[int]
+    # All inputs that change in place. Autograd counts some of the changes, and not the others.
+    mutated: frozenset[int]
+    counted: frozenset[int]
+    hidden: frozenset[int]
     aliases: dict[int, Alias]
     # The outputs that have a gradient, in the order of the graph's tangents.
     differentiable: Sequence[int]
@@ -227,15 +228,14 @@ def capture(
     count = len(metadata.mutated_inp_runtime_indices) + metadata.num_outputs
     count += metadata.num_intermediate_bases
     outputs, gradients = made[:count], made[count:]
+    mutated = frozenset(place for place, each in enumerate(changes) if each.mutates_data)
+    hidden = frozenset(place for place in mutated if changes[place].mutations_hidden_from_autograd)
     signature = Signature(
         metadata.num_outputs,
         metadata.mutated_inp_runtime_indices,
-        [i for i, each in enumerate(changes) if each.mutates_data],
-        [
-            i
-            for i, each in enumerate(changes)
-            if each.mutates_data and each.mutations_hidden_from_autograd
-        ],
+        mutated,
+        mutated - hidden,
+        hidden,
         _aliases(stock, metadata, outputs, len(inputs)),
         [described.index(each.output) for each in tangents],
         metadata.grad_enabled_mutation,

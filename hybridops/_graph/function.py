@@ -9,8 +9,9 @@ from torch import Tensor
 
 from hybridops._base import graphs
 from hybridops._dispatch import dispatcher, operators
-from hybridops._graph.again import Recomputation
+from hybridops._graph.again import Recomputation, Roles
 from hybridops._graph.capture import Signature
+from hybridops._graph.cuda_graphs.launcher import Launcher
 from hybridops._graph.program import Program
 from hybridops._graph.symbols import Symbols
 from hybridops._runtime import override, torch_private
@@ -38,32 +39,39 @@ class Backward(NamedTuple):
 class Compiled:
     """`backward(missing)` takes the places of the tangents that do not arrive.
 
-    `probe` is a tensor on the device of the kernels. The lists after it have places of inputs:
-    those that change in place, and on whose earlier values a gradient depends; those that are saved
-    only because they were steady at the capture; and the activations that are not saved.
+    `probe` is a tensor on the device of the kernels. The `steady` inputs are saved only because
+    they were so at the capture.
     """
 
     stock: Callable[..., Any]
     signature: Signature
     symbols: Symbols
     forward: Program
+    launcher: Launcher
     backward: Callable[[frozenset[int]], Backward]
     probe: Tensor
-    consulted: Sequence[int]
     steady: Sequence[int]
-    unsaved: Sequence[int]
+    roles: Roles
     is_random: bool
 
     def run_forward(self, setting: str, symbols: Sequence[int], inputs: Sequence[Any]) -> Any:
-        given = list(inputs)
-        for place in self.signature.hidden:
-            given[place] = given[place].data
-        with torch.no_grad(), torch_private.without_autocast():
-            return self.forward(setting, symbols, given)
+        """The outputs, the saved values, and the launcher's ticket."""
+
+        def directly() -> Any:
+            given = list(inputs)
+            for place in self.signature.hidden:
+                given[place] = given[place].data
+            with torch.no_grad(), torch_private.without_autocast():
+                return self.forward.run(setting, symbols, given)
+
+        outputs, saved, ticket = self.launcher.forward(setting, symbols, inputs, directly)
+        if ticket and ticket.recording and self.signature.counted:
+            torch.autograd.graph.increment_version([inputs[i] for i in self.signature.counted])
+        return outputs, saved, ticket
 
     def _has_overlap(self, inputs: Sequence[Any]) -> bool:
         """Whether an input that changes shares its memory with another, as no guard can tell."""
-        storages = [torch_private.storage_of(each) for each in inputs if isinstance(each, Tensor)]
+        storages = [*map(torch_private.storage_of, map(inputs.__getitem__, self.roles.tensors))]
         if len(set(storages)) == len(storages):
             return False
         return any(
@@ -81,9 +89,7 @@ class Compiled:
             for place in signature.updated:
                 given[place] = given[place].clone()  # backward may need its earlier values
             device = self.probe.device if self.is_random else None
-            again = Recomputation(
-                self.stock, signature, given, self.consulted, self.unsaved, device
-            )
+            again = Recomputation(self.stock, signature, given, self.roles, device)
             outputs = list(HybridopsGraph.apply((self, setting, symbols), again, *given))
         else:
             outputs = self.run_forward(setting, symbols, inputs)[0]
@@ -107,7 +113,7 @@ def _view(base: Tensor, geometry: Any, requires_grad: bool) -> Tensor:
 
 def _save(ctx: Any, values: Sequence[Any]) -> None:
     tensors = [each if isinstance(each, Tensor) else None for each in values]
-    ctx.numbers = {place: each for place, each in enumerate(values) if tensors[place] is None}
+    ctx.others = {place: each for place, each in enumerate(values) if tensors[place] is None}
     # A hook may give a tensor back in another layout, and a mask follows the one that it had.
     has_hooks = torch_private.saved_tensor_hooks()
     ctx.strides = (
@@ -122,11 +128,20 @@ def _saved(ctx: Any) -> dict[int, Any]:
         return {
             place: each for place, (each, version) in ctx.left.items() if _version(each) == version
         }
-    found: dict[int, Any] = dict(enumerate(ctx.saved_tensors)) | ctx.numbers
+    found: dict[int, Any] = dict(enumerate(ctx.saved_tensors)) | ctx.others
     for place, strides in ctx.strides.items():
         if found[place].stride() != strides and 0 not in strides:
             found[place] = graphs.pin(found[place], strides)
     return found
+
+
+def _free(ctx: Any, unread: dict[int, Any]) -> None:
+    """Stock frees only what this backward reads. Another output's may yet come."""
+    ctx.left = {
+        i: (e.detach() if isinstance(e, Tensor) else e, _version(e)) for i, e in unread.items()
+    }
+    ctx.again = ctx.others = None
+    ctx.maybe_clear_saved_tensors()
 
 
 def _version(saved: Any) -> int:
@@ -138,7 +153,7 @@ class HybridopsGraph(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Compiled, str, list[int]], again: Any, *inputs: Any) -> Any:
         (compiled, setting, symbols), ctx.again = call, again
         signature = compiled.signature
-        outputs, saved = compiled.run_forward(setting, symbols, inputs)
+        outputs, saved, ctx.ticket = compiled.run_forward(setting, symbols, inputs)
         for x in (inputs[place] for place in compiled.steady):
             if not is_steady(x):  # which no guard tells
                 saved = [each.clone() if each is x else each for each in saved]
@@ -171,17 +186,17 @@ class HybridopsGraph(torch.autograd.Function):
         )
         if not reads <= saved.keys():
             raise RuntimeError(_FREED)
-        given = [
-            saved.get(place) if place in reads else None for place in range(ctx.count)
-        ] + tangents
-        if not torch_private.keeps_graph():
-            # Stock frees only what this backward reads. Another output's may yet come.
-            others = ((place, saved[place]) for place in saved.keys() - reads if place < ctx.count)
-            ctx.left = {
-                i: (e.detach() if isinstance(e, Tensor) else e, _version(e)) for i, e in others
-            }
-            ctx.again = None
-            ctx.maybe_clear_saved_tensors()
-        del saved, arrived, tangents
+        ticket, ctx.ticket = ctx.ticket, None
         with torch_private.without_autocast(), override.use_backend(setting):
-            return None, None, *program(setting, symbols, given)
+            found = ticket.backward(program, reads, saved, tangents) if ticket else None
+            given = [saved[i] if i in reads else None for i in range(ctx.count)] + tangents
+            if not torch_private.keeps_graph():
+                _free(ctx, {i: saved[i] for i in saved.keys() - reads if i < ctx.count})
+            elif ticket:  # which may have moved tensors out of its pool
+                ctx.others = {place: saved[place] for place in ctx.others}
+            pace = ticket and ticket.pace
+            del saved, arrived, tangents, ticket
+            found = program.run(setting, symbols, given) if found is None else found
+        if pace:
+            pace.stop()
+        return None, None, *found

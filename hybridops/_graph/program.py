@@ -5,6 +5,7 @@ import hashlib
 import linecache
 import math
 import operator
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,15 +13,24 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from hybridops._base.graphs import kind_of
+from hybridops._base.graphs import aten, kind_of
 from hybridops._graph.capture import print_formula
 from hybridops._graph.symbols import SYMBOLIC
 from hybridops._runtime.replay import replayed
 
-# `program(setting, symbols, inputs)`. It empties the list of inputs, so that it can free them.
-Program = Callable[[str, Sequence[int], list[Any]], Any]
-
 _replayed = functools.cache(replayed)
+# These take less of the host's time than ATen's ops do.
+_QUICKER: dict[Any, Any] = {
+    aten.t.default: torch.t,
+    aten.transpose.int: torch.transpose,
+    aten.permute.default: torch.permute,
+    aten.unsqueeze.default: torch.unsqueeze,
+    aten.select.int: torch.select,
+    aten.mm.default: torch.mm,
+    aten.mm.dtype: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.bmm.default: torch.bmm,
+}
 
 
 def _function_of(node: Node) -> Any:
@@ -28,12 +38,13 @@ def _function_of(node: Node) -> Any:
     if kind_of(node) in ("view", "_unsafe_view"):
         return torch.Tensor.reshape  # which copies, if the strides are not as forecast
     is_op = "setting" in node.kwargs and "fusion" not in node.meta
-    return _replayed(node.target) if is_op else node.target
+    return _replayed(node.target) if is_op else _QUICKER.get(node.target, node.target)
 
 
 class _Writer:
     def __init__(self) -> None:
         self.names: dict[str, Any] = {"math": math, "torch": torch}
+        self.callees: list[str] = []
 
     def _name(self, thing: object, word: str) -> str:
         """A global variable that holds it."""
@@ -72,7 +83,8 @@ class _Writer:
         )
         function = _function_of(node)
         word = function.__name__.partition(".")[0] if "fusion" not in node.meta else node.name
-        return f"{self._name(function, word)}({', '.join([*map(self.text, node.args), *named])})"
+        self.callees.append(self._name(function, word))
+        return f"{self.callees[-1]}({', '.join([*map(self.text, node.args), *named])})"
 
     def lines(self, graph: Graph, symbols: Sequence[str]) -> Iterator[str]:
         last_users = {each: node for node in graph.nodes for each in node.all_input_nodes}
@@ -92,18 +104,21 @@ class _Writer:
                 yield f"del {', '.join(map(self.text, spent))}"
 
 
-def source_of(graph: Graph, symbols: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """With the global variables that it names."""
-    writer = _Writer()
-    body = "".join(f"    {line}\n" for line in writer.lines(graph, symbols))
-    return f"def program(setting, symbols, inputs):\n{body}", writer.names
+class Program:
+    """`run(setting, symbols, inputs)` empties the list of inputs, so that it can free them."""
 
+    def __init__(self, graph: Graph, symbols: Sequence[str]) -> None:
+        writer = _Writer()
+        body = "".join(f"    {line}\n" for line in writer.lines(graph, symbols))
+        self.source = source = f"def run(setting, symbols, inputs):\n{body}"
+        self._names, self._callees, self.calls = writer.names, writer.callees, len(writer.callees)
+        # So that a traceback shows the line.
+        file = f"<hybridops program {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+        exec(compile(source, file, "exec"), self._names)
+        self.run: Callable[[str, Sequence[int], list[Any]], Any] = self._names["run"]
 
-def build(graph: Graph, symbols: Sequence[str]) -> Program:
-    source, names = source_of(graph, symbols)
-    # So that a traceback shows the line.
-    file = f"<hybridops program {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    exec(compile(source, file, "exec"), names)
-    program: Program = names["program"]
-    return program
+    def through(self, hook: Callable[..., Any]) -> Callable[[str, Sequence[int], list[Any]], Any]:
+        """The same as `run`, with `hook(function, *args, **kwargs)` in the place of each call."""
+        hooked = {name: functools.partial(hook, self._names[name]) for name in self._callees}
+        return types.FunctionType(self.run.__code__, self._names | hooked)

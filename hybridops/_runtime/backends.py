@@ -63,6 +63,16 @@ def generic_candidate(problem: Problem, backend: str, device: Device) -> Candida
     return ask and Candidate(backend, ask(problem, device))
 
 
+def resized(problem: Problem, candidate: Candidate, device: Device) -> Candidate | None:
+    """The like of one for another size in the same bucket, if the family has such.
+
+    It need only be right if its plan has the same kernels. The problem's sizes may be traced.
+    """
+    ask = getattr(_plans(problem, candidate.backend), "resized", None)
+    config = ask and ask(problem, candidate.config, device)
+    return config and Candidate(candidate.backend, config)
+
+
 def plan(problem: Problem, candidate: Candidate, device: Device) -> Plan:
     return cast(Plan, _plans(problem, candidate.backend).plan(problem, candidate.config, device))
 

@@ -14,6 +14,7 @@ from hybridops._base.plan import (
     BackendError,
     Kernel,
     Launch,
+    Plan,
     Problem,
     describe_device,
     round_up,
@@ -22,6 +23,7 @@ from hybridops._base.plan import (
 )
 from hybridops._runtime import backends, recording, replay, sharing, torch_private
 from hybridops._runtime.backends import Candidate
+from hybridops._runtime.traced import value_of
 
 Tensors = Sequence[torch.Tensor | None]
 
@@ -86,13 +88,19 @@ class Runnable(abc.ABC):
 class Executable(Runnable):
     """A plan, with its kernels loaded."""
 
-    def __init__(self, problem: Problem, candidate: Candidate, index: int) -> None:
-        self.problem, self.candidate, self.index = problem, candidate, index
-        self.plan = backends.plan(problem, candidate, describe_device(index))
+    def __init__(
+        self, problem: Problem, candidate: Candidate, index: int, plan: Plan | None = None
+    ) -> None:
+        plan = plan or backends.plan(problem, candidate, describe_device(index))
+        self._lay_out(problem, candidate, index, plan)
+        self._load_all()
+
+    def _lay_out(self, problem: Problem, candidate: Candidate, index: int, plan: Plan) -> None:
+        self.problem, self.candidate, self.index, self.plan = problem, candidate, index, plan
         self.device = torch_device(index)
         self._names = [*problem.operands(), *scalars_of(problem)]
 
-        self._wide_inputs = [
+        self._wide = [
             place
             for place, operand in enumerate(problem.operands().values())
             if operand and operand.wide and operand.role == "input"
@@ -100,20 +108,24 @@ class Executable(Runnable):
 
         # One allocation holds all workspaces, with those to be cleared at its start.
         self._places: dict[str, slice] = {}
-        self._bytes = self._zeroed_bytes = 0
+        self._bytes = self._zeroed_words = 0
         for name, space in sorted(self.plan.workspaces.items(), key=lambda w: not w[1].zeroed):
             end = self._bytes + space.elements * space.dtype.itemsize
             self._places[name] = slice(self._bytes, end)
             self._bytes = round_up(end, _WORKSPACE_ALIGNMENT)
             if space.zeroed:
-                self._zeroed_bytes = self._bytes
+                self._zeroed_words = self._bytes // 4
 
-        if not (candidate.backend == "triton" and settings.interpreting()):
+    def _load_all(self) -> None:
+        if not (self.candidate.backend == "triton" and settings.interpreting()):
             self._launcher = backends.module("cuda", "host.launcher").Launcher(
                 list(map(self._load, self.plan.launches)),
-                self._zeroed_bytes // 4,
-                functools.partial(_run_after_refusal, problem, candidate.backend, index),
+                self._argument(self._zeroed_words),
+                self._after_refusal(),
             )
+
+    def _after_refusal(self) -> Callable[[Sequence[int], Sequence[float]], None]:
+        return functools.partial(run_modestly, self.candidate.backend, self.index, self.problem)
 
     def _load(self, launch: Launch) -> Any:
         device, kernel = describe_device(self.index), launch.kernel
@@ -123,12 +135,13 @@ class Executable(Runnable):
         resident = function.blocks_per_multiprocessor(kernel.threads, shared_bytes)
         if resident * device.multiprocessors < (launch.blocks if launch.cooperative else 1):
             raise BackendError(f"{launch.blocks} blocks of {kernel.name} do not fit {device.name}")
-        size = launch.blocks, kernel.threads, shared_bytes
+        size = value_of(launch.blocks), kernel.threads, shared_bytes
         if launch.cluster > 1 and launch.cluster > function.largest_cluster(*size):
             raise BackendError(f"a cluster of {launch.cluster} blocks does not fit {device.name}")
         arguments = list(map(self._argument, launch.arguments + (0,) * binary.null_parameters))
         loaded = backends.module("cuda", "host.launcher").Loaded
-        return loaded(function, launch, shared_bytes, binary.starts_early, arguments)
+        blocks = self._argument(launch.blocks)
+        return loaded(function, launch, shared_bytes, binary.starts_early, blocks, arguments)
 
     def _argument(self, value: str | int) -> Argument:
         if isinstance(value, int):
@@ -138,7 +151,7 @@ class Executable(Runnable):
         return 2 + self._names.index(value), 0
 
     def __call__(self, tensors: Tensors, scalars: Sequence[float]) -> None:
-        for place in self._wide_inputs:
+        for place in self._wide:
             if (tensor := tensors[place]) is not None and tensor.data_ptr() % 16:
                 tensors = [*tensors[:place], aligned(tensor), *tensors[place + 1 :]]
         self._launch(tensors, scalars)
@@ -151,7 +164,7 @@ class Executable(Runnable):
             backends.module("triton", "host.interpreter"),
             self.allocate_workspace(),
         )
-        workspace[: self._zeroed_bytes].zero_()
+        workspace[: 4 * self._zeroed_words].zero_()
         values: dict[str | int, object] = dict(zip(self._names, (*tensors, *scalars), strict=True))
         for name, place in self._places.items():
             values[name] = workspace[place].view(self.plan.workspaces[name].dtype)
@@ -180,8 +193,8 @@ class Composed(Runnable):
         self._run(tensors, scalars)
 
 
-def _run_after_refusal(
-    problem: Problem, backend: str, index: int, addresses: Sequence[int], scalars: Sequence[float]
+def run_modestly(
+    backend: str, index: int, problem: Problem, addresses: Sequence[int], scalars: Sequence[float]
 ) -> None:
     """Runs a plan that suits any part of the GPU. This may be in the middle of a replay."""
     sharing.note_refusal(index)

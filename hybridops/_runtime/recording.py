@@ -30,7 +30,7 @@ _ALLOCATING = {
 }
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """A method of the runtime's Tape, with its arguments. A `pure` step only makes its outputs."""
 
     method: str
@@ -46,6 +46,8 @@ class _Thread(threading.local):
     recorder: "Recorder | None" = None
     # The launches and the autograd nodes so far. A call without any needs no tape.
     costly_steps = 0
+    # The problems so far that have come to a bucket with several others.
+    resizes = 0
     # Set while a routine is being written, outside its steps. To call it leaves no routine.
     doubt: Callable[[], None] | None = None
 
@@ -70,12 +72,14 @@ class Recorder(torch_private.QuietMode):
         self.listening, self.spoiled, self.may_retry = True, False, False
         self._runtime, self._grad_mode = runtime, torch.is_grad_enabled()
         self._in_node = False
+        # What stands for each guess that the tape will hold.
+        self.guesses: list[object] = []
         # By slot. Holding them keeps their identities apart.
         self._tensors = list(arguments)
         self._slots = {id(each): slot for slot, each in enumerate(arguments)}
         self._aliases: list[Tensor] = []
         self._roots: dict[int, int] = {}
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -118,12 +122,14 @@ class Recorder(torch_private.QuietMode):
             self._tensors.append(tensor)
         return self._slots[id(tensor)]
 
-    def _note(self, step: _Step) -> None:
+    def _note(self, step: Step) -> None:
         unseen = self._grad_mode and not torch.is_grad_enabled() and not self._in_node
         self._steps.append(step._replace(suspect=unseen))
 
-    def _call(self, function: Callable[..., Any], inputs: list[int], outputs: list[int]) -> _Step:
-        return _Step("call", (function, inputs, outputs, torch.is_grad_enabled()), inputs, outputs)
+    def _call(self, function: Callable[..., Any], inputs: list[int], outputs: list[int]) -> Step:
+        return Step(
+            "call", (function, inputs, outputs, torch.is_grad_enabled(), ()), inputs, outputs
+        )
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -155,10 +161,10 @@ class Recorder(torch_private.QuietMode):
             caller = calls.caller(op, args, options)
             call = self._call(lambda *tensors: tensors_in(caller(*tensors)), inputs, outputs)
         else:
-            call = _Step("dispatch", (*boxed, outputs, torch.is_grad_enabled()), inputs, outputs)
+            call = Step("dispatch", (*boxed, outputs, torch.is_grad_enabled()), inputs, outputs)
         if torch_private.schema_of(op).name in _ALLOCATING:
             layout = result.shape, result.stride(), result.dtype
-            self._note(_Step("allocate", (*outputs, *layout), (), outputs, pure=True))
+            self._note(Step("allocate", (*outputs, *layout), (), outputs, pure=True))
         # Ops such as `contiguous` may copy, or return their argument.
         elif not (op.is_view and given[0].untyped_storage() is made[0].untyped_storage()):
             self._note(call)
@@ -176,7 +182,7 @@ class Recorder(torch_private.QuietMode):
         )
         return fresh and tensor is not None and not tensor.requires_grad
 
-    def _note_views(self, base: Tensor, views: Sequence[Tensor], call: _Step) -> None:
+    def _note_views(self, base: Tensor, views: Sequence[Tensor], call: Step) -> None:
         slot, grad_mode = call.inputs[0], torch.is_grad_enabled()
         self._roots |= dict.fromkeys(call.outputs, self._roots.get(slot, slot))
         # The gradient of as_strided is slow.
@@ -185,7 +191,7 @@ class Recorder(torch_private.QuietMode):
             return
         for output, view in zip(call.outputs, views, strict=True):
             layout = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
-            self._note(_Step("view", (output, slot, *layout, grad_mode), [slot], [output], True))
+            self._note(Step("view", (output, slot, *layout, grad_mode), [slot], [output], True))
 
     def _address(self, tensor: Tensor | None) -> tuple[int, int]:
         """A launch needs no view to be made, only its offset from what it is a view of."""
@@ -209,7 +215,7 @@ class Recorder(torch_private.QuietMode):
         if native:
             operands = list(map(self._address, tensors))
             arguments = native[0], operands, scalars, native[1]
-            self._note(_Step("launch", arguments, [slot for slot, _ in operands], ()))
+            self._note(Step("launch", arguments, [slot for slot, _ in operands], ()))
         else:
             inputs = list(map(self._slot, tensors))
             self._note(self._call(lambda *operands: enqueue(operands, scalars), inputs, []))
@@ -229,7 +235,7 @@ class Recorder(torch_private.QuietMode):
         saved, *backward = describe(self._runtime)
         slots = [list(map(self._slot, each)) for each in (inputs, outputs, saved)]
         used = [slot for each in slots for slot in each]
-        self._note(_Step("attach", (*slots, *backward), used, ()))
+        self._note(Step("attach", (*slots, *backward), used, ()))
         self._in_node = False
         return outputs
 
@@ -239,7 +245,7 @@ class Recorder(torch_private.QuietMode):
         results = list(map(self._slot, [result] if isinstance(result, Tensor) else result))
         devices = {each.get_device() for each in self._tensors if each is not None}
         # Going backwards finds the steps that matter, and the last use of each slot.
-        needed, additions = {-1, *results}, []
+        needed, additions = {-2, -1, *results}, []
         for step in reversed(self._steps):
             if step.pure and needed.isdisjoint(step.outputs):
                 continue

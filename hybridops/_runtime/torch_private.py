@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new torch can break only this file."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, call
 from typing import Any, TypeVar
@@ -10,13 +11,15 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch._library.effects import EffectType
 from torch._prims_common import suggest_memory_format as suggest_memory_format
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import Module
 from torch.nn.modules import module as hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 
 _Function = TypeVar("_Function")
 _C: Any = torch._C
@@ -28,7 +31,9 @@ PLAIN_TENSORS = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 share_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+storage_of: Callable[[Tensor], int] = _C._storage_id  # the same for those that share memory
 add_to_each: Callable[[list[Tensor], int], None] = torch._foreach_add_  # in one launch
+copy_each: Callable[[Any, Any], Any] = torch._foreach_copy_
 # By the name of an op, one that takes lists of tensors.
 FOR_EACH: dict[str, Callable[..., Sequence[Tensor]]] = {
     name: getattr(torch, f"_foreach_{name}")
@@ -40,9 +45,18 @@ def is_fake(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and isinstance(tensor, FakeTensor)
 
 
-def storage_of(tensor: Tensor) -> int:
-    """The same for tensors that share their memory."""
-    return int(_C._storage_id(tensor))
+def unowned(x: Tensor) -> Tensor:
+    """The same elements, which this tensor does not keep allocated."""
+    memory = x.untyped_storage()
+    alias = _C._construct_storage_from_data_pointer(memory.data_ptr(), x.device, memory.nbytes())
+    return x.new_empty(0).set_(alias, x.storage_offset(), x.shape, x.stride())
+
+
+def clone_each(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """For dense ones of one dtype and device. Many floats take few launches."""
+    if len(tensors) > 2 and tensors[0].is_floating_point() and tensors[0].itemsize > 1:
+        return FOR_EACH["mul"](tensors, 1)
+    return [each.clone() for each in tensors]
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:
@@ -299,6 +313,21 @@ def switches() -> tuple[Any, ...]:
     return *map(call, _SWITCHES), *_C._get_sdp_priority_order()
 
 
+_KERNEL_SWITCHES = (
+    torch.are_deterministic_algorithms_enabled,
+    *(getattr(_C, f"_get_cudnn_{each}") for each in ("enabled", "benchmark", "deterministic")),
+    *(functools.partial(_C._get_fp32_precision_getter, "cuda", op) for op in ("matmul", "conv")),
+    _C._get_cublas_allow_bf16_reduced_precision_reduction,
+    _C._get_cublas_allow_fp16_reduced_precision_reduction,
+    _C._get_cublas_allow_fp16_accumulation,
+)
+
+
+def kernel_switches() -> tuple[Any, ...]:
+    """Those by which ATen's ops choose their kernels."""
+    return tuple(map(call, _KERNEL_SWITCHES))
+
+
 def is_jit_tracing() -> bool:
     return _C._get_tracing_state() is not None
 
@@ -317,6 +346,18 @@ assertion: Callable[[bool, str], None] = torch._assert
 
 def schema_of(op: Any) -> Any:
     return op._schema
+
+
+def may_mutate(op: Any) -> bool:
+    return not hasattr(op, "_schema") or bool(op._schema.is_mutable)
+
+
+def forecast(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The result as fake tensors, and the fake arguments that gave it."""
+    mode = FakeTensorMode(allow_fallback_kernels=False)
+    fakes = tree_map(lambda x: mode.from_tensor(x) if isinstance(x, Tensor) else x, (args, kwargs))
+    with mode:
+        return function(*fakes[0], **fakes[1]), fakes
 
 
 def keep_in_order(op: Any) -> None:
@@ -343,6 +384,20 @@ class QuietMode(TorchDispatchMode):
 # Devices and ranks
 
 spin: Callable[[int], None] = torch.cuda._sleep  # for so many cycles
+# From torch's allocator, by size and stream. A build for the CPU has neither.
+allocate_raw: Any = getattr(_C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+free_raw: Any = getattr(_C, "_cuda_cudaCachingAllocator_raw_delete", None)
+
+
+@contextlib.contextmanager
+def bypassing_pool(index: int, pool: Any) -> Iterator[None]:
+    """Within a capture into this pool, tensors come from the stream's ordinary cache instead."""
+    _C._cuda_endAllocateToPool(index, pool)
+    try:
+        yield
+    finally:
+        _C._cuda_beginAllocateCurrentStreamToPool(index, pool)
+        _C._cuda_releasePool(index, pool)
 
 
 def raw_stream(index: int) -> int:

@@ -275,3 +275,39 @@ def test_the_logger_shows_each_pass_and_each_kernel():
     assert calls_in(graphs["captured"]) == calls_in(graphs["after simplify"]) == ["tanh", "add"]
     assert "tanhf(v0)" in graphs["fused, printed for cuda"]
     assert "tanh(v0)" in graphs["fused, printed for triton"]
+
+
+@pytest.mark.parametrize(("first", "is_dropped"), [(0, True), (-1, False)])
+def test_a_mask_that_allows_everything_is_dropped(first, is_dropped):
+    def attend(x):
+        heads, length = x.transpose(1, 2), x.shape[1]
+        places = (torch.arange(length, device=x.device) + first)[None, None, :, None]
+        mask = (places >= 0).expand(2, -1, length, length)
+        y = F.scaled_dot_product_attention(heads, heads, heads, attn_mask=mask)
+        return y, y.transpose(1, 2).contiguous()
+
+    with shown() as graphs:
+        assert_as_eager(attend, torch.randn(2, 8, 2, 8, device=DEVICE))
+    assert ("arange" not in graphs["forward"]) == is_dropped
+
+
+def test_autocasts_weights_are_cast_in_one_launch():
+    def forward(model, x):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return model.second(model.first(x.bfloat16()))
+
+    model = Module(forward, first=nn.Linear(8, 16), second=nn.Linear(16, 8))
+    x = torch.randn(4, 8, device=DEVICE, dtype=torch.bfloat16)
+    assert work_of(model, x, tolerance=1e-2)[0] == "cast_each addmm addmm"
+
+
+@pytest.mark.parametrize(("steps", "copies"), [(1, 0), (70, 1)])
+def test_a_copy_stays_if_the_whole_can_be_freed_long_before_it(steps, copies):
+    def remember(x):
+        whole = x @ x
+        part, y = whole[:2].clone(), whole
+        for _ in range(steps):
+            y = y @ x
+        return part @ y
+
+    assert work_of(remember, torch.eye(8, device=DEVICE))[0].count("fused") == copies

@@ -244,7 +244,7 @@ def test_the_grid_barrier_lies_where_cooperative_groups_find_it():
 
 def test_the_runtime_loads_without_a_driver():
     with pytest.raises(ValueError, match="a plan needs a launch"):
-        host.runtime().Plan(0, [], 0, [], None)
+        host.runtime().Plan(0, [], (0, 0), [], None)
 
 
 def test_every_familys_candidates_can_be_stored():

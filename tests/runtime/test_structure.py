@@ -17,8 +17,16 @@ FILES = [
     for top in sources.PACKAGE.glob(f"{folder}/")
     for path in top.rglob("*.py")
 ]
-# Those of a NamedTuple, and ours that are read from outside their class.
-NOT_TORCHS = "_asdict", "_replace", "_fields", "_field_defaults", "_getframe", "_hybridops"
+# Those of a NamedTuple and of sys, and ours that are read from outside their class.
+NOT_TORCHS = (
+    "_asdict",
+    "_replace",
+    "_fields",
+    "_field_defaults",
+    "_getframe",
+    "_current_frames",
+    "_hybridops",
+)
 
 
 def is_private(name):

@@ -167,7 +167,7 @@ def test_switching_tuning_off_stops_it(world, monkeypatch):
 
 
 def test_one_trial_serves_a_bucket_and_other_processes(world):
-    other_process = task.Task(MadeUp(PROBLEM, "cuda", 0), search.Answer(None, ""))
+    other_process = task.Task(MadeUp(PROBLEM, "cuda", 0), search.Answer(None, ""), ())
     assert other_process.claim.take()
     rank(), rank(similar := PROBLEM._replace(spatial=640))
     assert (run_for(world, 20), world.tried) == ([0], [])
@@ -175,6 +175,19 @@ def test_one_trial_serves_a_bucket_and_other_processes(world):
     assert run_for(world, 1) == [LAST]
     assert rank(similar) != 0
     assert len(world.tried) == LAST + 1
+
+
+def test_hundreds_of_sizes_compile_for_one_trial_in_each_bucket(world, monkeypatch):
+    problems, compiled = [PROBLEM._replace(spatial=8 * n) for n in range(33, 257)], []
+    monkeypatch.setattr(MadeUp, "plans", lambda _, wanted: compiled.extend(list(wanted)[1:2]) or {})
+    run_for(world, 0.01, problems)
+    assert len(compiled) == 3
+    for _ in range(1000):
+        world.now += 0.1
+        dispatcher.background.attend()
+    assert len(compiled) == len({problem for problem, _ in world.tried}) == 3
+    assert 0.1 * len(world.tried) <= 0.1 * world.now + 0.4
+    assert not dispatcher.background.has_tasks
 
 
 def test_with_none_but_wrong_candidates_the_program_hears_of_it(world):

@@ -4,6 +4,7 @@ from hybridops._base.plan import Device, Plan, assemble, power_of_two_above
 from hybridops._ops.layer_norm import schedule
 from hybridops._ops.layer_norm.problem import LayerNormProblem
 from hybridops._ops.layer_norm.schedule import LayerNormConfig
+from hybridops._ops.layer_norm.schedule import resized as resized
 from hybridops.triton_kernels.host import compiler
 
 # In values: the longest row that a program takes whole, and its chunk of a longer one.

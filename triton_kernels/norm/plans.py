@@ -93,6 +93,11 @@ def configs(problem: NormProblem, device: Device) -> list[NormConfig]:
     return list(dict.fromkeys(fused + splits if promising else splits + fused))
 
 
+def resized(problem: NormProblem, config: NormConfig, device: Device) -> NormConfig | None:
+    steps = Tile(config.columns, config.lanes).steps(view_of(problem), config.team)
+    return None if config.kept and steps > config.kept else schedule.resized(problem, config)
+
+
 def as_sweep(step: Step, view: View, config: NormConfig) -> Step:
     """Triton's tiles are powers of two, and count values where a CUDA block counts threads."""
     constants, fused = step.constants, bool(config.teams)

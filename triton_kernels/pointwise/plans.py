@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -10,6 +11,7 @@ from hybridops._ops.pointwise import printing, schedule
 from hybridops._ops.pointwise.expression import DTYPES, ROUGH, Expression
 from hybridops._ops.pointwise.problem import PointwiseProblem
 from hybridops._ops.pointwise.schedule import PointwiseConfig
+from hybridops._ops.pointwise.schedule import resized as resized
 
 _TYPES = {each: str(each).replace("torch", "tl") for each in DTYPES} | {torch.bool: "tl.int1"}
 _WORDS = {
@@ -64,7 +66,13 @@ def _fitted(span: int) -> int:
 
 
 def configs(problem: PointwiseProblem, device: Device) -> list[PointwiseConfig]:
-    return schedule.configs(schedule.in_rows(problem), _fitted)
+    found = schedule.configs(schedule.in_rows(problem), _fitted)
+    best, expression = found[0], problem.expression
+    if expression.phases and best.width * best.height == 1 and best.lanes <= 32:
+        # Short rows of single elements need more loads on their way at once.
+        more: dict[str, Any] = {"blocks": 8} if expression.has_totals else {"depth": 2}
+        found += [each._replace(**more) for each in found]
+    return list(dict.fromkeys(found))
 
 
 def plan(problem: PointwiseProblem, config: PointwiseConfig, device: Device) -> Plan:

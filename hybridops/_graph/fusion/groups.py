@@ -80,7 +80,7 @@ class _Grouping:
 
     def _join(self, first: Node, second: Node) -> bool:
         pair = self.kernels[first], self.kernels[second]
-        if pair[0] is pair[1] or pair in self._refused:
+        if pair[0] is pair[1] or pair in self._refused or first.meta.get("frees_its_source"):
             return False
         inside = {*pair[0].members, *pair[1].members}
         sources = {root_of(each) for node in inside for each in calls.arguments_of(node)} - inside

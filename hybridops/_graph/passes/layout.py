@@ -17,6 +17,9 @@ from hybridops._base.graphs import is_tensor, kind_of, value
 from hybridops._graph.fusion.calls import is_elementwise
 from hybridops._runtime.torch_private import share_memory
 
+# In calls.
+_LONG = 64
+
 
 def _wanted_by_all(node: Node) -> Any:
     """The layout at which all of its users are pinned, if there is one."""
@@ -40,6 +43,19 @@ def _made_from_rows(graph: Graph) -> set[Node]:
 def _gathers_rows(copy: Node) -> bool:
     last = (value(copy).dim() - 1,)
     return sizes.order_of(value(copy))[-1:] == last != sizes.order_of(value(copy.args[0]))[-1:]
+
+
+def _outliving(graph: Graph) -> set[Node]:
+    """The copies of a part that forward still reads long after the whole could have been freed."""
+    places = {e: i for i, e in enumerate(graph.nodes) if not e.meta.get("is_backward")}
+
+    def outlives(copy: Node) -> bool:
+        whole = graphs.root_of(copy.args[0])
+        is_part = sizes.example_count(value(copy)) < sizes.example_count(value(whole))
+        own, others = ([places.get(e, 0) for e in graphs.readers(x)] for x in (copy, whole))
+        return is_part and whole.op != "placeholder" and max(own, default=0) > max(others) + _LONG
+
+    return {each for each in places if kind_of(each) is graphs.copy and outlives(each)}
 
 
 def _leads(node: Any, like: Tensor) -> bool:
@@ -96,14 +112,17 @@ def choose_layouts(
     graph: Graph, mutated: Collection[Node], is_ours_to_lay_out: Callable[[Node], bool]
 ) -> None:
     """A copy of an input that is `mutated` holds its earlier values, and so stays. So does one
-    that makes the rows of a norm or a softmax contiguous, because more of those tend to follow.
+    that saves memory, and one that makes the rows of a norm or a softmax contiguous, because more
+    of those tend to follow.
     """
-    stale, by_rows = set[Node](), _made_from_rows(graph)
+    stale, by_rows, saving = set[Node](), _made_from_rows(graph), _outliving(graph)
     for node in tuple(graph.nodes):
         kind, before = kind_of(node), value(node)
         source: Any = node.args[0] if node.args else None
         if kind is graphs.copy:
-            if not (graphs.root_of(source) in mutated or (node in by_rows and _gathers_rows(node))):
+            node.meta["frees_its_source"] = node in saving
+            is_needed = node in saving or graphs.root_of(source) in mutated
+            if not (is_needed or (node in by_rows and _gathers_rows(node))):
                 stale.update(() if sizes.lie_alike(before, value(source)) else node.users)
                 node.replace_all_uses_with(source)
             continue

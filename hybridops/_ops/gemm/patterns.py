@@ -44,7 +44,13 @@ def insert_product(place: Node, left: Any, right: Any, **ending: Any) -> Node:
 
 
 def _is_ours(mm: Node) -> bool:
-    return bool(only_user(mm) and not mm.kwargs and is_readable(*map(value, mm.args)))
+    is_plain = mm.target in (aten.mm.default, aten.addmm.default) and not mm.kwargs
+    return bool(is_plain and only_user(mm) and is_readable(*map(value, mm.args)))
+
+
+def _is_fixed(mm: Node) -> bool:
+    """Each new size would cost a search among the algorithms, where torch's op takes the first."""
+    return sizes.are_fixed(*(size for each in mm.args for size in value(each).shape))
 
 
 def _replace(old: Node, new: Node) -> None:
@@ -62,14 +68,19 @@ def _can_widen(found: Found) -> bool:
 
 
 def _widen(found: Found) -> None:
-    _replace(found.root, insert_product(found.mm, *found.mm.args, dtype=torch.float32))
+    mm = found.mm
+    if _is_fixed(mm) or not value(mm).is_cuda:
+        _replace(found.root, insert_product(mm, *mm.args, dtype=torch.float32))
+    else:
+        like = value(mm).new_empty(value(mm).shape, dtype=torch.float32)
+        _replace(found.root, insert(mm, aten.mm.dtype, *mm.args, torch.float32, like=like))
 
 
 def _product_behind(node: Any) -> Any:
     """The product of which it is a reshape, if nothing else reads either."""
     while kind_of(node) in graphs.RESHAPES and only_user(node):
         node = node.args[0]
-    return node if kind_of(node) == "mm" and _is_ours(node) else None
+    return node if kind_of(node) == "mm" and _is_ours(node) and _is_fixed(node) else None
 
 
 def is_a_pass_of_its_own(add: Node) -> bool:
@@ -107,7 +118,9 @@ def _linear_behind(found: Found) -> Any:
     node, is_relu = found.x, kind_of(found.root) == "relu"
     while kind_of(node) in graphs.RESHAPES and only_user(node):
         node = node.args[0]
-    if kind_of(node) != "addmm" or not _is_ours(node) or sizes.example_count(value(node)) < _LEAST:
+    if kind_of(node) != "addmm" or not (_is_ours(node) and _is_fixed(node)):
+        return None
+    if sizes.example_count(value(node)) < _LEAST:
         return None
     # cuBLASLt's GELU is the tanh form, which is good for 16 bits.
     is_gelu = found.root.kwargs.get("approximate") == "tanh" and value(node).itemsize == 2

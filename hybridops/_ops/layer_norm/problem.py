@@ -1,11 +1,10 @@
 """The Problem of LayerNorm and RMSNorm."""
 
-import math
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hybridops._base.plan import Operand, Role, coarsely
+from hybridops._base.plan import Operand, Role, coarsely, widest_in
 
 # The tensors with one value for each column. The last two have that for each sample.
 SMALL = "input_bias", "weight", "bias", "scale", "shift"
@@ -68,7 +67,7 @@ class LayerNormProblem(NamedTuple):
     def vector(self) -> int:
         """It holds one value of neighbouring rows if those are strided, and else part of a row."""
         widest = max(self.total.itemsize, self.result.itemsize)
-        return math.gcd(16 // widest, self.inner if self.strided else self.length)
+        return widest_in(self.inner if self.strided else self.length, 16 // widest)
 
     @property
     def sums(self) -> tuple[str, ...]:

@@ -31,6 +31,11 @@ class LayerNormConfig(NamedTuple):
         return f"{tile}, {turns}" + ", prefetching" * self.prefetches
 
 
+def resized(problem: LayerNormProblem, config: LayerNormConfig, device: Device) -> LayerNormConfig:
+    """A tile suits any number of rows."""
+    return config
+
+
 def in_vectors(problem: LayerNormProblem) -> dict[str, int]:
     """Its sizes. Either the rows or the length is counted in vectors."""
     depth = problem.vector if problem.strided else 1

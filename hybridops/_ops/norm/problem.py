@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hybridops._base.plan import Operand, Role, coarsely, divide_up, round_up
+from hybridops._base.plan import Operand, Role, coarsely, divide_up, round_up, widest_in
 
 # How backward learns the activation's slope: by recomputing it from the input, from one saved bit
 # for each element, or by recomputing it from the input and the saved residual.
@@ -222,13 +222,13 @@ def view_of(problem: NormProblem, ragged: bool = False) -> View:
     group = channels // problem.groups if problem.groups else 1
 
     def rows(domains: int, width: int, positions: int, group: int) -> View:
-        vector = math.gcd(widest, width)
+        vector = widest_in(width, widest)
         size = vector * problem.dtype.itemsize
         view = View(False, domains, width, positions, 1, group, vector, size, width % 8 == 0)
         return view._replace(crossed=problem.crossed)
 
     def planes(count: int, runs: int) -> View:
-        vector = widest if ragged else math.gcd(widest, spatial)
+        vector = widest if ragged else widest_in(spatial, widest)
         run = round_up(spatial // vector + 3, 8) if ragged else spatial // vector
         size = vector * problem.dtype.itemsize
         view = View(True, 1, count, runs * run, run, group, vector, size, spatial % 8 == 0)

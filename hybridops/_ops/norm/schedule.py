@@ -199,6 +199,21 @@ def teams_for(view: View, tile: Tile, blocks: int, least_team: int) -> tuple[int
     return team_of(view, min(blocks // teams, tile.steps(view))), teams
 
 
+def resized(problem: NormProblem, config: NormConfig) -> NormConfig | None:
+    """The same tile for another size, if each member of a team still has work."""
+    view, tile = view_of(problem, config.ragged), Tile(config.columns, config.lanes)
+    if config.generic:
+        return None
+    if not config.teams:
+        return config._replace(team=team_of(view, config.team))
+    if team_of(view, config.team) != config.team or tile.steps(view) < config.team:
+        return None
+    takes_turns = config.meeting in ("counter", "mail") or config.ahead
+    return config._replace(
+        teams=min(config.teams, tile.slabs(view)) if takes_turns else tile.slabs(view)
+    )
+
+
 def merge_step(
     name: str,
     items: int,

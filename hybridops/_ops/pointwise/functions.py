@@ -224,8 +224,8 @@ FUNCTIONS: dict[str, Row] = {
     "erfc": _library("erfc"),
     "special_ndtr": _helper("normal_share", rough=_both("normal_share_below({0})")),
     # Angles
-    "sin": _library("sin", rough=_both("rough_sine({0})")),
-    "cos": _library("cos", rough=_both("rough_cosine({0})")),
+    "sin": _library("sin", rough=("rough_sine(at.angle({0}))", "rough_sine({0})")),
+    "cos": _library("cos", rough=("rough_cosine(at.angle({0}))", "rough_cosine({0})")),
     "tan": _library("tan"),
     "asin": _library("asin"),
     "acos": _library("acos"),

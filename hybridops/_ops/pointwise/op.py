@@ -65,7 +65,7 @@ def launcher(fusion: Fusion) -> Callable[..., tuple[Tensor, ...]]:
         strides = [_strides(*each, shape) for each in zip(operands, fusion.operands, strict=True)]
         aligned = [each.data_ptr() % 16 == 0 for each in operands]
         problem = arrange(expression, shape, strides, fusion.reduced, fusion.summed, aligned)
-        dispatcher.run(problem, setting, operands, [*map(float, scalars)])
+        dispatcher.run(problem, setting, operands, [each * 1.0 for each in scalars])
         return tuple(results)
 
     return fused

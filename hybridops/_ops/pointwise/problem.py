@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hybridops._base.plan import Operand, coarsely
+from hybridops._base.plan import Operand, coarsely, round_up, widest_in
 from hybridops._ops.pointwise.expression import Expression
 
 Sizes = tuple[int, ...]
@@ -46,10 +46,11 @@ class PointwiseProblem(NamedTuple):
 
     def bucket(self) -> dict[str, Any]:
         kinds = [[min(each, 2) for each in strides] for strides in self.strides]
-        vectors = [math.gcd(8, each[-1]) for each in (self.along, self.over)]
-        along = math.prod(self.along)
-        # The threads of a row are fitted to its length.
-        sizes = {"along": along} if self.expression.phases else coarsely(along=along)
+        vectors = [widest_in(each[-1], 8) for each in (self.along, self.over)]
+        sizes = coarsely(along=(along := math.prod(self.along)))
+        if self.expression.phases:  # the threads of a row are fitted to its length
+            step = max(sizes["along"] // 8, 1)
+            sizes = {"along": round_up(along, step)}
         return sizes | coarsely(over=math.prod(self.over)) | {"strides": kinds, "vectors": vectors}
 
     def operands(self) -> dict[str, Operand | None]:

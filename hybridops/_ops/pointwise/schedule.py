@@ -20,6 +20,7 @@ from hybridops._base.plan import (
     power_of_two_above,
     power_of_two_below,
     round_up,
+    widest_in,
 )
 from hybridops._ops.pointwise.expression import REDUCTIONS, Expression, Instruction, Result
 from hybridops._ops.pointwise.problem import PointwiseProblem
@@ -66,7 +67,7 @@ def _patches(problem: PointwiseProblem) -> list[tuple[int, int]]:
 
     def side(axis: int, most: int) -> int:
         is_run = any(problem.strides[place][axis] == 1 for place in large)
-        return math.gcd(most, problem.shape[axis]) if is_run else 1
+        return widest_in(problem.shape[axis], most) if is_run else 1
 
     return list(
         dict.fromkeys(
@@ -167,6 +168,11 @@ def configs(problem: PointwiseProblem, fitted: Callable[[int], int] = int) -> li
     return list(dict.fromkeys(kinds[i][rank] for rank, i in ranked))[:_TRIED]
 
 
+def resized(problem: PointwiseProblem, config: PointwiseConfig, device: Device) -> PointwiseConfig:
+    """The bucket settles the patch, and a kernel's constants tell whether it holds whole rows."""
+    return config
+
+
 def _tiles(problem: PointwiseProblem, config: PointwiseConfig) -> tuple[int, int]:
     along, over = _counts(problem, config.width, config.height)
     across = 1 if problem.expression.phases else divide_up(along, config.lanes * config.span)
@@ -218,7 +224,7 @@ def _team(problem: PointwiseProblem, config: PointwiseConfig, device: Device) ->
         team = min(team, divide_up(down, 4))
     # A seat must stay with one place on the kept axes, and with one row of an operand that stays.
     period = math.prod(problem.over[1:] if any(_staying(problem, config)) else _kept(problem))
-    return round_up(team, period // math.gcd(period, config.seats))
+    return round_up(team, period // widest_in(period, config.seats))
 
 
 def _layouts(problem: PointwiseProblem, config: PointwiseConfig) -> Iterator[tuple[int, ...]]:
@@ -229,8 +235,8 @@ def _layouts(problem: PointwiseProblem, config: PointwiseConfig) -> Iterator[tup
         way = length = 0
         for number, (axis, side) in enumerate(zip(inner, sides, strict=True), 1):
             run = min(side, 16 // dtype.itemsize)
-            others = math.gcd(*strides[:axis], *strides[axis + 1 :])
-            if is_aligned and strides[axis] == 1 and run > 1 and others % run == 0:
+            others = (each % run for each in (*strides[:axis], *strides[axis + 1 :]))
+            if is_aligned and strides[axis] == 1 and run > 1 and not any(others):
                 way, length = number, run
         yield *strides, way, length
 
@@ -239,7 +245,8 @@ def _step(problem: PointwiseProblem, config: PointwiseConfig, team: int, pitch: 
     """A member's totals lie `pitch` elements after those of the member before."""
     expression, rank = problem.expression, len(problem.shape)
     each_layout = list(_layouts(problem, config))
-    layouts = list(dict.fromkeys(each[:rank] for each in each_layout))
+    layouts = [each[:rank] for each in each_layout]
+    layouts = [each for place, each in enumerate(layouts) if each not in layouts[:place]]
     strides = [stride for each in layouts for stride in each]
     along, over = _counts(problem, config.width, config.height)
     sizes = list(problem.shape)
@@ -341,7 +348,7 @@ def plan(
     main = _step(first, config, team, row)
     main.arguments.update(partials)
 
-    width = math.gcd(4, second.along[-1])
+    width = widest_in(second.along[-1], 4)
     lanes = min(power_of_two_above(period * row // width), 4 if members > 128 else 16)
     adding = _step(second, PointwiseConfig(width, 1, lanes, _THREADS // lanes, 1, 4), 1)
     adding.arguments.update(zip(second.operands(), [*partials.values(), *partials], strict=True))
