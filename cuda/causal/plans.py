@@ -1,6 +1,6 @@
 """The configurations of the causal convolution's CUDA kernels, and their launches."""
 
-from hybridops._base.plan import Device, Plan, assemble, divide_up, power_of_two_above
+from hybridops._base.plan import Device, Plan, assemble, distinct, divide_up, power_of_two_above
 from hybridops._ops.causal import schedule
 from hybridops._ops.causal.problem import CausalProblem
 from hybridops._ops.causal.schedule import CausalConfig
@@ -49,7 +49,7 @@ def _along_rows(problem: CausalProblem) -> list[CausalConfig]:
 
 def configs(problem: CausalProblem, _: Device) -> list[CausalConfig]:
     found = _across_channels(problem) if problem.channels_last else _along_rows(problem)
-    return list(dict.fromkeys(found))
+    return distinct(found)
 
 
 def plan(problem: CausalProblem, config: CausalConfig, device: Device) -> Plan:

@@ -16,6 +16,7 @@ from hybridops._base.plan import (
     Workspace,
     assemble,
     by_name,
+    distinct,
     divide_up,
     power_of_two_above,
     power_of_two_below,
@@ -127,7 +128,7 @@ def _configs(
         # Longer parts pay for loading the weights, as long as they leave enough threads.
         longest = max(threads // (_owned(problem, config) * 512 * device.multiprocessors), 1)
         found += [config._replace(part=min(part, longest)) for part in parts]
-    return list(dict.fromkeys(found))
+    return distinct(found)
 
 
 def configs(problem: DepthwiseProblem, device: Device) -> list[DepthwiseConfig]:

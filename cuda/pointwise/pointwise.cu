@@ -130,27 +130,26 @@ struct Pointwise {
   }
 
   template <int phase, bool has_far_angles = false>
-  __forceinline__ __device__ void compute() {
-    each_patch([&](int d, int s) {
-      unrolled<height * width>([&](int e) {
-        Config::evaluate(Element<phase, has_far_angles>{*this, d, s, e % width, e / width});
-      });
-      if constexpr (phase == Config::last_phase)
-        each_result<false>([&](auto& result, auto, auto) { result.pack(d, s); });
+  __forceinline__ __device__ void compute(int d, int s) {
+    unrolled<height * width>([&](int e) {
+      Config::evaluate(Element<phase, has_far_angles>{*this, d, s, e % width, e / width});
     });
+    if constexpr (phase == Config::last_phase)
+      each_result<false>([&](auto& result, auto, auto) { result.pack(d, s); });
   }
 
   template <int phase>
   __forceinline__ __device__ void pass() {
     load<phase>();
-    if constexpr (Config::has_angles) {
-      // Phase -1 only looks at the angles. A branch for each one would cost as much as its sine.
-      largest_angle = 0;
-      compute<-1>();
-      largest_angle > largest_near_angle ? compute<phase, true>() : compute<phase>();
-    } else {
-      compute<phase>();
-    }
+    each_patch([&](int d, int s) {
+      if constexpr (Config::has_angles) {
+        // Phase -1 only looks at the angles. A branch for each would cost as much as its sine.
+        largest_angle = 0;
+        compute<-1>(d, s);
+        if (largest_angle > largest_near_angle) return compute<phase, true>(d, s);
+      }
+      compute<phase>(d, s);
+    });
     if constexpr (phase == Config::last_phase) {
       each_result<false>([&](auto& result, auto k, auto) {
         using Result = Own<decltype(k)::value>;

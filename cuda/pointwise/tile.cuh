@@ -110,10 +110,11 @@ struct Operand {
     return kind < 2 ? Index(kind) : arguments.strides[layout + axis];
   }
 
-  // Of a patch, by its number in the list that has these axes.
+  // Of a patch, by its number in the list that has these axes. Patches that lie `even` distances
+  // apart along need no division, so their loads start at once.
   template <int first, int last, int side>
   __device__ static Index offset(const Arguments& arguments, Index number) {
-    if constexpr (first == last) {
+    if constexpr (first == last || (first == 0 && Config::even[k])) {
       return number * side * stride<last>(arguments);
     } else {
       const Index rest = number / arguments.sizes[last];

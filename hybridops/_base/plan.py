@@ -4,9 +4,11 @@ import functools
 import importlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
+
+_Item = TypeVar("_Item")
 
 # A kernel both reads and writes an operand that is updated.
 Role = Literal["input", "output", "updated"]
@@ -236,6 +238,15 @@ def divide_up(dividend: int, divisor: int) -> int:
 
 def round_up(number: int, multiple: int) -> int:
     return divide_up(number, multiple) * multiple
+
+
+def distinct(items: Iterable[_Item]) -> list[_Item]:
+    """Each once, in their order. They may hold traced sizes, which cannot be hashed."""
+    found: list[_Item] = []
+    for each in items:
+        if each not in found:
+            found.append(each)
+    return found
 
 
 def widest_in(size: int, most: int) -> int:

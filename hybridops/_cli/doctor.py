@@ -50,6 +50,7 @@ def _settings_in_force() -> Iterator[Finding]:
         "HYBRIDOPS_BACKEND": settings.backend,
         "HYBRIDOPS_AUTOTUNE": settings.autotune,
         "HYBRIDOPS_COOPERATIVE": settings.cooperative,
+        "HYBRIDOPS_GRAPHS": lambda: int(settings.graphs()),
     }
     for name, read in readers.items():
         try:

@@ -58,6 +58,8 @@ class Roles(NamedTuple):
     """Places among a graph's inputs."""
 
     tensors: Sequence[int]
+    # Those that want a gradient.
+    wanting: Sequence[int]
     # Those that have a version, and that the graph does not change.
     unchanged: Sequence[int]
     # Those that it changes, and on whose earlier values a gradient depends.

@@ -119,6 +119,7 @@ def _compile(
     tensors = [place for place, each in enumerate(inputs) if isinstance(each, Tensor)]
     roles = Roles(
         tensors,
+        [place for place in tensors if inputs[place].requires_grad],
         [i for i in tensors if not (inputs[i].is_inference() or i in signature.mutated)],
         [place for place in signature.mutated if placeholders[place] in needed & changing],
         [place for place in unsaved if placeholders[place] not in saved | mutated],

@@ -69,6 +69,9 @@ class Compiled:
             torch.autograd.graph.increment_version([inputs[i] for i in self.signature.counted])
         return outputs, saved, ticket
 
+    def for_autograd(self, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return None, None, *map(gradients.__getitem__, self.roles.wanting)
+
     def _has_overlap(self, inputs: Sequence[Any]) -> bool:
         """Whether an input that changes shares its memory with another, as no guard can tell."""
         storages = [*map(torch_private.storage_of, map(inputs.__getitem__, self.roles.tensors))]
@@ -80,7 +83,8 @@ class Compiled:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         signature = self.signature
-        if not dispatcher.covers(self.probe) or (signature.mutated and self._has_overlap(inputs)):
+        is_stocks = not dispatcher.covers(self.probe) or self.launcher.awaits_kernels()
+        if is_stocks or (signature.mutated and self._has_overlap(inputs)):
             found: Sequence[Any] = self.stock(*inputs)
             return found
         setting, symbols = override.backend(), self.symbols.read(inputs)
@@ -90,7 +94,8 @@ class Compiled:
                 given[place] = given[place].clone()  # backward may need its earlier values
             device = self.probe.device if self.is_random else None
             again = Recomputation(self.stock, signature, given, self.roles, device)
-            outputs = list(HybridopsGraph.apply((self, setting, symbols), again, *given))
+            wanting = map(given.__getitem__, self.roles.wanting)
+            outputs = list(HybridopsGraph.apply((self, setting, symbols, given), again, *wanting))
         else:
             outputs = self.run_forward(setting, symbols, inputs)[0]
         for place, fresh in zip(signature.updated, outputs, strict=False):
@@ -150,14 +155,15 @@ def _version(saved: Any) -> int:
 
 class HybridopsGraph(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Compiled, str, list[int]], again: Any, *inputs: Any) -> Any:
-        (compiled, setting, symbols), ctx.again = call, again
+    def forward(ctx: Any, call: tuple[Compiled, str, list[int], Any], again: Any, *_: Any) -> Any:
+        """Autograd sees only the inputs that want a gradient, as each one costs it time."""
+        (compiled, setting, symbols, inputs), ctx.again = call, again
         signature = compiled.signature
         outputs, saved, ctx.ticket = compiled.run_forward(setting, symbols, inputs)
         for x in (inputs[place] for place in compiled.steady):
             if not is_steady(x):  # which no guard tells
                 saved = [each.clone() if each is x else each for each in saved]
-        ctx.call, ctx.count, ctx.left = call, len(saved), None
+        ctx.call, ctx.count, ctx.left = call[:3], len(saved), None
         _save(ctx, [*saved, *ctx.again.hand_over()])
         # A view that a Function returns could not be changed in place.
         outputs = [each.detach() if isinstance(each, Tensor) else each for each in outputs]
@@ -180,7 +186,7 @@ class HybridopsGraph(torch.autograd.Function):
             if ctx.again is None:
                 raise RuntimeError(_FREED)
             handed = [each for place, each in saved.items() if place >= ctx.count]
-            return None, None, *ctx.again.gradients(handed, tangents)
+            return compiled.for_autograd(ctx.again.gradients(handed, tangents))
         program, reads = compiled.backward(
             frozenset(i for i, each in enumerate(tangents) if each is None)
         )
@@ -199,4 +205,4 @@ class HybridopsGraph(torch.autograd.Function):
             found = program.run(setting, symbols, given) if found is None else found
         if pace:
             pace.stop()
-        return None, None, *found
+        return compiled.for_autograd(found)

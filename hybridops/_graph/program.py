@@ -19,6 +19,7 @@ from hybridops._graph.symbols import SYMBOLIC
 from hybridops._runtime.replay import replayed
 
 _replayed = functools.cache(replayed)
+_RESHAPES = "view", "_unsafe_view"
 # These take less of the host's time than ATen's ops do.
 _QUICKER: dict[Any, Any] = {
     aten.t.default: torch.t,
@@ -35,10 +36,19 @@ _QUICKER: dict[Any, Any] = {
 
 def _function_of(node: Node) -> Any:
     """Our ops take a `setting`, and their calls are replayed once they recur."""
-    if kind_of(node) in ("view", "_unsafe_view"):
+    if kind_of(node) in _RESHAPES:
         return torch.Tensor.reshape  # which copies, if the strides are not as forecast
     is_op = "setting" in node.kwargs and "fusion" not in node.meta
     return _replayed(node.target) if is_op else _QUICKER.get(node.target, node.target)
+
+
+def _shorten_reshapes(graph: Graph) -> None:
+    """One reshape does what several in a row do."""
+    for node in tuple(graph.nodes):
+        source: Any = node.args[0] if kind_of(node) in _RESHAPES else None
+        if kind_of(source) in _RESHAPES and len(source.users) == 1:
+            node.update_arg(0, source.args[0])
+            graph.erase_node(source)
 
 
 class _Writer:
@@ -108,6 +118,7 @@ class Program:
     """`run(setting, symbols, inputs)` empties the list of inputs, so that it can free them."""
 
     def __init__(self, graph: Graph, symbols: Sequence[str]) -> None:
+        _shorten_reshapes(graph)
         writer = _Writer()
         body = "".join(f"    {line}\n" for line in writer.lines(graph, symbols))
         self.source = source = f"def run(setting, symbols, inputs):\n{body}"

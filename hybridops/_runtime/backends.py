@@ -64,13 +64,16 @@ def generic_candidate(problem: Problem, backend: str, device: Device) -> Candida
 
 
 def resized(problem: Problem, candidate: Candidate, device: Device) -> Candidate | None:
-    """The like of one for another size in the same bucket, if the family has such.
+    """The like of a candidate, for another size in its bucket. The problem's sizes may be traced.
 
-    It need only be right if its plan has the same kernels. The problem's sizes may be traced.
+    It need only be right if its plan has the same kernels. Unless the family knows better, that is
+    the candidate itself, if it is on offer.
     """
-    ask = getattr(_plans(problem, candidate.backend), "resized", None)
-    config = ask and ask(problem, candidate.config, device)
-    return config and Candidate(candidate.backend, config)
+    if ask := getattr(_plans(problem, candidate.backend), "resized", None):
+        config = ask(problem, candidate.config, device)
+        return config and Candidate(candidate.backend, config)
+    lists = (each(problem, candidate.backend, device) for each in (candidates, extra_candidates))
+    return candidate if any(candidate in each for each in lists) else None
 
 
 def plan(problem: Problem, candidate: Candidate, device: Device) -> Plan:

@@ -64,6 +64,8 @@ class _Library:
         self._sizes.clear()
         self._failures.clear()
         self.answers.clear()
+        if self is _library:
+            _holders.clear()
 
     def run(self, call: _Call, function: Callable[..., Any], *given: Any) -> Any:
         """If something is `given`, it has all the call's tensors and numbers."""
@@ -158,7 +160,6 @@ def watch(watcher: Callable[[], None] | None) -> None:
 def forget() -> None:
     global epoch
     epoch += 1
-    _holders.clear()
     if _library is not None:
         _library.clear()
 

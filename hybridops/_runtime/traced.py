@@ -95,6 +95,9 @@ class Traced(torch.SymInt):
     __floordiv__, __rfloordiv__ = _arithmetic("f")
     __mod__, __rmod__ = _arithmetic("%")
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __neg__(self) -> Any:
         return 0 - self
 

@@ -152,40 +152,50 @@ class Tracer(Recorder):
         with self._deaf():
             layout = self._layout_after(name, function, args, kwargs)
             made: Tensor = function(*traced.mapped(value_of, args), **kwargs)
-            self._note_made(made, layout, x if "empty" not in name else None)
+            self._adopt(made, layout)
+            if "empty" in name:
+                slot = self._slot(made)
+                self._note(Step("allocate", (slot, *layout, made.dtype), (), [slot], pure=True))
+            else:
+                self._note_view(made, x, function, rest)
         return made
 
     def _layout_after(self, name: str, function: Any, args: Any, kwargs: Any) -> _Layout:
         x, *rest = args
+        if not kwargs.keys() <= {"dtype", "device"} or (kwargs and "empty" not in name):
+            raise Untraceable
         if name in _REORDERING:
             return self._layouts[id(x)].reordered(lambda x: function(x, *traced.fixed(rest)))
         if name in ("view", "reshape"):
             return self._layouts[id(x)].reshaped(_sizes(rest))
-        if not kwargs.keys() <= {"dtype", "device"}:
-            raise Untraceable
         if name == "empty_like":
             return self._layouts[id(x)].like()
         if name == "empty_permuted":
             return _Layout.dense(x, traced.fixed(rest[0]))
+        if name == "new_empty_strided":
+            return _Layout(*map(tuple, rest))
         if name in ("empty", "new_empty"):
             return _Layout.dense(_sizes(args if name == "empty" else rest))
         raise Untraceable
 
-    def _note_made(self, made: Tensor, layout: _Layout, base: Tensor | None) -> None:
+    def _adopt(self, made: Tensor, layout: _Layout) -> None:
         shape, strides = traced.mapped(value_of, layout)
         axes = zip(shape, strides, made.stride(), strict=True)
         if made.shape != shape or any(size > 1 and due != has for size, due, has in axes):
             raise Untraceable
-        if base is not None and torch.is_grad_enabled() and base.requires_grad:
-            raise Untraceable  # the gradient of as_strided is slow
-        self._layouts[id(made)], slot = layout, self._enter(made)
-        if base is None:
-            self._note(Step("allocate", (slot, *layout, made.dtype), (), [slot], pure=True))
-        else:
-            source = self._slot(base)
-            self._roots[slot] = self._roots.get(source, source)
-            arguments = slot, source, *layout, 0, torch.is_grad_enabled()
-            self._note(Step("view", arguments, [source], [slot], pure=True))
+        self._layouts[id(made)] = layout
+        self._enter(made)
+
+    def _note_view(self, view: Tensor, base: Tensor, function: Any, rest: Sequence[Any]) -> None:
+        slot, source = self._slot(view), self._slot(base)
+        self._roots[slot] = self._roots.get(source, source)
+        if view.grad_fn is None:
+            arguments = slot, source, *self._layouts[id(view)], 0, torch.is_grad_enabled()
+            step = Step("view", arguments, [source], [slot])
+        else:  # the gradient of as_strided is slow
+            options = traced.fixed(rest)
+            step = self._call(lambda x: function(x, *options), [source], [slot])
+        self._note(step._replace(pure=True))
 
     def launch(self, *_: Any) -> None:
         """That of a plan for one size."""

@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 import hybridops
 from compiling import assert_as_eager, assert_near, compiled, families, fresh, step
+from hybridops._dispatch import dispatcher
 from hybridops._graph import backend
 from hybridops._runtime import executable
+from hybridops.tune import isolation
 from hybridops.tune.plan_search import PlanSearch
 from parity import DEVICE, run_python
 
@@ -363,6 +365,16 @@ def test_pytorchs_ops_stand_in_while_a_kernel_compiles(monkeypatch, launches, ow
     assert_as_eager(lambda x, b: F.layer_norm(F.gelu(x + b), (24,)), leaf(50, 24), leaf(24))
     assert stood_in
     assert not launches
+
+
+def test_after_its_first_run_a_graph_is_stocks_until_the_kernels_are_there(monkeypatch, launches):
+    monkeypatch.setattr(isolation, "is_capturing", lambda *_: False)
+    function, x, counts = compiled(lambda x: x.sin() + 1), leaf(4), []
+    for is_compiling in (True, True, False):
+        monkeypatch.setattr(dispatcher.background, "has_stand_ins", is_compiling)
+        torch.testing.assert_close(function(x), x.sin() + 1)
+        counts.append(len(launches))
+    assert counts == [1, 1, 2]
 
 
 @pytest.mark.gpu

@@ -514,7 +514,7 @@ def test_very_many_sizes_keep_few_graphs(replays, monkeypatch):
     monkeypatch.setattr(launcher, "_MAX_CASES", 4)
     model = block().eval()
     fast, before = compiled(model, dynamic=True), settled(count_graphs)
-    for rows in range(2, 40):
+    for rows in range(20, 58):
         x = draw(rows, 8)
         assert_near([fast(x) for _ in range(5)], [model(x)] * 5, 1e-4)
     assert settled(count_graphs) <= before + 4

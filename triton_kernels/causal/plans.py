@@ -1,6 +1,6 @@
 """The configurations of the causal convolution's Triton kernels, and their launches."""
 
-from hybridops._base.plan import Device, Plan, assemble, divide_up, power_of_two_above
+from hybridops._base.plan import Device, Plan, assemble, distinct, divide_up, power_of_two_above
 from hybridops._ops.causal import schedule
 from hybridops._ops.causal.problem import CausalProblem
 from hybridops._ops.causal.schedule import CausalConfig
@@ -30,7 +30,7 @@ def configs(problem: CausalProblem, device: Device) -> list[CausalConfig]:
         most = max(each * _THREADS // power_of_two_above(seats), 1)
         lanes = min(power_of_two_above(problem.channels), most)
         found.append(CausalConfig(lanes, 1, each * _THREADS // lanes, strip, _RESIDENT, depth))
-    return list(dict.fromkeys(found))
+    return distinct(found)
 
 
 def plan(problem: CausalProblem, config: CausalConfig, device: Device) -> Plan:

@@ -11,6 +11,7 @@ from hybridops._base.plan import (
     Workspace,
     assemble,
     by_name,
+    distinct,
     divide_up,
     power_of_two_above,
     round_up,
@@ -45,7 +46,7 @@ def configs(problem: DepthwiseProblem, device: Device) -> list[DepthwiseConfig]:
         columns = across if problem.channels_last else _THREADS // lanes
         waves = (1,) if problem.direction == "forward" else (2, 8)
         found += [DepthwiseConfig(columns, strip, each) for each in waves]
-    return list(dict.fromkeys(found))
+    return distinct(found)
 
 
 def plan(problem: DepthwiseProblem, config: DepthwiseConfig, device: Device) -> Plan:

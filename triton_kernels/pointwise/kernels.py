@@ -68,11 +68,17 @@ def _offsets(
 
 @triton.jit
 def _locate(
-    along: tl.tensor, over: tl.tensor, space: "Space", k: tl.constexpr, config: tl.constexpr
+    tensors: "Tiles",
+    along: tl.tensor,
+    over: tl.tensor,
+    space: "Space",
+    k: tl.constexpr,
+    config: tl.constexpr,
 ) -> "Tiles":
+    """Adding the columns last lets the parts of a row share one address."""
     columns, in_row = _offsets(along, space, k, 0, config)
     rows, in_column = _offsets(over, space, k, 1, config)
-    return rows[:, None] + columns[None, :], in_column[:, None] & in_row[None, :]
+    return tensors[k] + rows[:, None] + columns[None, :], in_column[:, None] & in_row[None, :]
 
 
 @triton.jit
@@ -82,8 +88,8 @@ def _load(
     """An element that does not exist is 1, which can divide."""
     found = ()
     for k in tl.static_range(config.inputs):
-        offsets, exists = _locate(along, over, space, k, config)
-        found += (tl.load(tensors[k] + offsets, exists, other=1),)
+        places, exists = _locate(tensors, along, over, space, k, config)
+        found += (tl.load(places, exists, other=1),)
     return found
 
 
@@ -137,9 +143,9 @@ def _write(
         if item(config.totals, k):
             total = _taken_in(total, value, exists, item(config.totals, k))
         else:
-            offsets, is_inside = _locate(along, over, space, k, config)
+            places, is_inside = _locate(tensors, along, over, space, k, config)
             value = narrowed(value, tensors[k].dtype.element_ty)
-            tl.store(tensors[k] + offsets, value, is_inside)
+            tl.store(places, value, is_inside)
         found += (total,)
     return found
 

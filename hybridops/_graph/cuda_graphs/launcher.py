@@ -143,6 +143,17 @@ class Launcher:
         self._cases: dict[Any, _Case] = {}
         self._moving: set[int] = set()
         self._outside: set[Any] = set()
+        self._has_run = False
+
+    def awaits_kernels(self) -> bool:
+        """Once a first run has asked for the kernels, stock's ops are faster than their stand-ins.
+
+        A checkpoint's recomputation must save what its forward saved, so that cannot change over.
+        """
+        if not (background.has_stand_ins and self._has_run and _is_ordinary_call(self._index)):
+            return False
+        background.attend()
+        return background.has_stand_ins
 
     def _case_of(self, setting: str, symbols: Sequence[int], inputs: Sequence[Any]) -> _Case:
         key = (
@@ -188,7 +199,7 @@ class Launcher:
         directly: Callable[[], tuple[Any, Any]],
     ) -> tuple[Any, Any, Ticket | None]:
         """The outputs and the saved values. Those that a replay leaves in its pool are None."""
-        ticket = None
+        ticket, self._has_run = None, True
         if settings.graphs() and self._is_possible and _is_ordinary_call(self._index):
             background.attend()
             if _choosing.acquire(blocking=False):

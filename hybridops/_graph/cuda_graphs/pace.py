@@ -1,13 +1,16 @@
 """Measures, without waiting, whether the GPU waits for the host."""
 
 import time
+from typing import Any
 
 import torch
 
 from hybridops._runtime import backends
 
-# The GPU keeps up if it ends within this share of the host's time after it, or these seconds.
-_SHARE, _LATENCY = 0.15, 50e-6
+# The shares of the host's time by which the GPU may end after it: if it has kept up all along, and
+# if it has only waited in forward. A network's first layers often make backward end with a lag.
+_SHARE, _SHARE_AFTER_WAITING = 0.15, 0.35
+_LATENCY = 50e-6
 
 
 class Pace:
@@ -15,18 +18,21 @@ class Pace:
 
     def __init__(self, index: int) -> None:
         self._index, self._began = index, time.perf_counter()
+        self._marks: list[tuple[Any, Any]] = []
 
     def stop(self) -> None:
         self.host_seconds = time.perf_counter() - self._began
         # An event on an idle stream gives the host's time on the GPU's clock.
         idle = backends.module("cuda", "host.driver").private_stream(self._index, Pace)
-        self._queued, self._done = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self._queued.record(torch.cuda.ExternalStream(idle, self._index))
-        self._done.record(torch.cuda.current_stream(self._index))
+        queued, done = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        queued.record(torch.cuda.ExternalStream(idle, self._index))
+        done.record(torch.cuda.current_stream(self._index))
+        self._marks.append((queued, done))
 
     def is_the_hosts(self) -> bool | None:
         """None until the GPU has finished."""
-        if not (self._done.query() and self._queued.query()):
+        if not all(event.query() for mark in self._marks for event in mark):
             return None
-        lag = self._queued.elapsed_time(self._done) / 1e3
-        return bool(lag < _SHARE * self.host_seconds + _LATENCY)
+        lags = [queued.elapsed_time(done) / 1e3 for queued, done in self._marks]
+        share = _SHARE_AFTER_WAITING if lags[0] < 2 * _LATENCY else _SHARE
+        return bool(lags[-1] < share * self.host_seconds + _LATENCY)

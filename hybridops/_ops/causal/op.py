@@ -1,13 +1,13 @@
 """The causal convolution of checked arguments, and its gradients."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from hybridops._base.plan import widest_in
 from hybridops._base.tensors import contiguous, dtype_of, new_like
 from hybridops._dispatch import dispatcher, flops, operators
 from hybridops._dispatch.operators import Results
@@ -50,7 +50,7 @@ def _run(
     (batch, channels, length), last = x.shape, is_channels_last(x)
     strides = [x.stride(axis) * (x.shape[axis] > 1) for axis in (0, 2 if last else 1)]
     widest = 16 // x.element_size() if x.data_ptr() % 16 == 0 else 1
-    unit = math.gcd(widest, channels if last else length, *strides)
+    unit = min(widest_in(each, widest) for each in (channels if last else length, *strides))
     memory = batch, channels, length, last, strides[0], strides[1], unit
     dtypes = x.dtype, weight.dtype, dtype_of(bias)
     options = activation, ids is not None, initial is not None

@@ -1,11 +1,10 @@
 """The Problem of a gated activation, and how both backends cut it."""
 
-import math
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hybridops._base.plan import Device, Operand, Step, by_name, coarsely, divide_up
+from hybridops._base.plan import Device, Operand, Step, by_name, coarsely, divide_up, widest_in
 
 
 class GatedProblem(NamedTuple):
@@ -27,7 +26,7 @@ class GatedProblem(NamedTuple):
 
     @property
     def vector(self) -> int:
-        return math.gcd(self.alignment // self.dtype.itemsize, self.length, self.pitch)
+        return widest_in(self.pitch, widest_in(self.length, self.alignment // self.dtype.itemsize))
 
     def bucket(self) -> dict[str, Any]:
         return coarsely(runs=self.runs * self.length, length=1, pitch=1) | {"vector": self.vector}

@@ -16,6 +16,7 @@ from hybridops._base.plan import (
     Workspace,
     assemble,
     by_name,
+    distinct,
     divide_up,
     power_of_two_above,
     power_of_two_below,
@@ -241,12 +242,15 @@ def _layouts(problem: PointwiseProblem, config: PointwiseConfig) -> Iterator[tup
         yield *strides, way, length
 
 
+def _is_even(sizes: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return all(strides[i - 1] == sizes[i] * strides[i] for i in range(1, len(sizes)))
+
+
 def _step(problem: PointwiseProblem, config: PointwiseConfig, team: int, pitch: int = 0) -> Step:
     """A member's totals lie `pitch` elements after those of the member before."""
     expression, rank = problem.expression, len(problem.shape)
     each_layout = list(_layouts(problem, config))
-    layouts = [each[:rank] for each in each_layout]
-    layouts = [each for place, each in enumerate(layouts) if each not in layouts[:place]]
+    layouts = distinct(each[:rank] for each in each_layout)
     strides = [stride for each in layouts for stride in each]
     along, over = _counts(problem, config.width, config.height)
     sizes = list(problem.shape)
@@ -271,6 +275,7 @@ def _step(problem: PointwiseProblem, config: PointwiseConfig, team: int, pitch: 
         and config.lanes * (config.span - 1) <= along,
         "staged": tuple(int(each and config.stages > 0) for each in _staged(problem)),
         "stays": tuple(map(int, _staying(problem, config))),
+        "even": tuple(int(_is_even(problem.along, each)) for each in problem.strides),
         "keeps": problem.kept > 0,
         "has_totals": expression.has_totals,
         "layouts": tuple(layouts.index(each[:rank]) for each in each_layout),

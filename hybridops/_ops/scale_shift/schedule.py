@@ -5,7 +5,7 @@ A backward that sums for a factor is a reduction. All else only applies, in many
 
 import torch
 
-from hybridops._base.plan import Device, Step, Workspace, by_name, divide_up, round_up
+from hybridops._base.plan import Device, Step, Workspace, by_name, distinct, divide_up, round_up
 from hybridops._ops.norm import schedule as norm
 from hybridops._ops.norm.problem import Factor, View, view_of
 from hybridops._ops.norm.schedule import NormConfig, Tile
@@ -34,7 +34,7 @@ def configs(
     batches = divide_up(Tile(alone.columns, alone.lanes).steps(view), alone.unroll)
     if batches <= _MAX_BATCHES_ALONE and _records(problem, view, alone):
         found.insert(0 if batches <= 2 else 1, alone)
-    return list(dict.fromkeys(found))
+    return distinct(found)
 
 
 def _records(problem: ScaleShiftProblem, view: View, config: NormConfig) -> bool:
