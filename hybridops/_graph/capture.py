@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
@@ -18,7 +19,9 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._guards import detect_fake_mode
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -75,9 +78,26 @@ class Signature(NamedTuple):
     grad_mode: bool | None
 
 
-def _lower(lowering: Lowering, function: Any, stock: Tensor) -> Callable[..., Any]:
+def _dtypes_in(values: Any) -> list[torch.dtype]:
+    return [each.dtype for each in tree_leaves(values) if isinstance(each, Tensor)]
+
+
+def _lower(lowering: Lowering, node: Node) -> Callable[..., Any]:
+    function: Any = node.target
+    stock = node.meta["example_value"]
+    expected = _dtypes_in(map_arg((node.args, node.kwargs), lambda e: e.meta.get("example_value")))
+
     def lowered(*args: Any, **kwargs: Any) -> Any:
-        y = lowering.lower(stock, *args, **kwargs)
+        like = stock
+        # Dynamo misses autocast's cast before a resize, and so the dtypes of all that follows.
+        if function is F.interpolate or _dtypes_in((args, kwargs)) != expected:
+            with disable_proxy_modes_tracing():
+                blank = tree_map_only(Tensor, torch.empty_like, (args, kwargs))
+                dtype = function(*blank[0], **blank[1]).dtype
+                like = torch.empty_strided(
+                    stock.shape, stock.stride(), dtype=dtype, device=stock.device
+                )
+        y = lowering.lower(like, *args, **kwargs)
         return function(*args, **kwargs) if y is None else y
 
     return lowered
@@ -89,7 +109,7 @@ def _lowered(module: GraphModule, lowerings: Sequence[Lowering]) -> GraphModule:
     for node in graph.nodes:
         stock = node.meta.get("example_value")
         if node.op == "call_function" and node.target in table and isinstance(stock, Tensor):
-            node.target = _lower(table[node.target], node.target, stock)
+            node.target = _lower(table[node.target], node)
     made = GraphModule(module, graph)
     made.meta.update(module.meta)
     for name, child in made.named_children():

@@ -388,3 +388,16 @@ def test_inside_a_cuda_graph():
         x.normal_()
         graph.replay()
         torch.testing.assert_close(y, model(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_what_follows_a_resize_under_autocast_has_stocks_dtype(mode):
+    def grow(x, weight):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = F.interpolate(x, scale_factor=2.0, mode=mode)
+            normalized = F.batch_norm(y, None, None, training=True)
+            return y, F.adaptive_avg_pool2d(y, 1), normalized, F.conv2d(y, weight, groups=8)
+
+    x = leaf(2, 8, 4, 4).detach().bfloat16().requires_grad_()
+    assert_as_eager(grow, x, leaf(8, 1, 3, 3), tolerance=3e-2)

@@ -5,6 +5,7 @@ import gc
 import itertools
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +19,7 @@ from compiling import assert_near, assert_same_layouts, compiled
 from hybridops._dispatch import dispatcher
 from hybridops._graph.cuda_graphs import captured, launcher, pool
 from hybridops._graph.cuda_graphs.pace import Pace
+from hybridops._graph.cuda_graphs.recording import Recording
 from hybridops._runtime import building, replay
 from hybridops.tune import background
 from parity import DEVICE
@@ -312,6 +314,23 @@ def test_a_capture_that_is_cut_short_has_changed_nothing(replays, monkeypatch, e
     assert_same_steps(step, block(), steps=9)
     assert next(calls) > fatal
     assert replays[-2:] == ["forward", "backward"]
+
+
+@torch.no_grad()
+def test_a_capture_holds_neither_its_input_nor_its_pool(replays, monkeypatch):
+    recordings, usual = [], Recording.__init__
+    monkeypatch.setattr(Recording, "__init__", lambda *a: recordings.append(usual(*a)))
+    fast, inputs = compiled(block().eval()), [draw(6, 8) for _ in range(STEPS)]
+    fast(inputs[0])
+    gc.disable()
+    try:
+        while inputs[1:]:
+            given = weakref.ref(inputs[-1])
+            fast(inputs.pop())
+            assert given() is None
+    finally:
+        gc.enable()
+    assert (len(recordings), len(replays)) == (1, STEPS - 3)
 
 
 def test_each_of_four_threads_gets_its_own_result(replays):

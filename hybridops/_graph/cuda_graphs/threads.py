@@ -25,9 +25,9 @@ def _may_use_gpu(innermost: FrameType) -> bool:
 
 def others_are_idle() -> bool:
     """During a capture, another thread would fail to wait for the GPU, or to draw numbers there."""
-    own = threading.get_ident()
     frames = sys._current_frames()
-    return not any(_may_use_gpu(frame) for thread, frame in frames.items() if thread != own)
+    del frames[threading.get_ident()]  # a cycle would hold all our callers' variables
+    return not any(map(_may_use_gpu, frames.values()))
 
 
 def on_autograds_thread(device: torch.device, work: Callable[[], None]) -> None:
