@@ -1,7 +1,10 @@
 """Measures the host's cost of an eager call, beside PyTorch's, on tensors too small to hide it."""
 
+import random
 import statistics
+import timeit
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +20,7 @@ _SHAPE = 8, 64, 14, 14
 _CHAIN = 20
 _WARM_UP = 5
 _ROUNDS = 15
+_CHANNELS, _LENGTHS = 320, 200
 
 
 def _chains(ours: Model, stock: Model, *parameters: Tensor) -> Instance:
@@ -64,6 +68,26 @@ def _in_turns(*calls: Callable[[], object]) -> list[float]:
     return [statistics.median(each) for each in zip(*rounds, strict=True)]
 
 
+def _print_new_sizes() -> None:
+    """The medians for a length that has come often, and for lengths that have never come."""
+    weight = torch.randn(_CHANNELS, device="cuda", dtype=torch.bfloat16)
+    lengths = random.Random(0).sample(range(300, 1000), 2 * _LENGTHS)
+    norms: dict[str, tuple[Model, int]] = {
+        "layer_norm": (lambda x: hybridops.layer_norm(x, (_CHANNELS,), weight, weight), 1),
+        "group_norm": (lambda x: hybridops.group_norm(x, 32, weight, weight), 2),
+    }
+
+    def median(norm: Model, axis: int, lengths: list[int]) -> float:
+        shapes = ((4, n, _CHANNELS) if axis == 1 else (4, _CHANNELS, n) for n in lengths)
+        inputs = [weight.new_zeros(each) for each in shapes]
+        return 1e6 * statistics.median(timeit.timeit(partial(norm, x), number=1) for x in inputs)
+
+    for name, case in norms.items():
+        median(*case, lengths[:_LENGTHS])
+        known, new = median(*case, lengths[:1] * _LENGTHS), median(*case, lengths[_LENGTHS:])
+        print(name, f"at a known size {known:.1f}, at a new one {new:.1f}")
+
+
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}; wall microseconds of a call: ours, eager, ratio")
     for name, instance, count in _cases():
@@ -71,6 +95,7 @@ def main() -> None:
             models = instance.ours, instance.stock
             ours, eager = _in_turns(*(bench.as_call(m, instance, number == 1) for m in models))
             print(name, direction, f"{ours / count:.1f} {eager / count:.1f} {ours / eager:.2f}")
+    _print_new_sizes()
 
 
 if __name__ == "__main__":

@@ -148,16 +148,16 @@ def compile_graph(stock: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     """What Dynamo calls for each graph that it captures."""
     if (device := _device_of(stock)) is None:
         return stock.forward
-    attention.drop_empty_masks(stock)
     try:
+        attention.drop_empty_masks(stock)
         with use_backend("auto" if device.type == "cuda" else "triton"):
             graph, signature = capture.capture(stock, inputs, _LOWERINGS)
+        return _compile(stock, inputs, graph, signature, device)
+    except capture.RestartAnalysis:  # Dynamo's way to ask itself for another trace
+        raise
     except capture.NotCaptured as reason:
         log.once(f"PyTorch's own ops run a graph, because {reason}")
-        return stock.forward
-    try:
-        return _compile(stock, inputs, graph, signature, device)
     except Exception:  # a fault of ours, which need not stop the user's program
         message = "PyTorch's own ops run a graph that hybridops could not compile"
         log.once(f"{message}:\n{traceback.format_exc()}", logging.WARNING)
-        return stock.forward
+    return stock.forward

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import RestartAnalysis as RestartAnalysis
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
@@ -82,6 +83,11 @@ def _dtypes_in(values: Any) -> list[torch.dtype]:
     return [each.dtype for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
+def _blank(x: Tensor) -> Tensor:
+    """An op on x itself could bring a view of it up to date, where no trace would see that."""
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device)
+
+
 def _lower(lowering: Lowering, node: Node) -> Callable[..., Any]:
     function: Any = node.target
     stock = node.meta["example_value"]
@@ -92,7 +98,7 @@ def _lower(lowering: Lowering, node: Node) -> Callable[..., Any]:
         # Dynamo misses autocast's cast before a resize, and so the dtypes of all that follows.
         if function is F.interpolate or _dtypes_in((args, kwargs)) != expected:
             with disable_proxy_modes_tracing():
-                blank = tree_map_only(Tensor, torch.empty_like, (args, kwargs))
+                blank = tree_map_only(Tensor, _blank, (args, kwargs))
                 dtype = function(*blank[0], **blank[1]).dtype
                 like = torch.empty_strided(
                     stock.shape, stock.stride(), dtype=dtype, device=stock.device

@@ -151,8 +151,9 @@ def test_an_input_that_an_earlier_graph_made_is_not_held():
     assert_near(*results, 1e-4)
 
 
-def test_a_fault_in_a_pass_leaves_the_graph_to_pytorch(monkeypatch, caplog, launches):
-    monkeypatch.setattr(backend, "partition", None)
+@pytest.mark.parametrize("stage", ["partition", "_LOWERINGS"])
+def test_a_fault_of_ours_leaves_the_graph_to_pytorch(monkeypatch, caplog, launches, stage):
+    monkeypatch.setattr(backend, stage, None)
     x = leaf(4)
     torch.testing.assert_close(compiled(lambda x: x.tanh(), backend="hybridops")(x), x.tanh())
     assert "could not compile" in caplog.text
@@ -401,3 +402,12 @@ def test_what_follows_a_resize_under_autocast_has_stocks_dtype(mode):
 
     x = leaf(2, 8, 4, 4).detach().bfloat16().requires_grad_()
     assert_as_eager(grow, x, leaf(8, 1, 3, 3), tolerance=3e-2)
+
+
+def test_a_resize_of_what_a_view_has_changed():
+    def grow(x):
+        y = x.sin().reshape(2, 4, 3, 3)
+        y.select(0, 0).zero_()
+        return F.interpolate(y, scale_factor=2.0)
+
+    assert_as_eager(grow, leaf(8, 9))
