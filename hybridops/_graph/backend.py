@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from hybridops._base import log
-from hybridops._base.graphs import kind_of, nodes_in, outputs_of
+from hybridops._base.graphs import is_tensor, kind_of, nodes_in, outputs_of, value
 from hybridops._graph import attention, capture
 from hybridops._graph.again import Roles
 from hybridops._graph.cuda_graphs.launcher import Launcher
@@ -50,6 +50,13 @@ def _device_of(module: GraphModule) -> torch.device | None:
     tensors = (each.meta.get("example_value") for each in module.graph.nodes)
     devices = {each.device for each in tensors if isinstance(each, Tensor)}
     return max(filter(runs_kernels, devices), key=str, default=None)
+
+
+def _only_gpu(graph: Graph) -> int:
+    """Its index, or -1 unless there is just one. A capture would miss what another GPU does."""
+    tensors = (value(each) for each in graph.nodes if is_tensor(each))
+    indices = {each.device.index for each in tensors if each.device.type == "cuda"}
+    return indices.pop() if len(indices) == 1 else -1
 
 
 def _finish(title: str, graph: Graph, symbols: Symbols) -> Program:
@@ -126,15 +133,14 @@ def _compile(
     )
     program = _finish("forward", forward, symbols)
     is_random = any(each.meta.get("is_random") for each in forward.nodes)
-    probe = torch.empty(0, dtype=torch.float32, device=device)
     compiled = Compiled(
         stock.forward,
         signature,
         symbols,
         program,
-        Launcher(program, inputs, signature.mutated, probe.get_device(), is_random),
+        Launcher(program, inputs, signature.mutated, _only_gpu(graph), is_random),
         _backwards(backward, reached, len(signature.differentiable), symbols),
-        probe,
+        torch.empty(0, dtype=torch.float32, device=device),
         [place for node, place in steady.items() if not node.meta["is_saved_by_stock"]],
         roles,
         is_random,

@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import replaying
 from compiling import assert_near, assert_same_layouts, compiled
 from hybridops._dispatch import dispatcher
+from hybridops._graph import backend
 from hybridops._graph.cuda_graphs import captured, launcher, pool
 from hybridops._graph.cuda_graphs.pace import Pace
 from hybridops._graph.cuda_graphs.recording import Recording
@@ -267,6 +269,14 @@ def test_a_size_that_depends_on_values_rules_them_out(replays):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_same_steps(lambda f, _: f(draw(50)), lambda x: x[x.sin() > 0].cos().sum())
     assert not replays
+
+
+@pytest.mark.parametrize(("indices", "found"), [((1, 1), 1), ((0, 1), -1), ((), -1)])
+def test_a_graph_must_keep_to_one_gpu(indices, found):
+    graph = torch.fx.Graph()
+    for device in ("cpu", *(f"cuda:{each}" for each in indices)):
+        graph.placeholder("x").meta["val"] = mock.Mock(torch.Tensor, device=torch.device(device))
+    assert backend._only_gpu(graph) == found
 
 
 def test_a_checkpoint_gets_the_saved_tensors(replays):

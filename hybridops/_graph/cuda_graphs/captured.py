@@ -23,9 +23,11 @@ from hybridops._runtime.torch_private import tree_leaves, tree_map
 
 # Another library's op may do anything, such as to count its calls.
 _KNOWN = "aten", "prims", "hybridops"
-# These call libraries that a failed capture can leave broken, or whose plans torch may drop.
+# These call libraries that a failed capture can leave broken, or whose plans torch may drop. The
+# last would keep a block from going back to the pool.
 _DELICATE = re.compile(
     "linalg_(?!vector_norm|cross)|cholesky|lu_unpack|geqrf|ormqr|_solve|_fft_|sparse|ctc_loss|_rnn"
+    "|record_stream"
 )
 
 
