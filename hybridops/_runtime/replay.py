@@ -27,8 +27,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # A number that changes with every call, such as a momentum, would otherwise fill the memory.
 _MAX_SIGNATURES = 4096
-
-
 # A form is traced once the dispatcher sees its sizes change, or it has come with so many. That
 # ends once it has so many tapes, or has failed so often.
 _MANY_SIZES, _MAX_TAPES, _MAX_FAILURES = 32, 64, 4
@@ -75,17 +73,15 @@ class _Library:
             return function(*given)
         if len(self._worth_recording) >= _MAX_SIGNATURES:
             self.clear()
-        is_new, before = (
-            signature not in self._worth_recording,
-            (thread.costly_steps, thread.resizes),
-        )
+        is_new = signature not in self._worth_recording
+        costly_steps, resizes = thread.costly_steps, thread.resizes
         if self._worth_recording.get(signature, self._at_once and call.form not in self._failures):
             result = self._record(call, functools.partial(function, *given))
         else:
             result = function(*given)
-            self._worth_recording.setdefault(signature, thread.costly_steps > before[0])
+            self._worth_recording.setdefault(signature, thread.costly_steps > costly_steps)
         self._sizes[call.form] += is_new
-        if given and (thread.resizes > before[1] or self._sizes[call.form] > _MANY_SIZES):
+        if given and (thread.resizes > resizes or self._sizes[call.form] > _MANY_SIZES):
             self._failures.setdefault(call.form, 0)
         if is_new and self._trace(call, function, given):
             self._worth_recording.pop(signature, None)
@@ -99,8 +95,9 @@ class _Library:
         with contextlib.closing(Recorder(self.runtime, call.tensors)) as recorder:
             with recorder.watching():
                 result = run()
-            is_added = self._add(recorder, result, call.signature)
-        self._worth_recording[call.signature] = recorder.may_retry or is_added > 0
+            count = self._add(recorder, result, call.signature)
+        # A call that has a tape comes back here only once that has been retired.
+        self._worth_recording[call.signature] = recorder.may_retry or count > 0
         return result
 
     def _add(self, recorder: Recorder, result: Any, key: bytes) -> int:

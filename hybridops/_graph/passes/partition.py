@@ -166,7 +166,9 @@ def partition(
         if is_cheap and early.issuperset(node.all_input_nodes):
             early.add(node)
     late = ancestors(nodes_in(gradients)) - early
-    in_memory = {each.meta.get("origin") for each in written(extract(given, steps, outputs))}
+    # A cast that fusion has added for one reader has no origin.
+    results = written(extract(given, steps, outputs))
+    in_memory = {each.meta["origin"] for each in results if "origin" in each.meta}
     # The user may change these in place, as stock does not keep them.
     pins = filter(lambda each: each.meta.get("is_output"), needed)
     exposed = {root_of(each) for each in (*given, *pins) if not each.meta["is_saved_by_stock"]}
