@@ -49,7 +49,8 @@ def infos_of(name, dtype):
 def is_ours(name, dtype):
     if dtype.is_floating_point:
         return dtype.itemsize > 2 or not name.endswith(("floor_divide", "_rounding"))
-    return name not in ONLY_FLOATS
+    # The samples of hardtanh have bounds that uint8 cannot hold.
+    return name not in ONLY_FLOATS and (name, dtype) != ("hardtanh", torch.uint8)
 
 
 def assert_close(found, expected, dtype):

@@ -106,4 +106,6 @@ if __name__ == "__main__":
                 model = hybridops.unpatch(assert_trains_alike(tool, patches_first, dist.get_rank()))
                 assert not any(e.kernel for e in hybridops.patch_report(model, batches(0)[0]).sites)
                 print("passed", flush=True)
+    # A thread of gloo's that frees the last tensors while Python ends would abort the process.
+    dist.barrier()
     dist.destroy_process_group()
