@@ -29,7 +29,7 @@ from hybridops._runtime import (  # noqa: E402
     cores,
     executable,
     host,
-    replay,
+    tapes,
     worker,
 )
 from parity import pairwise, product  # noqa: E402
@@ -145,7 +145,7 @@ def launches(monkeypatch):
             assert not (operand and operand.wide and tensor.data_ptr() % 16)
         launch(self, tensors, scalars)
 
-    monkeypatch.setattr(replay, "_MAX_FAILURES", 0)  # so that no tape serves a new size
+    monkeypatch.setattr(tapes, "_MAX_FAILURES", 0)  # so that no tape serves a new size
     monkeypatch.setattr(executable.Executable, "__call__", poisoned_call)
     monkeypatch.setattr(executable.Executable, "_launch", aligned_launch)
     monkeypatch.setattr(

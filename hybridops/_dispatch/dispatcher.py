@@ -16,8 +16,8 @@ from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Executable, Tensors
 from hybridops._runtime.resizable import Resizable
 from hybridops._runtime.torch_private import constant, in_forward_mode, in_func_transform, is_fake
-from hybridops._runtime.traced import mapped, value_of
-from hybridops._runtime.tracing import Tracer, Untraceable
+from hybridops._runtime.traced import Untraceable, mapped, value_of
+from hybridops._runtime.tracing import Tracer
 from hybridops.tune import collector, isolation
 from hybridops.tune.background import Background
 from hybridops.tune.entry import describe

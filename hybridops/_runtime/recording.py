@@ -61,6 +61,8 @@ def current() -> "Recorder | None":
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, dict):
+        return tensors_in([*value.values()])
     if isinstance(value, list | tuple):
         return [tensor for each in value for tensor in tensors_in(each)]
     return [value] if isinstance(value, Tensor) else []
@@ -148,7 +150,7 @@ class Recorder(torch_private.QuietMode):
         absent = sum(each is None for each in parts)
         only_tensors = result is not None and len(made) + absent == len(parts)
         reshapes = torch.Tag.inplace_view in op.tags
-        if not only_tensors or reshapes or tensors_in(list(options.values())):
+        if not only_tensors or reshapes or tensors_in(options):
             self.spoil()
         if self.spoiled:
             return

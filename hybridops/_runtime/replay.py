@@ -5,129 +5,23 @@ checks and all: they have passed for that signature. The same goes for each node
 sizes keep changing, a call is traced instead, and its tape serves sizes that have never come.
 """
 
-import collections
-import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from hybridops._base import log
-from hybridops._runtime import override, recording, torch_private, traced
-from hybridops._runtime.recording import Recorder, Tensors
-from hybridops._runtime.tracing import Tracer
+from hybridops._runtime import override, recording, tapes, torch_private, traced
+from hybridops._runtime.recording import Tensors
+from hybridops._runtime.tapes import Call, Library
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# A number that changes with every call, such as a momentum, would otherwise fill the memory.
-_MAX_SIGNATURES = 4096
-# A form is traced once the dispatcher sees its sizes change, or it has come with so many. That
-# ends once it has so many tapes, or has failed so often.
-_MANY_SIZES, _MAX_TAPES, _MAX_FAILURES = 32, 64, 4
-
-
-class _Call(NamedTuple):
-    """As the runtime describes it. The `form` is the signature without the `numbers`."""
-
-    signature: bytes | None
-    tensors: Tensors
-    form: bytes
-    numbers: Sequence[float]
-
-
-# The tapes that hold each guess.
-_holders: dict[object, list[Any]] = {}
-
-
-class _Library:
-    """The runtime's table of tapes, and what is known of the calls that have none."""
-
-    def __init__(self, runtime: ModuleType, records_at_once: bool) -> None:
-        self.runtime, self.table, self._at_once = runtime, runtime.Table(), records_at_once
-        self._worth_recording: dict[bytes, bool] = {}
-        self._sizes = collections.Counter[bytes]()
-        # Of each form whose sizes change.
-        self._failures: dict[bytes, int] = {}
-        self.answers: dict[bytes, Any] = {}
-
-    def clear(self) -> None:
-        self.table.clear()
-        self._worth_recording.clear()
-        self._sizes.clear()
-        self._failures.clear()
-        self.answers.clear()
-        if self is _library:
-            _holders.clear()
-
-    def run(self, call: _Call, function: Callable[..., Any], *given: Any) -> Any:
-        """If something is `given`, it has all the call's tensors and numbers."""
-        signature, thread = call.signature, recording.thread
-        # Dynamo, while it watches frames, would compile the recorder.
-        if signature is None or torch_private.is_dynamo_watching():
-            return function(*given)
-        if len(self._worth_recording) >= _MAX_SIGNATURES:
-            self.clear()
-        is_new = signature not in self._worth_recording
-        costly_steps, resizes = thread.costly_steps, thread.resizes
-        if self._worth_recording.get(signature, self._at_once and call.form not in self._failures):
-            result = self._record(call, functools.partial(function, *given))
-        else:
-            result = function(*given)
-            self._worth_recording.setdefault(signature, thread.costly_steps > costly_steps)
-        self._sizes[call.form] += is_new
-        if given and (thread.resizes > resizes or self._sizes[call.form] > _MANY_SIZES):
-            self._failures.setdefault(call.form, 0)
-        if is_new and self._trace(call, function, given):
-            self._worth_recording.pop(signature, None)
-        elif is_new and self._worth_recording.get(signature):
-            # It stays with the plan that it has begun with.
-            self.table.add(signature, None, False)
-        return result
-
-    def _record(self, call: _Call, run: Callable[[], Any]) -> Any:
-        assert call.signature
-        with contextlib.closing(Recorder(self.runtime, call.tensors)) as recorder:
-            with recorder.watching():
-                result = run()
-            count = self._add(recorder, result, call.signature)
-        # A call that has a tape comes back here only once that has been retired.
-        self._worth_recording[call.signature] = recorder.may_retry or count > 0
-        return result
-
-    def _add(self, recorder: Recorder, result: Any, key: bytes) -> int:
-        """Gives the number of tapes under the key, or 0 if the recorder has none."""
-        if not (tape := recorder.tape(result)):
-            return 0
-        for guess in recorder.guesses:
-            _holders.setdefault(guess, []).append(tape)
-        return int(self.table.add(key, tape, isinstance(recorder, Tracer)))
-
-    def _trace(self, call: _Call, function: Callable[..., Any], given: Any) -> bool:
-        if (failures := self._failures.get(call.form, _MAX_FAILURES)) >= _MAX_FAILURES:
-            return False
-        if torch.are_deterministic_algorithms_enabled():  # a size's plan must not depend on others
-            return False
-        with contextlib.closing(Tracer(self.runtime, call.tensors, call.numbers)) as tracer:
-            try:
-                opened = [tracer.opened(each) for each in given]
-                with tracer.watching():
-                    result = function(*opened)
-                count = self._add(tracer, result, call.form)
-            except Exception as error:  # anything may refuse a traced number
-                log.once(f"a call gets a tape for each size: {error!r}", logging.DEBUG)
-                count = 0
-        failures += not (count or tracer.may_retry)
-        self._failures[call.form] = failures if count < _MAX_TAPES else _MAX_FAILURES
-        return count > 0
-
-
-_library: _Library | None = None
+_library: Library | None = None
 _watcher: Callable[[], None] | None = None
 _tokens = itertools.count()
 _BY_SIGNATURE = next(_tokens)
@@ -139,7 +33,7 @@ ON_RESET: list[Callable[[], None]] = []
 
 def enable(runtime: ModuleType) -> None:
     global _library
-    _library = _Library(runtime, records_at_once=False)
+    _library = Library(runtime, records_at_once=False)
     forget()
 
 
@@ -165,7 +59,7 @@ def settle(guess: object, is_replaced: bool) -> None:
     """The guess is over. Unless it has turned out to be the winner, its tapes go."""
     global epoch
     epoch += is_replaced
-    for tape in _holders.pop(guess, ()):
+    for tape in tapes.release(guess):
         if is_replaced:
             tape.retire()
 
@@ -213,7 +107,7 @@ def replayed(function: _Function) -> _Function:
         setting = _settings()
         result = _library.table.replay(token, setting, args, kwargs)
         if result is None:
-            described = _Call(*_library.runtime.description(token, setting, args, kwargs))
+            described = Call(*_library.runtime.description(token, setting, args, kwargs))
             return _library.run(described, lambda a, k: function(*a, **k), args, kwargs)
         return result
 
@@ -241,7 +135,7 @@ def by_signature(run: Callable[[], Any], *key: Any) -> Any:
     call = _BY_SIGNATURE, _settings(), key
     if (result := _library.table.replay(*call)) is not None:
         return result
-    return _library.run(_Call(*_library.runtime.description(*call)), run)
+    return _library.run(Call(*_library.runtime.description(*call)), run)
 
 
 def remembered(check: _Function) -> _Function:
@@ -254,7 +148,7 @@ def remembered(check: _Function) -> _Function:
         signature, _ = _library.runtime.describe(token, override.current(), args)
         if (answer := _library.answers.get(signature)) is None:
             answer = check(*args)
-            if len(_library.answers) >= _MAX_SIGNATURES:
+            if len(_library.answers) >= tapes.MAX_SIGNATURES:
                 _library.answers.clear()
             if signature is not None:
                 _library.answers[signature] = answer
@@ -305,7 +199,7 @@ class Node:
     def _describe(
         self, ctx: Any, places: Sequence[int], runtime: ModuleType
     ) -> tuple[Tensors, Any, Callable[..., Tensors]]:
-        saved, library = ctx.to_save or (), _Library(runtime, records_at_once=True)
+        saved, library = ctx.to_save or (), Library(runtime, records_at_once=True)
         attributes = traced.fixed(vars(ctx)) | {"needs_input_grad": ctx.needs_input_grad}
         count = len(saved)
 
@@ -315,6 +209,6 @@ class Node:
             return [found[place] for place in places]
 
         def backward(described: tuple[Any, ...], tensors: Tensors) -> Tensors:
-            return cast(Tensors, library.run(_Call(*described), call, tensors))
+            return cast(Tensors, library.run(Call(*described), call, tensors))
 
         return saved, library.table, backward

@@ -7,8 +7,8 @@ from typing import Any
 from hybridops._base.plan import Argument, Plan, Problem, describe_device
 from hybridops._runtime import backends, replay, traced
 from hybridops._runtime.executable import Executable, Tensors, run_modestly
-from hybridops._runtime.traced import Traced
-from hybridops._runtime.tracing import Tracer, Untraceable
+from hybridops._runtime.traced import Traced, Untraceable
+from hybridops._runtime.tracing import Tracer
 
 # In the place of a tensor's slot on a tape.
 _NO_TENSOR, _WORKSPACE = -1, -2

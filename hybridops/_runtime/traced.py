@@ -22,6 +22,10 @@ _ARITHMETIC = {
 }
 
 
+class Untraceable(Exception):
+    """The call keeps a tape for each size."""
+
+
 def value_of(number: Any) -> Any:
     """In the call that is traced."""
     return number.value if type(number) is Traced else number

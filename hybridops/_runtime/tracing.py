@@ -4,10 +4,9 @@ That takes only calls which allocate, reorder axes and launch. Any other keeps a
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from hybridops._runtime import traced
 from hybridops._runtime.recording import Recorder, Step, Tensors
-from hybridops._runtime.traced import Formulas, Traced, value_of
+from hybridops._runtime.traced import Formulas, Traced, Untraceable, value_of
+from hybridops._runtime.traced_layout import TracedLayout
 
 # What a signature's form has settled, and functions that do nothing or else call one of ATen's ops.
 _HARMLESS = {
@@ -24,67 +24,6 @@ _HARMLESS = {
     *("_is_zerotensor", "_set_grad_enabled", "promote_types", "to", "float"),
 }
 _REORDERING = {"detach", "movedim", "permute", "transpose", "t", "mT", "unsqueeze", "squeeze"}
-_CHANNELS_LAST = torch.channels_last, torch.channels_last_3d
-
-
-class Untraceable(Exception):
-    pass
-
-
-class _Layout(NamedTuple):
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
-
-    @classmethod
-    def dense(cls, shape: Sequence[Any], order: Sequence[int] | None = None) -> "_Layout":
-        """Its dimensions lie in this order, outermost first."""
-        strides, step = [0] * len(shape), 1
-        for axis in reversed(range(len(shape)) if order is None else order):
-            strides[axis], step = step, step * shape[axis]
-        return cls(tuple(shape), tuple(strides))
-
-    def lies_in(self, order: Sequence[int] | None) -> bool:
-        axes = zip(*self, self.dense(self.shape, order).strides, strict=True)
-        return all(size == 1 or has == due for size, has, due in axes)
-
-    def is_contiguous(self, memory_format: Any = torch.contiguous_format) -> bool:
-        if memory_format == torch.contiguous_format:
-            return self.lies_in(None)
-        rank = 4 + _CHANNELS_LAST.index(memory_format)
-        return len(self.shape) == rank and self.lies_in([0, *range(2, rank), 1])
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def stride(self, dim: int | None = None) -> Any:
-        return self.strides if dim is None else self.strides[dim]
-
-    def numel(self) -> Any:
-        return math.prod(self.shape)
-
-    def like(self) -> "_Layout":
-        order = sorted(range(len(self.shape)), key=lambda axis: -value_of(self.strides[axis]))
-        if not self.lies_in(order):
-            raise Untraceable
-        return self
-
-    def reordered(self, function: Callable[[Tensor], Tensor]) -> "_Layout":
-        """What the function does shows on a tensor whose axes have telling strides."""
-        sizes = [1 if size == 1 else 2 for size in self.shape]
-        marks = range(3, 3 + 2 * len(sizes), 2)
-        found = function(torch.empty_strided(sizes, [*marks], device="meta"))
-        meant = {1: (1, 1)}
-        for mark, size, stride in zip(marks, *self, strict=True):
-            meant |= {mark: (size, stride), 2 * mark: (1, size * stride)}
-        shape, strides = ([meant[mark][i] for mark in found.stride()] for i in range(2))
-        return _Layout(tuple(shape), tuple(strides))
-
-    def reshaped(self, shape: Sequence[Any]) -> "_Layout":
-        known = math.prod(size for size in shape if size != -1)
-        found = self.dense([self.numel() // known if size == -1 else size for size in shape])
-        if not (self.is_contiguous() and found.numel() == self.numel()):
-            raise Untraceable
-        return found
 
 
 def _sizes(arguments: Sequence[Any]) -> Sequence[Any]:
@@ -100,11 +39,11 @@ class _Listening(TorchFunctionMode):
 
 
 class Tracer(Recorder):
-    """Gives the `arguments` of a call with a traced number wherever its form has left one open."""
+    """`opened` gives a call's arguments a traced number wherever its form has left one out."""
 
     def __init__(self, runtime: ModuleType, tensors: Tensors, numbers: Sequence[float]) -> None:
         super().__init__(runtime, tensors)
-        self._formulas, self._layouts = Formulas(numbers), dict[int, _Layout]()
+        self._formulas, self._layouts = Formulas(numbers), dict[int, TracedLayout]()
         self._unused = iter(self._formulas.inputs)
 
     def _next(self, number: Any) -> Any:
@@ -120,7 +59,7 @@ class Tracer(Recorder):
         """In the order of cuda/host/signature.h."""
         if isinstance(given, Tensor):
             shape, strides = (tuple(map(self._next, e)) for e in (given.shape, given.stride()))
-            self._layouts.setdefault(id(given), _Layout(shape, strides))
+            self._layouts.setdefault(id(given), TracedLayout(shape, strides))
         elif type(given) is dict:
             return {name: self.opened(each, 1) for name, each in given.items()}
         elif type(given) in (tuple, list):
@@ -144,7 +83,7 @@ class Tracer(Recorder):
         if (name in _HARMLESS and "memory_format" not in kwargs) or not self.listening:
             return function(*args, **kwargs)
         x, *rest = args
-        own = self._layouts[id(x)] if isinstance(x, Tensor) else _Layout((), ())
+        own = self._layouts[id(x)] if isinstance(x, Tensor) else TracedLayout((), ())
         if name in ("shape", "size", "stride", "numel", "is_contiguous"):
             return own.shape if name == "shape" else getattr(own, name)(*rest, **kwargs)
         if name == "contiguous" and own.is_contiguous(**kwargs):
@@ -160,7 +99,7 @@ class Tracer(Recorder):
                 self._note_view(made, x, function, rest)
         return made
 
-    def _layout_after(self, name: str, function: Any, args: Any, kwargs: Any) -> _Layout:
+    def _layout_after(self, name: str, function: Any, args: Any, kwargs: Any) -> TracedLayout:
         x, *rest = args
         if not kwargs.keys() <= {"dtype", "device"} or (kwargs and "empty" not in name):
             raise Untraceable
@@ -171,14 +110,14 @@ class Tracer(Recorder):
         if name == "empty_like":
             return self._layouts[id(x)].like()
         if name == "empty_permuted":
-            return _Layout.dense(x, traced.fixed(rest[0]))
+            return TracedLayout.dense(x, traced.fixed(rest[0]))
         if name == "new_empty_strided":
-            return _Layout(*map(tuple, rest))
+            return TracedLayout(*map(tuple, rest))
         if name in ("empty", "new_empty"):
-            return _Layout.dense(_sizes(args if name == "empty" else rest))
+            return TracedLayout.dense(_sizes(args if name == "empty" else rest))
         raise Untraceable
 
-    def _adopt(self, made: Tensor, layout: _Layout) -> None:
+    def _adopt(self, made: Tensor, layout: TracedLayout) -> None:
         shape, strides = traced.mapped(value_of, layout)
         axes = zip(shape, strides, made.stride(), strict=True)
         if made.shape != shape or any(size > 1 and due != has for size, due, has in axes):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import hybridops
 from contract import BLOCKS, Call
 from hybridops._dispatch import dispatcher
-from hybridops._runtime import replay
+from hybridops._runtime import replay, tapes
 from parity import DEVICE, WARM, assert_identical, sample
 
 pytestmark = pytest.mark.usefixtures("dispatched")
@@ -254,7 +254,7 @@ def test_an_unknown_autograd_function_is_never_replayed():
 
 
 def test_signatures_are_bounded(monkeypatch):
-    monkeypatch.setattr(replay, "_MAX_SIGNATURES", 4)
+    monkeypatch.setattr(tapes, "MAX_SIGNATURES", 4)
     x = sample((1, 2, 4))
     for number in range(1, 10):
         hybridops.group_norm(x, 1, eps=1 / number)

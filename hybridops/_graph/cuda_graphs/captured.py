@@ -14,12 +14,13 @@ from hybridops._graph.cuda_graphs.copies import (
     Layout,
     NotCapturable,
     borrowed,
-    distinct,
     view_maker,
+    without_repeats,
 )
 from hybridops._graph.program import Program
 from hybridops._runtime import torch_private
-from hybridops._runtime.torch_private import tree_leaves, tree_map
+from hybridops._runtime.recording import tensors_in
+from hybridops._runtime.torch_private import tree_map
 
 # Another library's op may do anything, such as to count its calls.
 _KNOWN = "aten", "prims", "hybridops"
@@ -35,16 +36,12 @@ class FailedCall(Exception):
     """Its argument is a function that could not be captured, but may run between two graphs."""
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
-
-
 def _is_known(function: Any) -> bool:
     return getattr(function, "namespace", "aten") in _KNOWN
 
 
 def _is_on_gpu(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    tensors = _tensors_in((args, kwargs))
+    tensors = tensors_in((args, kwargs))
     is_ours = "setting" in kwargs
     device = kwargs.get("device") or (tensors[0].device if tensors else None)
     return is_ours or (getattr(device, "type", None) == "cuda" and all(e.is_cuda for e in tensors))
@@ -54,10 +51,12 @@ def _call_again(function: Any, arguments: Any, results: Sequence[Tensor]) -> Non
     if not (_is_known(function) or torch_private.may_mutate(function)):
         arguments = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, arguments)
     with torch.no_grad(), torch_private.without_autocast():
-        found = _tensors_in(function(*arguments[0], **arguments[1]))
+        found = tensors_in(function(*arguments[0], **arguments[1]))
         for result, x in zip(results, found, strict=True):
             if result.data_ptr() != x.data_ptr():
-                distinct(result).copy_(x.as_strided(distinct(result).shape, x.stride()))
+                without_repeats(result).copy_(
+                    x.as_strided(without_repeats(result).shape, x.stride())
+                )
 
 
 class Captured:
@@ -79,7 +78,7 @@ class Captured:
     def buffer(self, place: int, layout: Layout) -> Tensor:
         """Where each replay will copy the input at this place."""
         found = layout.allocate()
-        self._buffers.append((place, borrowed(distinct(found))))
+        self._buffers.append((place, borrowed(without_repeats(found))))
         self._copied.add(torch_private.storage_of(found))
         return found
 
@@ -111,7 +110,7 @@ class Captured:
     def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
         is_number = name.startswith("_local_scalar_dense") and id(args[0]) in self._numbers
-        if is_number or not (kwargs or _tensors_in(args) or hasattr(function, "namespace")):
+        if is_number or not (kwargs or tensors_in(args) or hasattr(function, "namespace")):
             return function(*args, **kwargs)
         if "c10d" in getattr(function, "namespace", ""):
             raise NotCapturable("it communicates with other ranks")
@@ -139,23 +138,23 @@ class Captured:
             forecast, fakes = torch_private.forecast(function, args, kwargs)
         except Exception as error:  # each op has errors of its own
             raise NotCapturable(f"the result of {function} depends on values") from error
-        reals = _tensors_in((args, kwargs))
+        reals = tensors_in((args, kwargs))
 
         def place_for(x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return x
-            for fake, real in zip(_tensors_in(fakes), reals, strict=True):
+            for fake, real in zip(tensors_in(fakes), reals, strict=True):
                 if torch_private.share_memory(x, fake):
                     return view_maker(x, fake)(real)
             return Layout.of(x).allocate()
 
         result = tree_map(place_for, forecast)
-        kept = tree_map(borrowed, ((args, kwargs), _tensors_in(result)))
+        kept = tree_map(borrowed, ((args, kwargs), tensors_in(result)))
         self._steps.append(functools.partial(_call_again, function, *kept))
         return result
 
     def replay(self, inputs: Sequence[Any]) -> None:
         for place, buffer in self._buffers:
-            buffer.copy_(distinct(inputs[place].detach()))
+            buffer.copy_(without_repeats(inputs[place].detach()))
         for step in self._steps:
             step()

@@ -33,7 +33,7 @@ def borrowed(x: Any) -> Any:
     return torch_private.unowned(x) if isinstance(x, Tensor) and x.is_cuda else x
 
 
-def distinct(x: Tensor) -> Tensor:
+def without_repeats(x: Tensor) -> Tensor:
     """The view without the repeats of a broadcast, into which torch refuses to copy."""
     if 0 not in (strides := x.stride()):
         return x
