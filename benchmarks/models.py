@@ -1,4 +1,4 @@
-"""Times whole models: eager, patched, compiled, and both. It needs the model's own library.
+"""Times whole models: eager, patched and compiled. It needs the model's own library.
 
 python benchmarks/models.py resnet50 --compile
 """
@@ -120,11 +120,7 @@ def main() -> None:
     layout = "channels_last" if last else "contiguous"
     print(torch.cuda.get_device_name(), options.model, (*inputs[0].shape,), layout, flush=True)
     models = {"eager": model, "patched": hybridops.patch(copy.deepcopy(model))}
-    compiled = {
-        f"{name}, compiled": torch.compile(each, fullgraph=True, dynamic=False)
-        for name, each in models.items()
-        if options.compile
-    }
+    compiled = {"compiled": torch.compile(model, dynamic=False)} if options.compile else {}
     if options.graph:
         compiled["graph"] = torch.compile(model, backend="hybridops")
     print_times(models | compiled, inputs)

@@ -1,4 +1,4 @@
-"""Times the whole models in one run: eager, patched, compiled and both, from their first step on.
+"""Times the whole models in one run: eager, patched and compiled, from their first step on.
 
 python benchmarks/suite.py --jobs 3 --json models.json
 
@@ -49,9 +49,7 @@ CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
     "patched": hybridops.patch,
     "compiled": lambda model: torch.compile(model, dynamic=False),
-    "both": lambda model: torch.compile(hybridops.patch(model), dynamic=False),
 }
-_COMPILING = "compiled", "both"
 
 # What one contender's process holds.
 _held: dict[str, Any] = {}
@@ -128,7 +126,7 @@ def measure(names: Sequence[str], tuned: Sequence[str]) -> tuple[str, dict[str, 
         first = {}
         for name, contender in sorted(pairs, key=lambda pair: [*CONTENDERS].index(pair[1])):
             first[name, contender] = process[name, contender].submit(_first_step, contender)
-            if contender not in _COMPILING:
+            if contender != "compiled":
                 first[name, contender].result()
         seconds = {pair: each.result() for pair, each in first.items()}
         for each in process.values():

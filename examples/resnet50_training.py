@@ -13,7 +13,7 @@ import torchvision
 
 import hybridops
 
-WARM_UP = 3
+WARM_UP = 6
 
 
 def train(name: str, model: torch.nn.Module, batch: list[torch.Tensor], steps: int) -> None:

@@ -11,7 +11,7 @@ from diffusers import AutoencoderKL
 
 import hybridops
 
-WARM_UP = 3
+WARM_UP = 6
 
 
 def random_vae() -> AutoencoderKL:
@@ -64,7 +64,7 @@ def main() -> None:
     images = decode("patched", vae, latents)
     gap = (images - expected).norm() / expected.norm()
     print(f"with the roundings of {dtype}, the images differ by {gap:.2%}")
-    print(hybridops.patch_report(vae.decoder, latents))
+    print(hybridops.patch_report(vae.decode, latents))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import gc
 import os
 import shutil
 import tempfile
-import types
 
 import pytest
 import torch
@@ -23,7 +22,7 @@ if "HYBRIDOPS_BACKEND" in os.environ:
 import hybridops  # noqa: E402
 from hybridops._base import store  # noqa: E402
 from hybridops._dispatch import dispatcher, precompile  # noqa: E402
-from hybridops._patch.routine.repeating import Repeating  # noqa: E402
+from hybridops._patch import sites  # noqa: E402
 from hybridops._runtime import (  # noqa: E402
     building,
     cores,
@@ -167,16 +166,18 @@ def host_runtime():
 
 
 @pytest.fixture
-def followed(monkeypatch, host_runtime):
-    """Lists the modules whose routines run."""
-    modules, follow = [], Repeating._follow
+def programs(monkeypatch, kernels):
+    """Lists the forward programs that run. Stock's code is always right, so a test must ask."""
+    from hybridops._graph.function import Compiled
 
-    def listing(self, routine, parameters):
-        modules.append(type(parameters[0]).__name__)
-        return follow(self, routine, parameters)
+    ran, run = [], Compiled.run_forward
 
-    monkeypatch.setattr(Repeating, "_follow", listing)
-    return modules
+    def listing(self, *arguments):
+        ran.append(self.forward)
+        return run(self, *arguments)
+
+    monkeypatch.setattr(Compiled, "run_forward", listing)
+    return ran
 
 
 @pytest.fixture
@@ -197,19 +198,11 @@ def _fresh_dispatcher():
     torch.manual_seed(0)
     yield
     dispatcher.forget()
+    sites._sites.clear()  # or the next test's models would share this one's captures
     # The workers share one GPU, and the largest tests need most of it.
     if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:
         gc.collect()
         torch.cuda.empty_cache()
-
-
-@pytest.fixture
-def fusing_anywhere(monkeypatch):
-    """A patched model fuses as on a GPU, and each fused op then runs its PyTorch composition."""
-    covering = types.SimpleNamespace(
-        kernel_setting=lambda x: "auto", covers=torch.is_floating_point
-    )
-    monkeypatch.setattr(hybridops._ops.common.rules, "dispatcher", covering)
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ _ENDINGS = {
     "tuning/fatal": r"\.json",
     "tuning": r"\.json",
     "kernels": "",
+    "graphs": r"\.bin",
     "runtime": r"(\.lock|\.unfinished)?",
     "claims": r"\.lock",
 }

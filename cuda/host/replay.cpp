@@ -18,7 +18,6 @@
 #include "held.h"
 #include "runner.h"
 #include "signature.h"
-#include "state.h"
 
 namespace py = pybind11;
 using torch::autograd::AutogradContext;
@@ -388,27 +387,8 @@ py::object replay(Table& table, const py::args& parts) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// The signature or None, and the call's tensors.
-py::tuple describe(const py::args& parts) {
-  Signature signature;
-  if (!signer(parts)(signature)) return py::make_tuple(py::none(), py::tuple());
-  return py::make_tuple(py::bytes(signature.text()), wrap(signature.tensors));
-}
-
-// The same for a module, and then what its signature knows only by address.
-py::tuple describe_module(py::handle module, py::handle module_class) {
-  HANDLE_TH_ERRORS
-  State state(module_class);
-  if (!state.add_held(module)) return py::make_tuple(py::none(), py::tuple());
-  return py::make_tuple(py::bytes(state.text()), wrap(state.tensors), state.others,
-                        state.callables);
-  END_HANDLE_TH_ERRORS_PYBIND
-}
-
 void bind_replay(py::module_& module) {
-  module.def("describe", &describe);
   module.def("description", [](const py::args& parts) { return description(signer(parts)); });
-  module.def("describe_module", &describe_module);
   py::class_<Table, std::shared_ptr<Table>>(module, "Table", py::module_local())
       .def(py::init<>())
       .def("add", [](Table& table, const std::string& key, std::shared_ptr<Tape> tape,

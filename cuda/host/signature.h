@@ -113,7 +113,7 @@ class Signature {
     return true;
   }
 
- protected:
+ private:
   template <class... Values>
   void put(Values... values) {
     const size_t size = text_.size();
@@ -122,7 +122,6 @@ class Signature {
     ((std::memcpy(end, &values, sizeof values), end += sizeof values), ...);
   }
 
- private:
   void leave_out(char kind, double number) {
     put(kind);
     numbers.push_back(number);

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybridops._base.patterns import Lowering, Pattern
-from hybridops._base.rules import Rule
 from hybridops._base.workload import Builder, Option, Workload
 
 
@@ -32,9 +31,7 @@ class Family:
     # Its public ops by name, and those of their options that no other family has.
     ops: Mapping[str, Builder] = field(default_factory=dict)
     options: Mapping[str, Option] = field(default_factory=dict)
-    # What `patch` gives to its ops.
-    rules: Sequence[Rule] = ()
-    # What the graph backend gives to them: before autograd, and in the graph of both directions.
+    # What a graph gives to its ops: before autograd, and in the graph of both directions.
     lowerings: Sequence[Lowering] = ()
     patterns: Sequence[Pattern] = ()
     # The functions behind its ops that take any strides, and keep a channels-last layout.

@@ -22,7 +22,7 @@ RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"}
 PERMUTATIONS = frozenset({"permute", "transpose", "t"})
 REARRANGEMENTS = RESHAPES | PERMUTATIONS
 # The notes on a node that pass to one that is made for it.
-_INHERITED = "checkpoint", "is_backward"
+_INHERITED = "checkpoint", "is_backward", "source"
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:

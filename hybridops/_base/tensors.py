@@ -124,12 +124,6 @@ def is_dense(x: Tensor) -> bool:
     return x.is_contiguous() or _is_channels_last(x)
 
 
-def memory_order(x: Tensor) -> list[int] | None:
-    """The permutation that makes x contiguous and leaves its first axis there, if there is one."""
-    order = [0, *sorted(range(1, x.dim()), key=x.stride, reverse=True)]
-    return order if x.permute(order).is_contiguous() else None
-
-
 def is_in_layout(x: Tensor, channels_last: bool) -> bool:
     return _is_channels_last(x) if channels_last else x.is_contiguous()
 

@@ -1,12 +1,14 @@
 """Why one of torch's ops is not ours, and what the user can do about it."""
 
+from collections.abc import Sequence
+
 import torch
-from torch import nn
+from torch import Tensor
 
 from hybridops._patch.report_text import PatchReport
 
 _LAYOUTS = {4: "channels_last", 5: "channels_last_3d"}
-_SEE_REPORT = "hybridops.patch_report tells where each fusion ends."
+_SEE_REPORT = "hybridops.patch_report tells where each graph ends."
 # By a part of the op's name. The first that matches counts.
 _REASONS = {
     ("attention",): "PyTorch's attention is fused already.",
@@ -15,7 +17,6 @@ _REASONS = {
 }
 # The ops of ours that could have done the work of torch's.
 _OURS = {
-    "depthwise": ("depthwise_conv1d", "depthwise_conv2d", "depthwise_conv3d"),
     "batch_norm": ("batch_norm", "instance_norm"),
     "group_norm": ("group_norm",),
     "layer_norm": ("layer_norm",),
@@ -25,36 +26,38 @@ _OURS = {
 _ARITHMETIC = {"add", "mul", "div", "sum", "relu", "clamp_min", "threshold", "silu", "gelu"}
 
 
-def _layout_advice(model: nn.Module) -> str:
-    for each in model.parameters():
+def _layout_advice(weights: Sequence[Tensor]) -> str:
+    for each in weights:
         layout = _LAYOUTS.get(each.dim())
         if layout and not each.is_contiguous(memory_format=getattr(torch, layout)):
             return f"Try model.to(memory_format=torch.{layout})."
     return ""
 
 
-def _precision_advice(model: nn.Module, device: torch.device) -> str:
-    is_wide = all(each.dtype == torch.float32 for each in model.parameters())
+def _precision_advice(weights: Sequence[Tensor], device: torch.device) -> str:
+    is_wide = all(each.dtype == torch.float32 for each in weights)
     if is_wide and not torch.is_autocast_enabled(device.type):
         return f'Try torch.autocast("{device.type}", torch.bfloat16).'
     return ""
 
 
 def explain(
-    op: str, model: nn.Module, device: torch.device, report: PatchReport
+    op: str, weights: Sequence[Tensor], device: torch.device, report: PatchReport
 ) -> tuple[str, str]:
     """The reason, and the advice, which may be empty."""
     ours = next((names for part, names in _OURS.items() if part in op), ())
     if site := next((e for e in report.sites if e.op in ours and not e.kernel), None):
         return f"At {site.name or 'the model'}, {site.reason}.", _SEE_REPORT
+    if "depthwise" in op:
+        return "Our depthwise kernels do not take its window, or its dimensions.", ""
     if "conv" in op:
-        advice = _layout_advice(model) or _precision_advice(model, device)
+        advice = _layout_advice(weights) or _precision_advice(weights, device)
         return "Dense convolutions stay on cuDNN.", advice
     if op.endswith("mm"):
-        return "Matrix products stay on cuBLAS.", _precision_advice(model, device)
+        return "Matrix products stay on cuBLAS.", _precision_advice(weights, device)
     for parts, reason in _REASONS.items():
         if any(part in op for part in parts):
-            return reason, _layout_advice(model) if op == "copy_" else ""
+            return reason, _layout_advice(weights) if op == "copy_" else ""
     if ours or op.removesuffix("_").removesuffix("_backward") in _ARITHMETIC:
-        return "No op of ours could absorb it there, or autograd added it.", _SEE_REPORT
+        return "It lies outside the captured graphs, or autograd added it.", _SEE_REPORT
     return "hybridops has no kernel for it.", ""

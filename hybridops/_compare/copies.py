@@ -1,13 +1,10 @@
-"""Copies of the user's model and inputs, and a way to leave the random state as it was."""
+"""Copies of the user's model and inputs."""
 
-import contextlib
 import copy
-import random
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -35,10 +32,10 @@ def tensors_in(value: object, seen: set[int] | None = None) -> Iterator[Tensor]:
         yield from tensors_in(part, seen)
 
 
-def copy_of(value: _Value, widened: bool = False, sharing: Iterable[Tensor] = ()) -> _Value:
+def copy_of(value: _Value, widened: bool = False, sharing: Iterable[object] = ()) -> _Value:
     """A deep copy with no gradients and no history. If `widened`, 16-bit floats become float32."""
     memo: dict[int, Any] = {id(each): each for each in sharing}
-    for tensor in tensors_in(value):
+    for tensor in tensors_in(value, set(memo)):
         if id(tensor) not in memo:
             memo[id(tensor)] = _copy_of_tensor(tensor, widened)
     return copy.deepcopy(value, memo)
@@ -53,15 +50,3 @@ def _copy_of_tensor(tensor: Tensor, widened: bool) -> Tensor:
         return made
     found = tensor.detach().to(torch.float32 if widened and is_narrow else tensor.dtype, copy=True)
     return found.requires_grad_(tensor.requires_grad)
-
-
-@contextlib.contextmanager
-def same_draws(gpus: Iterable[int]) -> Iterator[None]:
-    """Afterwards, the generators of torch, of numpy and of Python are where they were."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(list(gpus)):
-            yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)

@@ -12,7 +12,8 @@ from torch.profiler import ProfilerActivity
 
 from hybridops._compare.step import Step
 
-# The warm-up lasts until the routines of nested modules are written.
+# By then a model has its capture. The warm-up lasts until it has its CUDA graphs too.
+FIRST_STEPS = 3
 _WARM_UP, _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 6, 3, 50, 2.0
 
 
@@ -49,6 +50,11 @@ def _milliseconds(step: Step) -> float:
         began = time.perf_counter()
         step.run(inputs)
         return 1e3 * (time.perf_counter() - began)
+
+
+def first_ms(step: Step) -> list[float]:
+    with step.held.kept():
+        return [_milliseconds(step) for _ in range(FIRST_STEPS)]
 
 
 def wall_ms(steps: Sequence[Step]) -> list[float]:

@@ -15,6 +15,8 @@ class Measurement:
     wall_ms: float
     device_ms: float | None
     peak_mib: float | None
+    first_ms: float | None = None
+    paid_off_after: int | None = None
 
     @property
     def pace(self) -> str:
@@ -40,15 +42,18 @@ _ROWS = (
     ("device time, ms", "device_ms", ".2f"),
     ("peak memory, MiB", "peak_mib", ".0f"),
     ("the pace is set by", "pace", ""),
+    ("first step, ms", "first_ms", ".0f"),
+    ("paid off after, steps", "paid_off_after", "d"),
 )
 
 
-def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
-    """A name, two numbers, and any text."""
-    first, second, third = (max(len(each[column]) for each in rows) for column in range(3))
+def _aligned(rows: list[tuple[str, ...]], numbers: int) -> list[str]:
+    """A name, so many numbers, and any text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = "<" + ">" * numbers + "<"
     return [
-        "  ".join([f"{a:{first}}", f"{b:>{second}}", f"{c:>{third}}", *text]).rstrip()
-        for a, b, c, *text in rows
+        "  ".join(f"{text:{sides[i]}{widths[i]}}" for i, text in enumerate(row)).rstrip()
+        for row in rows
     ]
 
 
@@ -61,20 +66,25 @@ class Comparison:
     patched: Measurement
     remaining: tuple[RemainingOp, ...]
     notes: tuple[str, ...]
+    compiled: Measurement | None = None
 
     @property
     def speedup(self) -> float:
         return self.stock.wall_ms / self.patched.wall_ms
 
     def __repr__(self) -> str:
-        figures: list[tuple[str, ...]] = [("", "stock", "patched")]
+        figures: list[tuple[str, ...]] = [
+            ("", "stock", "patched", *["compiled"] * bool(self.compiled))
+        ]
+        measured = [each for each in (self.stock, self.patched, self.compiled) if each]
         for label, field, form in _ROWS:
-            values = [getattr(each, field) for each in (self.stock, self.patched)]
-            if values != [None, None]:
+            values = [getattr(each, field) for each in measured]
+            if any(each is not None for each in values):
                 figures.append((label, *("-" if e is None else format(e, form) for e in values)))
         ops: list[tuple[str, ...]] = [("still PyTorch's", "calls", "ms", "why")]
         for op in self.remaining:
             ops.append((op.name, str(op.calls), f"{op.ms:.2f}", f"{op.reason} {op.advice}"))
         heading = f"On {self.device}, the patched model is {self.speedup:.2f} times as fast."
-        parts = [heading], _aligned(figures), _aligned(ops) * bool(self.remaining), self.notes
+        tables = _aligned(figures, len(measured)), _aligned(ops, 2) * bool(self.remaining)
+        parts = [heading], *tables, self.notes
         return "\n\n".join("\n".join(each) for each in parts if each)

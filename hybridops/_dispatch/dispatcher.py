@@ -26,7 +26,6 @@ from hybridops.tune.search import Answer, Search
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-NO_KERNEL = "no backend runs here"
 _OFF = "as tuning is off"
 
 # Inputs of ever new sizes would otherwise fill the memory. A dropped winner is still on disk.
@@ -44,8 +43,6 @@ _sizes_in_bucket = collections.Counter[int]()
 
 
 def _key(problem: Tunable, setting: str, index: int) -> _Key:
-    if recording.thread.doubt is not None:
-        recording.thread.doubt()  # a routine would miss this launch
     rules = torch.are_deterministic_algorithms_enabled(), sharing.barred(index)
     return problem, setting, index, rules
 
@@ -103,14 +100,14 @@ def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[floa
     """Runs the problem on the device of the first tensor. Fake tensors need no launch."""
     first = tensors[0]
     assert first is not None
-    if is_fake(first):
-        return
     index = first.get_device()
+    if is_fake(first):
+        return precompile.announce(problem, index)
     if type(tracer := recording.thread.recorder) is Tracer:
         return _trace(
             tracer, problem, _key(mapped(value_of, problem), setting, index), tensors, scalars
         )
-    precompile.look_ahead(problem, setting, index, tensors)
+    precompile.look_ahead(problem, setting, index)
     key = _key(problem, setting, index)
     (_chosen.get(key) or _choose(key))(tensors, scalars)
 
@@ -147,7 +144,7 @@ def forget() -> None:
     _sizes_in_bucket.clear()
     precompile.forget()
     background.clear()
-    replay.reset()
+    replay.forget()
 
 
 def _choose(key: _Key) -> Executable:

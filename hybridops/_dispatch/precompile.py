@@ -1,30 +1,28 @@
 """Has the workers start on the problems that are known, or likely, to follow the one that runs."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 
 import torch
 
 from hybridops._base import settings
 from hybridops._base.family import FAMILIES, family_of
 from hybridops._base.plan import Problem
-from hybridops._runtime import building
-from hybridops._runtime.executable import Tensors
+from hybridops._runtime import backends, building, torch_private
 from hybridops.tune import collector
 from hybridops.tune.plan_search import PlanSearch
 
-# Each gives the problems that it expects after one that has come with these tensors.
-FORECASTS: list[Callable[[Problem, Tensors], Iterable[Problem]]] = []
-
-# What has been seen to for each problem: itself, what follows it, and its backward too.
-_ITSELF, _SUCCESSORS, _BACKWARD = 1, 2, 3
-_done: dict[tuple[Problem, str, int], int] = {}
+# The problems that have been seen to, and for each whether its backward has too.
+_done: dict[tuple[Problem, str, int], bool] = {}
 _MAX_DONE = 4096
 
 
 class _Thread(threading.local):
     # Whether the op that is running will have a backward.
     differentiates = False
+    # The setting for which a call on fake tensors has its kernels compiled.
+    announced: str | None = None
 
 
 thread = _Thread()
@@ -34,23 +32,36 @@ def forget() -> None:
     _done.clear()
 
 
-def look_ahead(problem: Problem, setting: str, index: int, tensors: Tensors) -> None:
-    extent = _BACKWARD if thread.differentiates else _SUCCESSORS
-    if index < 0 or (before := _done.get((problem, setting, index), 0)) >= extent:
-        return
+def _order(problem: Problem, setting: str, index: int) -> None:
     if len(_done) > _MAX_DONE:
         forget()
-    _done[problem, setting, index] = extent
-    coming: list[Problem] = []
-    # With a warm cache, forecasts would cost more than they save.
-    if before < _SUCCESSORS and building.seconds_waited():
-        coming += (each for forecast in FORECASTS for each in forecast(problem, tensors))
-    if extent == _BACKWARD:
-        coming += FAMILIES[family_of(problem)].backward(problem)
-    for each in coming:
-        if (each, setting, index) not in _done:
-            _done[each, setting, index] = _ITSELF
-            _compile(PlanSearch(each, setting, index))
+    if (problem, setting, index) not in _done:
+        _done[problem, setting, index] = False
+        _compile(PlanSearch(problem, setting, index))
+
+
+def look_ahead(problem: Problem, setting: str, index: int) -> None:
+    """It is about to run."""
+    if index >= 0 and thread.differentiates and not _done.get((problem, setting, index)):
+        _done[problem, setting, index] = True
+        for each in FAMILIES[family_of(problem)].backward(problem):
+            _order(each, setting, index)
+
+
+@contextlib.contextmanager
+def announcing(setting: str) -> Iterator[None]:
+    thread.announced = setting
+    try:
+        yield
+    finally:
+        thread.announced = None
+
+
+def announce(problem: Problem, index: int) -> None:
+    """It has come with fake tensors."""
+    if thread.announced and backends.usable(thread.announced, index):
+        with torch_private.without_dispatch_modes():
+            _order(problem, thread.announced, index)
 
 
 def _compile(search: PlanSearch) -> None:

@@ -30,9 +30,14 @@ from hybridops._base.graphs import aten, outputs_of, value
 from hybridops._base.patterns import Lowering
 from hybridops._base.tensors import is_strided
 from hybridops._graph.decompositions import DECOMPOSITIONS
-from hybridops._runtime.torch_private import PLAIN_TENSORS, without_autocast
+from hybridops._runtime.override import use_backend
+from hybridops._runtime.torch_private import PLAIN_TENSORS, is_fake, without_autocast
 
 _RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
+_NO_SETTINGS = (
+    *(torch.amp._enter_autocast, torch.amp._exit_autocast),  # type: ignore[attr-defined]
+    *(torch._C._set_grad_enabled, torch._C._log_api_usage_once),
+)
 print_formula: Callable[[Any], str] = PythonPrinter().doprint
 
 
@@ -109,18 +114,21 @@ def _lower(lowering: Lowering, node: Node) -> Callable[..., Any]:
     return lowered
 
 
-def _lowered(module: GraphModule, lowerings: Sequence[Lowering]) -> GraphModule:
+def _lowered(
+    module: GraphModule, lowerings: Sequence[Lowering], is_top: bool = True
+) -> GraphModule:
     """A copy. Its children are the bodies of checkpoints and of autograd Functions."""
     graph, table = copy.deepcopy(module.graph), {f: e for e in lowerings for f in e.functions}
-    for node in graph.nodes:
+    for place, node in enumerate(graph.nodes):
         stock = node.meta.get("example_value")
+        node.meta["custom"] = {"source": place if is_top else None}  # AOTAutograd passes it on
         if node.op == "call_function" and node.target in table and isinstance(stock, Tensor):
             node.target = _lower(table[node.target], node)
     made = GraphModule(module, graph)
     made.meta.update(module.meta)
     for name, child in made.named_children():
         if isinstance(child, GraphModule):
-            setattr(made, name, _lowered(child, lowerings))
+            setattr(made, name, _lowered(child, lowerings, False))
     return made
 
 
@@ -161,12 +169,18 @@ def _draws(node: Node) -> bool:
 
 
 @contextlib.contextmanager
-def _keeping_draws() -> Iterator[None]:
-    """Torch would drop one that is not used, and all later ones would then give other numbers."""
+def _keeping_effects() -> Iterator[None]:
+    """Torch would drop a draw that is not used, and all later ones would then give other numbers.
+
+    It would also drop the check that raises for a singular matrix.
+    """
     usual: Any = Node.is_impure
-    with mock.patch.object(
-        Node, "is_impure", lambda node, *a, **k: _draws(node) or usual(node, *a, **k)
-    ):
+
+    def is_impure(node: Node, *args: Any, **kwargs: Any) -> bool:
+        is_check = node.target is aten._linalg_check_errors.default
+        return bool(is_check or _draws(node) or usual(node, *args, **kwargs))
+
+    with mock.patch.object(Node, "is_impure", is_impure):
         yield
 
 
@@ -181,6 +195,7 @@ def _annotate(node: Node, module: GraphModule, has_backward: bool) -> None:
     node.meta = {"val": notes.get("val"), "is_backward": is_backward}
     node.meta["has_effect"] = (changes or is_random) and not is_backward
     node.meta["is_random"] = is_random
+    node.meta["source"] = notes.get("custom", {}).get("source")
     if notes.get("recompute") in _RECOMPUTED and not is_backward:
         node.meta["checkpoint"] = 1 + notes.get("ac_graph_id", 0)
     if node.op == "get_attr":
@@ -233,7 +248,7 @@ def capture(
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
         stack.enter_context(_keeping_resizes())
-        stack.enter_context(_keeping_draws())
+        stack.enter_context(_keeping_effects())
         joint = aot_export_joint_with_descriptors(
             stack, _lowered(stock, lowerings), tuple(inputs), **options
         )
@@ -280,3 +295,20 @@ def forecasting(graph: Graph) -> Iterator[None]:
     guards = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
     with mode, guards, enable_python_dispatcher(), torch.no_grad(), without_autocast():
         yield
+
+
+def results_of(stock: GraphModule, inputs: Sequence[Any], lowerings: Sequence[Lowering]) -> Any:
+    """As fake tensors, with the dtypes and the strides that a program gives them."""
+    mode: Any = detect_fake_mode(inputs)
+    fakes = [x if is_fake(x) or not isinstance(x, Tensor) else mode.from_tensor(x) for x in inputs]
+    setting = "auto" if any(getattr(x, "is_cuda", False) for x in inputs) else "triton"
+    with mode, enable_python_dispatcher(), _keeping_resizes(), use_backend(setting):
+        found = _lowered(stock, lowerings)(*fakes)
+    torch.clear_autocast_cache()
+    return found
+
+
+def is_setting(node: Node) -> bool:
+    """Whether it enters or leaves a context manager, but for autocast and the mode of gradients."""
+    examples = (each.meta.get("example_value") for each in (node, *node.all_input_nodes))
+    return node.target not in _NO_SETTINGS and all(each is None for each in examples)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from hybridops._base import graphs
 from hybridops._dispatch import dispatcher, operators
@@ -43,7 +44,7 @@ class Compiled:
     they were so at the capture.
     """
 
-    stock: Callable[..., Any]
+    stock: GraphModule
     signature: Signature
     symbols: Symbols
     forward: Program
@@ -85,7 +86,7 @@ class Compiled:
         signature = self.signature
         is_stocks = not dispatcher.covers(self.probe) or self.launcher.awaits_kernels()
         if is_stocks or (signature.mutated and self._has_overlap(inputs)):
-            found: Sequence[Any] = self.stock(*inputs)
+            found: Sequence[Any] = self.stock.forward(*inputs)
             return found
         setting, symbols = override.backend(), self.symbols.read(inputs)
         if signature.differentiable:
@@ -93,7 +94,7 @@ class Compiled:
             for place in signature.updated:
                 given[place] = given[place].clone()  # backward may need its earlier values
             device = self.probe.device if self.is_random else None
-            again = Recomputation(self.stock, signature, given, self.roles, device)
+            again = Recomputation(self.stock.forward, signature, given, self.roles, device)
             wanting = map(given.__getitem__, self.roles.wanting)
             outputs = list(HybridopsGraph.apply((self, setting, symbols, given), again, *wanting))
         else:

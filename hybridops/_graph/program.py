@@ -119,7 +119,7 @@ class Program:
 
     def __init__(self, graph: Graph, symbols: Sequence[str]) -> None:
         _shorten_reshapes(graph)
-        writer = _Writer()
+        self.graph, writer = graph, _Writer()
         body = "".join(f"    {line}\n" for line in writer.lines(graph, symbols))
         self.source = source = f"def run(setting, symbols, inputs):\n{body}"
         self._names, self._callees, self.calls = writer.names, writer.callees, len(writer.callees)

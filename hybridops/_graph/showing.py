@@ -36,8 +36,12 @@ def text_of(graph: Graph) -> str:
     return "\n".join(map(_line, graph.nodes))
 
 
+def is_on() -> bool:
+    return logger.isEnabledFor(logging.DEBUG)
+
+
 def show(title: str, graph: Graph) -> None:
-    if logger.isEnabledFor(logging.DEBUG):
+    if is_on():
         logger.debug("%s:\n%s", title, text_of(graph))
         kernels = {
             each.meta["fusion"].expression: each for each in graph.nodes if "fusion" in each.meta

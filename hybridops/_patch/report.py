@@ -1,130 +1,125 @@
 """`patch_report`: what a patched model fuses, what it does not, and why."""
 
 import collections
-import contextlib
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from hybridops._dispatch import dispatcher
-from hybridops._ops.depthwise.rules import is_depthwise
-from hybridops._ops.depthwise2d.rules import NO_FAST_KERNEL
-from hybridops._patch import classes, holders, rules, subclass, survey
-from hybridops._patch.frame import guards
-from hybridops._patch.frame.guards import Note, Notes
-from hybridops._patch.report_text import PatchReport, PatchSite
+from hybridops._patch import marks, sites
+from hybridops._patch.keeping import Held
+from hybridops._patch.report_text import PatchGraph, PatchReport, PatchSite
 from hybridops._runtime import override
-from hybridops._runtime.torch_private import submodules
+from hybridops._runtime.torch_private import AnyBatchNorm, AnyInstanceNorm, submodules
+
+_NORMS = {
+    AnyBatchNorm: "batch_norm",
+    AnyInstanceNorm: "instance_norm",
+    nn.GroupNorm: "group_norm",
+    nn.LayerNorm: "layer_norm",
+    nn.RMSNorm: "rms_norm",
+}
 
 
-@contextlib.contextmanager
-def _without_trace(model: nn.Module) -> Iterator[None]:
-    """Afterwards, the buffers and the random state are as they were."""
-    saved = [(b, b.detach().clone()) for b in model.buffers() if not nn.parameter.is_lazy(b)]
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    with torch.random.fork_rng({each.device.index for each in tensors if each.is_cuda}):
-        try:
-            yield
-        finally:
-            for buffer, values in saved:
-                buffer.data.copy_(values)
+class _Findings:
+    def __init__(self, held: Held) -> None:
+        self.modules: dict[int, tuple[str, nn.Module]] = {}
+        for path, root in held.modules:
+            for name, module in root.named_modules(prefix=path):
+                self.modules.setdefault(id(module), (name, module))
+        self.sites: list[PatchSite] = []
+        self.graphs: list[PatchGraph] = []
+        self.left = collections.Counter[str]()
+        # By name, the modules that ran their stock code, and why.
+        self.stock: dict[str, str] = {}
+
+    def add(self, module: nn.Module | None, choice: sites.Choice) -> None:
+        unknown = "" if module is None else type(module).__name__
+        name, _ = self.modules.get(id(module), (unknown, None))
+        if choice is sites.SHARED_NORM:
+            self.sites.append(PatchSite(name, "sync_batch_norm", True, (), choice.reason))
+        elif not choice.graphs and not (choice.trace and choice.trace.ends_early):
+            self.stock[name] = choice.reason
+        elif not choice.graphs:
+            self.graphs.append(PatchGraph(name, 0, choice.reason, choice.because, False))
+        for graph in choice.graphs:
+            self._add_graph(name, graph, choice)
+
+    def _add_graph(self, name: str, graph: Any, choice: sites.Choice) -> None:
+        from hybridops._graph.function import Compiled  # these import Dynamo
+        from hybridops._patch import calls
+
+        pieces = [each for each in getattr(graph, "parts", [graph]) if isinstance(each, Compiled)]
+        for piece in pieces:
+            own = [*calls.sites_of(piece, name)]
+            self.sites += own
+            self.left.update(calls.left_in(piece))
+            cut = "a gradient must be whole there, or ready early for DDP"
+            end = (choice.reason or "the call returns") if piece is pieces[-1] else cut
+            replays = piece.launcher.has_recordings()
+            self.graphs.append(PatchGraph(name, len(own), end, choice.because, replays))
+
+    def _why_not(self, name: str) -> str:
+        """By the nearest module around it that has run its stock code."""
+        around = [each for each in self.stock if f"{name}.".startswith(f"{each}.") or not each]
+        if around:
+            return self.stock[max(around, key=len)]
+        return "it was not called in a graph, or no kernel takes its arguments"
+
+    def missed(self, reason: str) -> Iterator[PatchSite]:
+        """One for each norm without a kernel, and for each other module that ran its stock code."""
+        done, stock = {each.name for each in self.sites}, dict(self.stock)
+        for name, module in self.modules.values():
+            op = next((op for kind, op in _NORMS.items() if isinstance(module, kind)), None)
+            if op and name not in done:
+                stock.pop(name, None)
+                yield PatchSite(name, op, False, (), reason or self._why_not(name))
+        yield from (PatchSite(name, "forward", False, (), why) for name, why in stock.items())
+
+    def others(self, listed: tuple[PatchSite, ...]) -> tuple[tuple[str, int], ...]:
+        """A convolution is among them, even if its bias is ours."""
+        names = {
+            each.name for each in listed if each.fused[:1] != ("bias",) and each.op != "linear"
+        }
+        counts = collections.Counter(
+            type(module).__name__
+            for name, module in self.modules.values()
+            if name not in names and not submodules(module)
+            if [*module.parameters(), *module.buffers()]
+        )
+        return tuple(counts.most_common())
 
 
-def _reason(note: Note, names: dict[int, str]) -> str:
-    subject = note.subject
-    if note.reason == dispatcher.NO_KERNEL and isinstance(subject, Tensor):
-        return dispatcher.uncovered(subject, "its input", override.backend()) or note.reason
-    if isinstance(subject, nn.Module):
-        subject = f"{names.get(id(subject), '')} ({type(subject).__name__})".lstrip()
-    return note.reason.replace("{}", getattr(subject, "__name__", None) or str(subject), 1)
-
-
-def _unseen(module: nn.Module, owner: nn.Module, root: nn.Module) -> str:
+def _why_idle(held: Held) -> str:
     if override.backend() == "torch":
         return "the backend is torch"
-    if not any(map(classes.is_patched, root.modules())):
-        return "the model is not patched"
-    for each in (module, owner):
-        if obstacle := subclass.obstacle(each):
-            return f"{type(each).__name__}.forward is not patched: {obstacle}"
-    return "no patched code called it in this run"
-
-
-def _walk(module: nn.Module, owner: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """Each module that `patch` looks at, with the nearest above it that has code."""
-    if not survey.is_closed(module):
-        yield module, owner
-        for child in module.children():
-            listed = isinstance(module, nn.ModuleList | nn.ModuleDict)
-            yield from _walk(child, owner if listed else module)
-
-
-def _sites(model: nn.Module, notes: list[Note]) -> Iterator[PatchSite]:
-    names = {id(module): name for name, module in model.named_modules()}
-    by_module: dict[int, list[Note]] = {}
-    for note in notes:
-        by_module.setdefault(id(note.module), []).append(note)
-    for module, owner in {id(each[0]): each for each in _walk(model, model)}.values():
-        name, op, own = names[id(module)], survey.op_of(module), by_module.get(id(module), [])
-        if ran := [note for note in own if note.fused is not None]:
-            for note in ran:
-                reason = _reason(note, names)
-                if obstacle := op and subclass.obstacle(owner):
-                    reason = f"{type(owner).__name__}.forward is not patched: {obstacle}"
-                yield PatchSite(name, note.op, True, note.fused or (), reason, note.before)
-        elif own:
-            yield PatchSite(name, own[-1].op, False, (), _reason(own[-1], names))
-        elif op:
-            yield PatchSite(name, op, False, (), _unseen(module, owner, model))
-        if isinstance(module, nn.Conv2d | nn.Conv3d) and is_depthwise(module) and not op:
-            op = f"depthwise_conv{len(module.kernel_size)}d"
-            yield PatchSite(name, op, False, (), NO_FAST_KERNEL)
-
-
-def _lends_bias(module: nn.Module) -> bool:
-    return (rule := rules.suited_rule(module)) is not None and not rule.op
-
-
-def _others(
-    model: nn.Module, sites: tuple[PatchSite, ...], absorbed: list[nn.Module]
-) -> tuple[tuple[str, int], ...]:
-    """A convolution is among them, even if its bias is ours."""
-    biases = {name for name, each in model.named_modules() if _lends_bias(each)}
-    names = {site.name for site in sites if not (site.kernel and site.name in biases)}
-    listed = {id(each) for name, each in model.named_modules() if name in names}
-    listed |= {id(each) for each in absorbed if not _lends_bias(each)}
-    layers = {id(each): each for each, _ in _walk(model, model) if id(each) not in listed}
-    counts = collections.Counter(
-        type(each).__name__
-        for each in layers.values()
-        if not submodules(each) and [*each.parameters(), *each.buffers()]
-    )
-    return tuple(counts.most_common())
-
-
-def _root_of(model: object) -> nn.Module:
-    if isinstance(model, nn.Module):
-        return model
-    root = nn.ModuleDict()
-    submodules(root).update(holders.modules_of(model))
-    return root
+    if any(marks.is_marked(each) for _, root in held.modules for each in root.modules()):
+        return "no patched module was called, or a global hook or a tracer is on"
+    return "the model is not patched"
 
 
 def patch_report(model: Any, /, *args: Any, **kwargs: Any) -> PatchReport:
     """Calls `model(*args, **kwargs)` once, and tells what was fused, what was not, and why.
 
-    The model's buffers and the random state are put back afterwards.
+    The model may also be a bound method or a function. Buffers, gradients and the random state are
+    put back afterwards, and so is what a training step has changed.
     """
-    root = _root_of(model)
-    notes = Notes([], [])
-    outer, guards.listener.notes = guards.listener.notes, notes
+    if not callable(model):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}; or callable")
+    held, outer = Held(model, args, kwargs), sites.thread.notes
+    notes = sites.thread.notes = []
     try:
-        with _without_trace(root), torch.compiler.set_stance("force_eager"):
+        with held.kept():
             model(*args, **kwargs)
     finally:
-        guards.listener.notes = outer
-    sites = tuple(_sites(root, notes.calls))
-    return PatchReport(sites, _others(root, sites, notes.absorbed))
+        sites.thread.notes = outer
+    found = _Findings(held)
+    for module, choice in {(id(each[0]), id(each[1])): each for each in notes}.values():
+        found.add(module, choice)
+    idle = "" if notes else _why_idle(held)
+    places = {name: place for place, (name, _) in enumerate(found.modules.values())}
+    listed = *found.sites, *found.missed(idle)
+    listed = tuple(sorted(listed, key=lambda site: places.get(site.name, -1)))
+    graphs, left = tuple(found.graphs), tuple(found.left.most_common())
+    note = "" if found.sites else idle or next(iter(found.stock.values()), "its graphs need none")
+    return PatchReport(listed, found.others(listed), graphs, left, note)

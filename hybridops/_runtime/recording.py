@@ -48,8 +48,6 @@ class _Thread(threading.local):
     costly_steps = 0
     # The problems so far that have come to a bucket with several others.
     resizes = 0
-    # Set while a routine is being written, outside its steps. To call it leaves no routine.
-    doubt: Callable[[], None] | None = None
 
 
 thread = _Thread()

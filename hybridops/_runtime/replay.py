@@ -13,7 +13,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function
 
 from hybridops._runtime import override, recording, tapes, torch_private, traced
 from hybridops._runtime.recording import Tensors
@@ -24,11 +23,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _library: Library | None = None
 _watcher: Callable[[], None] | None = None
 _tokens = itertools.count()
-_BY_SIGNATURE = next(_tokens)
 # Counts the changes in how ops are launched.
 epoch = 0
-# Each drops something that outlasts a change of winner.
-ON_RESET: list[Callable[[], None]] = []
 
 
 def enable(runtime: ModuleType) -> None:
@@ -64,30 +60,9 @@ def settle(guess: object, is_replaced: bool) -> None:
             tape.retire()
 
 
-def reset() -> None:
-    forget()
-    for each in ON_RESET:
-        each()
-
-
 def _settings() -> tuple[str | None, bool]:
     """What a signature must hold, and the host runtime cannot read by itself."""
     return override.current(), torch_private.uses_nccl()
-
-
-def step(function: _Function) -> _Function:
-    """For a function that a routine calls as a whole, as it does one that is `replayed`.
-
-    It returns a tensor, or a tuple of them, whose sizes and strides follow from its arguments'.
-    """
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or recording.thread.doubt is None:
-            return function(*args, **kwargs)
-        return handle_torch_function(function, (), *args, **kwargs)
-
-    return cast(_Function, call)
 
 
 def replayed(function: _Function) -> _Function:
@@ -100,8 +75,6 @@ def replayed(function: _Function) -> _Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _library is None:
             return function(*args, **kwargs)
-        if recording.thread.doubt is not None:
-            return handle_torch_function(call, (), *args, **kwargs)
         if (watcher := _watcher) is not None:
             watcher()
         setting = _settings()
@@ -124,37 +97,6 @@ def from_tape(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     if (watcher := _watcher) is not None:
         watcher()
     return _library.table.replay(vars(function)["_token"], _settings(), args, {})
-
-
-def by_signature(run: Callable[[], Any], *key: Any) -> Any:
-    """The same for a call whose work follows from the signature of `key`, which has its tensors."""
-    if _library is None:
-        return run()
-    if (watcher := _watcher) is not None:
-        watcher()
-    call = _BY_SIGNATURE, _settings(), key
-    if (result := _library.table.replay(*call)) is not None:
-        return result
-    return _library.run(Call(*_library.runtime.description(*call)), run)
-
-
-def remembered(check: _Function) -> _Function:
-    """For a function whose result is not None, and follows from the signature of its call."""
-    token = next(_tokens)
-
-    def call(*args: Any) -> Any:
-        if torch.compiler.is_compiling() or _library is None:
-            return check(*args)
-        signature, _ = _library.runtime.describe(token, override.current(), args)
-        if (answer := _library.answers.get(signature)) is None:
-            answer = check(*args)
-            if len(_library.answers) >= tapes.MAX_SIGNATURES:
-                _library.answers.clear()
-            if signature is not None:
-                _library.answers[signature] = answer
-        return answer
-
-    return cast(_Function, functools.wraps(check)(call))
 
 
 class Node:

@@ -44,14 +44,12 @@ class Library:
         self._sizes = collections.Counter[bytes]()
         # Of each form whose sizes change.
         self._failures: dict[bytes, int] = {}
-        self.answers: dict[bytes, Any] = {}
 
     def clear(self) -> None:
         self.table.clear()
         self._worth_recording.clear()
         self._sizes.clear()
         self._failures.clear()
-        self.answers.clear()
         if not self._at_once:  # with the tapes of forward go those of backward
             _holders.clear()
 

@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, call
-from typing import Any, TypeVar
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
+from torch._guards import TracingContext
 from torch._library.effects import EffectType
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -17,7 +20,12 @@ from torch.nn import Module
 from torch.nn.modules import module as hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_map as tree_map
 
 _Function = TypeVar("_Function")
@@ -63,18 +71,9 @@ def is_lazy_zero(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def is_gradient_watched(tensor: Tensor) -> bool:
-    return bool(tensor.retains_grad or tensor._backward_hooks)
-
-
 def base_of(tensor: Tensor) -> Tensor:
     """What it is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
-
-
-def has_other_owners(tensor: Any) -> bool:
-    """Whether a view, or autograd, holds the tensor."""
-    return bool(tensor._use_count() > 1)
 
 
 # Modules
@@ -112,16 +111,6 @@ def stored(module: Module, name: str, default: Any) -> Any:
     return default
 
 
-def has_bias(layer: Module) -> bool:
-    """This computes none that is parametrised."""
-    return layer._parameters.get("bias", True) is not None
-
-
-def is_parametrized(module: Module) -> bool:
-    """This also takes a module that has no state yet."""
-    return "parametrizations" in vars(module).get("_modules", ())
-
-
 def has_global_hooks() -> bool:
     return bool(
         hooks._global_forward_hooks
@@ -138,26 +127,35 @@ def is_observed(module: Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or module._compiled_call_impl is not None
+        or module.__dict__.get("_compiled_call_impl") is not None
         or "forward" in module.__dict__
         or has_global_hooks()
     )
 
 
-def is_called_as_usual(kind: type[Module]) -> bool:
-    return kind._call_impl is Module._call_impl
+def is_called_as_usual(module: Module) -> bool:
+    return type(module)._call_impl is _USUAL_CALL and "_call_impl" not in module.__dict__
+
+
+_USUAL_CALL: Any = Module._call_impl
+
+
+def module_call_with(name: str) -> Callable[..., Any]:
+    """Torch's call of a module, hooks and all, with the attribute of this name as `forward`."""
+    names = (name if each == "forward" else each for each in _USUAL_CALL.__code__.co_names)
+    return FunctionType(
+        _USUAL_CALL.__code__.replace(co_names=tuple(names)), _USUAL_CALL.__globals__
+    )
+
+
+def set_module_call(descriptor: Any) -> None:
+    """Where it gives a function for a module, that takes the place of the usual call."""
+    Module._compiled_call_impl = descriptor
 
 
 def convolution_of(kind: type) -> Any:
     """The method of (x, weight, bias) that a convolution's forward calls; for others, None."""
     return getattr(kind, "_conv_forward", None)
-
-
-def helpers_of(kind: type[Module]) -> tuple[str, ...]:
-    """The private methods through which one of torch's forwards does its work."""
-    if issubclass(kind, _InstanceNorm):
-        return "_apply_instance_norm", "_handle_no_batch_input"
-    return tuple(each for each in ("_conv_forward", "_output_padding") if hasattr(kind, each))
 
 
 def check_rank(norm: Any, x: Tensor) -> None:
@@ -205,6 +203,24 @@ def checkpoint_hooks() -> Any:
     return hooks if is_one else None
 
 
+class Checkpoint(NamedTuple):
+    """Objects that last as long as a checkpoint does, and as one of its recomputations."""
+
+    state: Any
+    recomputation: Any
+
+
+def running_checkpoint() -> Checkpoint | None:
+    """The innermost one that is not reentrant."""
+    if not (hooks := checkpoint_hooks()):
+        return None
+    pack = inspect.unwrap(hooks[0])
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+    if "frame" in cells:
+        return Checkpoint(cells["frame"].cell_contents, None)
+    return Checkpoint(cells["target_frame_ref"].cell_contents(), pack)
+
+
 def may_be_in_function() -> bool:
     """An autograd Function's forward switches off forward-mode gradients. So does inference."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
@@ -231,6 +247,7 @@ def in_func_transform() -> bool:
 
 count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 dispatch_modes: Callable[[], Sequence[Any]] = _get_current_dispatch_mode_stack
+without_dispatch_modes = _disable_current_modes
 
 
 def constant(function: _Function) -> _Function:
@@ -279,28 +296,41 @@ def offer_calls(op: Any, shortcut: Callable[[tuple[Any, ...]], Any]) -> None:
         return usual(*inputs, **named) if found is None else found
 
     # `without_dynamo` would cost time, and leave a note on each node of an exported program.
-    frames = _C._dynamo.eval_frame
-    skipping = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(call.__code__, skipping)
+    hide_from_dynamo(call, with_callees=True)
     op._op = call
 
 
-def is_dynamo_watching() -> bool:
-    return bool(dynamo_callback())
+def hide_from_dynamo(function: Any, with_callees: bool) -> None:
+    """Its frame hook then lets the function run as it is, at no cost."""
+    frames = _C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if with_callees else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
 
 
-def is_watched() -> bool:
-    """Whether anything is on that could tell a module's code from the calls that it makes.
+def is_dynamos(function: FunctionType) -> bool:
+    """Whether `torch.compile` or `torch.compiler.disable` has made it."""
+    return "_torchdynamo_orig_callable" in function.__dict__
 
-    A checkpoint can, as it breaks off its recomputation.
-    """
+
+def is_code_watched() -> bool:
+    """Whether anything is on that could tell a module's code from a program that does its work."""
+    modes = _C._len_torch_function_stack()
     return bool(
-        _C._len_torch_function_stack()
+        count_dispatch_modes()
+        or (modes and (modes > 1 or type(_C._get_function_stack_at(0)) is not DeviceContext))
+        or is_jit_tracing()
+        or in_func_transform()
+        or in_forward_mode()
         or torch.is_anomaly_enabled()
         or has_global_hooks()
-        or is_dynamo_watching()
-        or checkpoint_hooks()
     )
+
+
+def is_being_traced() -> bool:
+    """By `torch.fx`, or by a compiler in this thread."""
+    is_fx = Module.__call__.__code__.co_name == "module_call_wrapper"
+    return is_fx or TracingContext.try_get() is not None
 
 
 _LIBRARIES = "cudnn", "mkldnn", "flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp"
@@ -332,15 +362,6 @@ def is_jit_tracing() -> bool:
 
 
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
-
-
-def is_autocast_to_float32(op: str, device_type: str) -> bool:
-    """For an op that is on no other list of autocast's."""
-    key = f"Autocast{device_type.upper()}"
-    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key))
-
-
-assertion: Callable[[bool, str], None] = torch._assert
 
 
 def schema_of(op: Any) -> Any:
@@ -413,6 +434,12 @@ def uses_nccl() -> bool:
     return bool(_backends) and any(
         "nccl" in names and group.size() > 1 for group, names in tuple(_backends.items())
     )
+
+
+def bucket_bytes_of_ddp() -> int | None:
+    """If a model under DistributedDataParallel is being called, and gradients are on."""
+    model: Any = nn.parallel.DistributedDataParallel._active_ddp_module
+    return model.bucket_bytes_cap if model is not None and torch.is_grad_enabled() else None
 
 
 def process_group(name: str) -> Any:

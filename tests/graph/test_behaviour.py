@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import hybridops
 from compiling import assert_as_eager, assert_near, compiled, families, fresh, step
 from hybridops._dispatch import dispatcher
-from hybridops._graph import backend
+from hybridops._graph import stages
 from hybridops._runtime import executable
 from hybridops.tune import isolation
 from hybridops.tune.plan_search import PlanSearch
@@ -151,9 +151,9 @@ def test_an_input_that_an_earlier_graph_made_is_not_held():
     assert_near(*results, 1e-4)
 
 
-@pytest.mark.parametrize("stage", ["partition", "_LOWERINGS"])
+@pytest.mark.parametrize("stage", ["partition", "LOWERINGS"])
 def test_a_fault_of_ours_leaves_the_graph_to_pytorch(monkeypatch, caplog, launches, stage):
-    monkeypatch.setattr(backend, stage, None)
+    monkeypatch.setattr(stages, stage, None)
     x = leaf(4)
     torch.testing.assert_close(compiled(lambda x: x.tanh(), backend="hybridops")(x), x.tanh())
     assert "could not compile" in caplog.text

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import replaying
 from compiling import assert_near, assert_same_layouts, compiled
 from hybridops._dispatch import dispatcher
-from hybridops._graph import backend
+from hybridops._graph import stages
 from hybridops._graph.cuda_graphs import captured, launcher, pool
 from hybridops._graph.cuda_graphs.pace import Pace
 from hybridops._graph.cuda_graphs.recording import Recording
@@ -276,7 +276,7 @@ def test_a_graph_must_keep_to_one_gpu(indices, found):
     graph = torch.fx.Graph()
     for device in ("cpu", *(f"cuda:{each}" for each in indices)):
         graph.placeholder("x").meta["val"] = mock.Mock(torch.Tensor, device=torch.device(device))
-    assert backend._only_gpu(graph) == found
+    assert stages._only_gpu(graph) == found
 
 
 def test_a_checkpoint_gets_the_saved_tensors(replays):

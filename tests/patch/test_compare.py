@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import random
 import types
 
@@ -39,7 +40,10 @@ def image():
 def test_it_measures_both_models(backend, launches):
     with torch.autocast(DEVICE, torch.bfloat16):
         found = hybridops.compare(Net(), image(), shift=1.0)
-    assert {each.problem.direction for each in launches} == {"forward", "backward"}
+    assert {getattr(each.problem, "direction", "forward") for each in launches} == {
+        "forward",
+        "backward",
+    }
     for each in (found.stock, found.patched):
         assert 1e-4 < each.output_error < 2e-2
         assert 1e-4 < each.gradient_error < 0.3
@@ -220,3 +224,54 @@ def test_what_it_refuses():
         hybridops.compare(types.SimpleNamespace(unet=Net()), image())
     with pytest.raises(RuntimeError, match="lazy layers"):
         hybridops.compare(nn.LazyLinear(3), image())
+
+
+@pytest.mark.parametrize("kind", ["closure", "arguments", "method"])
+def test_a_training_step_of_the_users(programs, kind):
+    def step(model, optimizer, x):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = model(x).float().sin().mean()
+        loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+        return loss
+
+    class Trainer:
+        def step(self, x):
+            return step(self.model, self.optimizer, x)
+
+    trainer = Trainer()
+    model = trainer.model = Net()
+    optimizer = trainer.optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    before = copy.deepcopy(model.state_dict())
+    found = {
+        "closure": lambda: hybridops.compare(lambda x: step(model, optimizer, x), image()),
+        "arguments": lambda: hybridops.compare(step, model, optimizer, image()),
+        "method": lambda: hybridops.compare(trainer.step, image()),
+    }[kind]()
+    assert all(1e-4 < each.gradient_error < 0.2 for each in (found.stock, found.patched))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert programs
+    assert not optimizer.state
+
+
+def test_a_method_of_a_model_in_16_bits(programs):
+    model = Net().bfloat16().eval()
+    with torch.no_grad():
+        found = hybridops.compare(model.forward, image().bfloat16())
+    assert 0 < found.patched.output_error < 2e-2
+    assert model.conv.weight.dtype == torch.bfloat16
+    assert programs
+
+
+def test_torch_compile_beside_them(programs, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    found = hybridops.compare(Net(), image(), with_compile=True)
+    assert found.compiled.output_error < 1e-2
+    assert found.compiled.first_ms > 0
+    assert "compiled" in str(found)
+    assert hybridops.compare(Net(), image()).compiled is None
+
+
+def test_when_the_first_steps_have_paid_off():
+    assert function._paid_off_after([1010, 10, 10], wall=6, stock=10) == 253
+    assert function._paid_off_after([1010, 10, 10], wall=11, stock=10) is None

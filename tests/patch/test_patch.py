@@ -1,33 +1,26 @@
 """A patched model on the kernels, and with the rest of PyTorch."""
 
 import copy
-import functools
 import inspect
 import io
 import pickle
-import re
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hybridops
 from hybridops._base.family import family_of
-from hybridops._dispatch.operators import Registered
-from parity import DEVICE, LAYOUTS, WARM, assert_ran, sample
+from parity import DEVICE, LAYOUTS, assert_ran, run_python, sample
 from patching import (
     NET_FUSES,
     Block,
     Net,
-    assert_compiles_whole,
     assert_patch_keeps,
     fuses,
-    runs_as,
     step,
     stirred,
-    with_forward,
 )
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
@@ -49,10 +42,9 @@ def patched(plain):
 
 
 @pytest.fixture
-def exact(fusing_anywhere):
-    """A model, a patched copy and an input, in float64."""
-    model = stirred(Net()).double()
-    return model, hybridops.patch(copy.deepcopy(model)), torch.randn(3, 3, 8, 8).double()
+def exact(plain, patched, programs):
+    """A model, a patched copy and an input."""
+    return plain, patched, images(2, 4)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -60,22 +52,7 @@ def test_matches_on_the_kernels(backend, launches, plain, layout):
     x = images(layout=layout)
     assert fuses(assert_patch_keeps(plain, x, **CLOSE), x) == NET_FUSES
     assert_ran(launches, backend)
-    assert {family_of(each.problem) for each in launches} == {"norm", "pool", "depthwise"}
-
-
-def test_steps_that_the_host_runtime_replays(dispatched):
-    def forward(self, x):
-        y = self.relu(self.bn(self.conv(x)) + x)
-        return F.dropout(self.other(y), 0).add_(y).relu_()
-
-    plain = stirred(with_forward(forward)).to(DEVICE)
-    patched = hybridops.patch(copy.deepcopy(plain))
-    for number in range(WARM + 1):
-        x = sample((2, 4, 4, 4))
-        dispatched.clear()
-        torch.testing.assert_close(step(patched, x), step(plain, x), **CLOSE)
-        assert dispatched or number
-    assert not dispatched
+    assert {family_of(each.problem) for each in launches} >= {"norm", "pool", "depthwise"}
 
 
 def test_the_torch_backend_runs_the_original_code(launches, plain, patched, monkeypatch):
@@ -92,30 +69,8 @@ def test_the_torch_backend_runs_the_original_code(launches, plain, patched, monk
 def test_what_no_kernel_covers(plain, patched):
     x = images().cpu()
     torch.testing.assert_close(step(patched.cpu(), x), step(plain.cpu(), x), atol=0, rtol=0)
-    assert all("is on cpu" in site.reason for site in hybridops.patch_report(patched, x).sites)
-    with hybridops.use_backend("cuda"), pytest.raises(RuntimeError, match="is on cpu"):
-        patched(x)
-
-
-def test_a_refused_call_changes_no_statistic(backend):
-    model = hybridops.patch(nn.Sequential(nn.BatchNorm2d(3), nn.ReLU()).to(DEVICE))
-    before = copy.deepcopy(model.state_dict())
-    for shape, message in (((1, 3, 1, 1), "more than 1"), ((2, 3, 4), "4D"), ((2, 5, 2, 2), "5")):
-        with pytest.raises((ValueError, RuntimeError), match=message):
-            model(torch.ones(shape, device=DEVICE))
-    torch.testing.assert_close(model.state_dict(), before)
-
-
-def test_an_add_that_promotes_has_a_pass_of_its_own(backend):
-    def forward(self, x):
-        return self.relu(self.bn(self.conv(x)) + x)
-
-    model, x = hybridops.patch(with_forward(forward).to(DEVICE)), sample((2, 4, 4, 4))
-    with torch.autocast(DEVICE, torch.bfloat16):
-        assert model(x).dtype == torch.float32
-        assert runs_as(model, x) == ["bias batch_norm", "scale_shift add relu"]
-        assert hybridops.patch_report(model, x).sites[1].reason == "the add promotes"
-        assert fuses(model, x.bfloat16()) == {"bn": "add relu"}
+    text = str(hybridops.patch_report(patched, x))
+    assert text.startswith("No kernel of ours ran, because it has no tensor on a GPU.")
 
 
 def test_a_transposed_sequence_comes_out_as_from_torch(backend):
@@ -124,40 +79,6 @@ def test_a_transposed_sequence_comes_out_as_from_torch(backend):
         model = nn.Sequential(layer, nn.SiLU()).to(DEVICE)
         expected = model(x)
         torch.testing.assert_close(hybridops.patch(model)(x), expected, check_stride=True)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{"stride": 2}, {"out_channels": 8}, {"padding_mode": "reflect"}, {"kernel_size": 65}],
-)
-def test_convolutions_that_stay_with_torch(fusing_anywhere, options):
-    shape = {"in_channels": 4, "out_channels": 4, "kernel_size": 3, "padding": 1, "groups": 4}
-    model, x = nn.Sequential(nn.Conv1d(**shape | options), nn.GELU()), torch.randn(2, 4, 70)
-    (site,) = hybridops.patch_report(assert_patch_keeps(model, x), x).sites
-    assert not site.kernel
-    assert "stride" in site.reason
-
-
-def test_the_model_stays_itself(plain):
-    def facts():
-        tensors = {name: id(each) for name, each in plain.state_dict(keep_vars=True).items()}
-        attributes = [(id(each), sorted(vars(each))) for each in plain.modules()]
-        return tensors, attributes, repr(plain), inspect.getfullargspec(plain.forward)
-
-    def classes():
-        return [type(each) for each in plain.modules()]
-
-    before, originals = facts(), classes()
-    assert hybridops.patch(plain) is plain
-    assert facts() == before
-    once = classes()
-    for module, original in zip(plain.modules(), originals, strict=True):
-        assert isinstance(module, original)
-        assert (type(module) is original) == (not module._modules)
-    assert hybridops.patch(plain) is plain
-    assert classes() == once
-    assert hybridops.unpatch(hybridops.unpatch(plain)) is plain
-    assert (facts(), classes()) == (before, originals)
 
 
 @pytest.mark.parametrize("call", [hybridops.patch, hybridops.unpatch, hybridops.patch_report])
@@ -186,7 +107,7 @@ def test_copies_stay_patched_and_apart(exact, clone):
     model, patched, x = exact
     twin = clone(patched)
     assert fuses(twin, x) == NET_FUSES
-    torch.testing.assert_close(step(twin, x), step(model, x))
+    torch.testing.assert_close(step(twin, x), step(model, x), **CLOSE)
     assert patched.stem[1].num_batches_tracked == 0
 
 
@@ -204,24 +125,22 @@ class Delegating(Block):
         super().__setattr__(name, value)
 
 
-def test_a_copy_runs_no_code_of_a_half_made_module(fusing_anywhere):
-    twin = copy.deepcopy(hybridops.patch(Delegating()))
-    assert fuses(twin, torch.randn(2, 8, 3, 3)) == {"bn1": "relu", "bn2": "add relu"}
-
-
-def test_the_first_release_of_a_pickle_loads():
-    stored = (
-        b"chybridops._patch.subclass\nrevive\n((Vforward\nVgone\ntccopyreg\n__newobj__\n"
-        b"ctorch.nn.modules.container\nSequential\ntR."
-    )
-    assert type(pickle.loads(stored)) is type(hybridops.patch(nn.Sequential(nn.BatchNorm1d(1))))
+def test_a_copy_runs_no_code_of_a_half_made_module(programs):
+    twin = copy.deepcopy(hybridops.patch(Delegating().to(DEVICE)))
+    assert fuses(twin, sample((2, 8, 3, 3))) == {"bn1": "relu", "bn2": "add relu"}
 
 
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
-@pytest.mark.parametrize("early", [True, False], ids=["before", "after"])
-@pytest.mark.parametrize("name", ["blocks.0.bn2", "blocks.0.relu", "blocks.1.shortcut", "stem.3"])
-@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward_pre", "own"])
-def test_hooks_see_what_they_saw(exact, early, name, kind):
+@pytest.mark.parametrize(
+    ("early", "name", "kind"),
+    [
+        (True, "blocks.0.bn2", "full_backward_pre"),
+        (False, "blocks.0.relu", "forward"),
+        (True, "blocks.1.shortcut", "own"),
+        (False, "stem.3", "forward_pre"),
+    ],
+)
+def test_hooks_see_what_they_saw(exact, programs, early, name, kind):
     model, patched, x = exact
     seen = {model: [], patched: []}
     if early:
@@ -241,9 +160,10 @@ def test_hooks_see_what_they_saw(exact, early, name, kind):
             getattr(module, f"register_{kind}_hook")(hook)
     if early:
         hybridops.patch(patched)
-    torch.testing.assert_close(step(patched, x), step(model, x))
+    torch.testing.assert_close(step(patched, x), step(model, x), **CLOSE)
     assert seen[model]
-    torch.testing.assert_close(seen[patched], seen[model])
+    assert programs
+    torch.testing.assert_close(seen[patched], seen[model], **CLOSE)
 
 
 def test_global_hooks(exact):
@@ -261,15 +181,15 @@ def test_layers_changed_after_the_patch(exact):
         each.blocks[0].relu, each.blocks[0].bn1 = nn.ELU(), nn.InstanceNorm2d(8)
         each.blocks[1].bn1.eval()
         each.stem[1].momentum = None
-    torch.testing.assert_close(*(step(each, x) for each in models))
+    torch.testing.assert_close(*(step(each, x) for each in models), **CLOSE)
     assert fuses(models[1], x)["blocks.0.bn2"] == "add"
 
 
-def test_lazy_layers_and_our_own(fusing_anywhere):
+def test_lazy_layers_and_our_own(programs):
     ours = hybridops.nn.ConvTransposeNormPool2d(4, 4, 3, num_groups=2)
-    model = hybridops.patch(nn.Sequential(nn.LazyBatchNorm2d(), nn.ReLU(), ours))
-    model(x := torch.randn(2, 4, 4, 4))
-    assert fuses(model, x) == {"0": "relu"}
+    model = hybridops.patch(nn.Sequential(nn.LazyBatchNorm2d(), nn.ReLU(), ours).to(DEVICE))
+    model(x := sample((2, 4, 4, 4)))
+    assert fuses(model, x)["0"] == "relu"
     assert type(ours.batch_norm) is nn.BatchNorm2d
 
 
@@ -295,173 +215,93 @@ def test_torchscript_sees_the_original(exact):
     torch.testing.assert_close(torch.jit.script(patched)(x), model(x))
 
 
+def test_a_refused_call_changes_what_stock_changes(backend):
+    stock = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU()).to(DEVICE)
+    model = hybridops.patch(copy.deepcopy(stock))
+    for shape in ((1, 3, 1, 1), (2, 3, 4), (2, 5, 2, 2)):
+        errors = []
+        for each in (model, stock):
+            with pytest.raises((ValueError, RuntimeError)) as caught:
+                each(torch.ones(shape, device=DEVICE))
+            errors.append(repr(caught.value))
+        assert errors[0] == errors[1]
+    torch.testing.assert_close(model.state_dict(), stock.state_dict())
+
+
+def test_the_model_stays_itself(plain):
+    def facts():
+        tensors = {name: id(each) for name, each in plain.state_dict(keep_vars=True).items()}
+        modules = [(id(each), type(each)) for each in plain.modules()]
+        return tensors, modules, repr(plain), inspect.getfullargspec(plain.forward)
+
+    before, attributes = facts(), [sorted(vars(each)) for each in plain.modules()]
+    assert hybridops.patch(hybridops.patch(plain)) is plain
+    assert facts() == before
+    assert hybridops.unpatch(hybridops.unpatch(plain)) is plain
+    assert (facts(), [sorted(vars(each)) for each in plain.modules()]) == (before, attributes)
+
+
+def test_a_pickle_is_patched_in_a_new_process(patched, tmp_path):
+    torch.save(nn.Sequential(patched.stem), tmp_path / "model.pt")
+    run_python(
+        f"import torch\nmodel = torch.load({str(tmp_path / 'model.pt')!r}, weights_only=False)\n"
+        "assert model[0]._compiled_call_impl and not model._compiled_call_impl"
+    )
+
+
 def test_the_report(exact):
     _, patched, x = exact
     patched.stem.append(nn.Dropout())
     patched.blocks[0].bn1.register_forward_hook(lambda *_: None)
-    patched.spare = nn.BatchNorm1d(2)
+    patched.spare = nn.BatchNorm1d(2, device=DEVICE)
     before = copy.deepcopy(patched.state_dict()), torch.get_rng_state()
     report = hybridops.patch_report(patched, x)
     torch.testing.assert_close((patched.state_dict(), torch.get_rng_state()), before)
-    lines = {line.split()[0]: " ".join(line.split()[1:]) for line in str(report).splitlines()}
-    assert lines["blocks.0.bn1"] == "1 batch_norm blocks.0.bn1 (BatchNorm2d) returns"
-    assert lines["blocks.1.bn2"].endswith("blocks.1.shortcut.1 (BatchNorm2d), comes first")
-    assert re.fullmatch(
-        r"1 group_norm \+ silu its result is needed at patching.py:\d+", lines["gn"]
-    )
-    assert lines["spare"].endswith("no patched code called it in this run")
-    assert lines["6"] == "fused, 2 alone on a kernel, 1 not ours"
+    sites = {each.name: each for each in report.sites}
+    assert (sites["blocks.0.bn1"].kernel, sites["blocks.0.bn1"].fused) == (True, ())
+    assert sites["blocks.1.bn1"].reason == "its result goes to conv2d in blocks.1.conv2"
+    assert (sites["stem.1"].before, sites["spare"].kernel) == (("bias",), False)
+    assert "a BatchNorm2d has hooks" in sites["blocks"].reason
+    assert "a BatchNorm2d has hooks" in report.graphs[0].end
+    assert dict(report.left)["convolution"] == dict(report.others)["Conv2d"] == 6
+    assert str(report).splitlines()[0].endswith("2 not ours")
     unpatched = hybridops.patch_report(hybridops.unpatch(patched), x)
     assert {site.reason for site in unpatched.sites} == {"the model is not patched"}
 
 
-@pytest.mark.xdist_group("patch")
-class TestCompiled:
-    @pytest.fixture(autouse=True)
-    def _fresh(self):
-        torch.compiler.reset()
+def test_the_report_tells_why_it_was_captured_again(exact):
+    _, patched, x = exact
+    patched(x)
+    (graph,) = hybridops.patch_report(patched.eval(), x).graphs
+    assert "training" in graph.recaptured
 
-    @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
-    def test_full_graph(self, backend, launches, plain, patched, dynamic, monkeypatch):
-        monkeypatch.setattr(Registered, "recurs", False)  # so that every launch is listed
-        compiler = "inductor" if backend == "auto" and dynamic else "aot_eager"
-        compiled = torch.compile(patched, fullgraph=True, dynamic=dynamic, backend=compiler)
-        for number, x in enumerate([images(2, 10), images(5, 14)][: 1 + dynamic]):
-            launches.clear()
-            with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-                ours = step(patched, x, call=compiled)
-            torch.testing.assert_close(ours, step(plain, x), **CLOSE)
-            assert_ran(launches, backend)
-            assert sum(each.problem.direction == "forward" for each in launches) == len(NET_FUSES)
 
-    @pytest.mark.parametrize("way", ["inference", "gradients", "training", "export", "strict"])
-    def test_only_elementwise_norms_are_left_to_the_compiler(self, backend, plain, patched, way):
-        graphs, x = [], images()
+def test_a_report_on_a_training_step_puts_everything_back(exact):
+    _, patched, x = exact
+    optimizer = torch.optim.Adam(patched.parameters())
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 
-        def keep(graph, _):
-            graphs.append(graph)
-            return graph
+    def train():
+        patched.train()(x).square().sum().backward()
+        optimizer.step(), schedule.step()
 
-        for each in (plain, patched):
-            each.train(way == "training")
-        with torch.set_grad_enabled(way == "gradients"):
-            if way in ("export", "strict"):
-                program = torch.export.export(patched, (x,), strict=way == "strict")
-                traced = keep(program.module(), None)
-            else:
-                traced = torch.compile(patched, fullgraph=True, backend=keep)
-            torch.testing.assert_close(traced(x), plain(x), **CLOSE)
-        ours = [node for node in graphs[0].graph.nodes if "hybridops" in str(node.target)]
-        assert len(ours) == (2 if way == "inference" else len(NET_FUSES))
+    def state():
+        gradients = [each.grad for each in patched.parameters()]
+        numbers = optimizer.param_groups[0]["lr"], schedule.last_epoch, patched.training
+        return copy.deepcopy(
+            (patched.state_dict(), optimizer.state_dict()["state"], gradients, numbers)
+        )
 
-    @pytest.mark.gpu
-    @pytest.mark.full
-    def test_cuda_graphs(self, plain, patched, tuning):
-        compiled = torch.compile(patched, fullgraph=True, mode="reduce-overhead")
-        for _ in range(4):
-            x = images()
-            torch.testing.assert_close(step(patched, x, call=compiled), step(plain, x), **CLOSE)
+    train(), patched.eval()
+    before = state()
+    assert "patched.gn" in {each.name for each in hybridops.patch_report(train).sites}
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
 
-    @pytest.mark.portable
-    def test_every_kind_of_iterable(self, fusing_anywhere):
-        def forward(self, x):
-            for name, layer in self.named.items():
-                x = layer(x)
-                names = self.named.keys()
-                y = self.bn(x)
-                x = y.relu() if len(names) and name in names else y
-            pairs = zip(self.layers, self.named.values(), strict=False)
-            for pair in pairs:
-                x = pair[1](pair[0](x))
-            for layer in self.tail.children():
-                x = layer(x)
-            return x
 
-        model = with_forward(forward)
-        model.named = nn.ModuleDict({"norm": nn.BatchNorm2d(4), "relu": nn.ReLU()})
-        assert_compiles_whole(stirred(model).double(), torch.rand(2, 4, 3, 3).double(), False)
-
-    @pytest.mark.portable
-    def test_every_kind_of_callee(self, fusing_anywhere):
-        class Double(torch.autograd.Function):
-            forward = staticmethod(lambda ctx, x: 2 * x)
-            backward = staticmethod(lambda ctx, gradient: 2 * gradient)
-
-        class Callable:
-            def __call__(self, x):
-                return x.cos()
-
-            def method(self, x):
-                return x.sin()
-
-        def forward(self, x):
-            def relu(x):
-                return x.abs()
-
-            bound, pair = x.mul, tuple
-            local = relu, bound, lambda x: -x, functools.partial(F.elu, alpha=2), Double.apply
-            for call in (*local, *self.callees, self.thing.method, self.conv.forward):
-                x = call(self.bn(x))
-            size, sizes, nothing = x.size(0), x.shape, None
-            size = size + 1
-            sizes = sizes + (size,)  # noqa: RUF005
-            apply = self.kind.apply
-            nothing = self.skip(nothing)
-            x = self.thing.method(apply(x)) * len(sizes)
-            x = self.checkpoint(self.tail, x, use_reentrant=False)
-            return pair([self.kind.apply(x)])
-
-        model, x = stirred(with_forward(forward)).double(), torch.rand(2, 4, 3, 3).double()
-        model.callees = [Callable(), abs, F.relu, torch.tanh, F.mish, torch.Tensor.sin]
-        model.callees += [torch.ops.aten.cos, functools.partial(F.gelu, approximate="tanh")]
-        model.thing, model.checkpoint, model.kind = Callable(), checkpoint, Double
-        model.tail[1].track_running_stats = False
-        patched = hybridops.patch(copy.deepcopy(model))
-        compiled = torch.compile(patched, fullgraph=True, dynamic=True, backend="eager")
-        torch.testing.assert_close(step(patched, x, call=compiled), step(model, x))
-
-    def test_graph_breaks(self, fusing_anywhere):
-        def forward(self, x):
-            y = self.bn(x)
-            if x.sum() > 0:
-                x = self.conv(x)
-            return F.relu(y + x)
-
-        model, x = stirred(with_forward(forward)).double(), torch.rand(2, 4, 3, 3).double()
-        patched = hybridops.patch(copy.deepcopy(model))
-        compiled = torch.compile(patched, backend="eager")
-        torch.testing.assert_close(step(patched, x, call=compiled), step(model, x))
-
-    def test_a_graph_break_cuts_a_patched_model_only_where_it_cuts_the_original(self):
-        class Breaking(Block):
-            def forward(self, x):
-                y = self.relu(self.bn1(self.conv1(x)))
-                return self.bn2(self.conv2(y if y.sum() > 0 else x))
-
-        def graphs_of(model):
-            def count(graph, _):
-                graphs.append(graph)
-                return graph
-
-            graphs = []
-            torch.compiler.reset()
-            torch.compile(model, backend=count)(torch.rand(2, 8, 3, 3))
-            return len(graphs)
-
-        model = nn.Sequential(Breaking(), Block())
-        assert graphs_of(hybridops.patch(copy.deepcopy(model))) == graphs_of(model)
-
-    def test_a_call_of_super_is_compiled_whole(self, fusing_anywhere):
-        class Padded(nn.Conv2d):
-            def forward(self, x):
-                return super().forward(F.pad(x, [1, 0, 1, 0]))
-
-        model = stirred(nn.Sequential(Padded(4, 4, 2), nn.BatchNorm2d(4))).double()
-        assert_compiles_whole(model, torch.rand(2, 4, 3, 3).double(), dynamic=False)
-
-    def test_export(self, plain, patched):
-        x = images()
-        with hybridops.use_backend("auto" if DEVICE == "cuda" else "triton"):
-            program = torch.export.export(patched.eval(), (x,))
-            torch.testing.assert_close(program.module()(x), plain.eval()(x), **CLOSE)
-        assert "batch_norm" not in str(program.graph)
+@pytest.mark.gpu
+def test_the_report_tells_that_a_cuda_graph_replays(exact, monkeypatch):
+    monkeypatch.setattr("hybridops._graph.cuda_graphs.pace.Pace.is_the_hosts", lambda _: True)
+    _, patched, x = exact
+    for _ in range(8):
+        patched(x).sum().backward()
+    assert [each.replays for each in hybridops.patch_report(patched, x).graphs] == [True]

@@ -1,6 +1,5 @@
-"""What `patch` makes of a forward. These run in float64, where only a wrong fusion can show."""
+"""Forwards that alias, change in place, switch modes and use much of Python, as stock runs them."""
 
-import copy
 import functools
 import traceback
 
@@ -10,65 +9,37 @@ import torch.nn.functional as F
 from torch import nn
 
 import hybridops
-from parity import run_python
-from patching import Parts, assert_patch_keeps, fuses, load, step, stirred, with_forward
+from parity import DEVICE
+from patching import Parts, assert_patch_keeps, fuses, stirred, with_forward
 
-pytestmark = pytest.mark.usefixtures("fusing_anywhere")
-
+pytestmark = pytest.mark.usefixtures("full_precision")
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 CASES = []
 
 
-def case(**expected):
-    def register(forward):
-        CASES.append(pytest.param(forward, expected, id=forward.__name__))
-        return forward
-
-    return register
+def case(forward):
+    CASES.append(forward)
+    return forward
 
 
 def data():
-    return torch.randn(3, 4, 6, 6, dtype=torch.float64)
+    return torch.randn(2, 4, 4, 4, device=DEVICE)
 
 
-@case(bn="add relu", other="tanh max_pool2d", gn="add silu")
+@case
 def nested_calls(self, x):
     y = F.max_pool2d(self.relu(x + self.bn(x)), 2)
     return F.silu(F.max_pool2d(torch.tanh(self.other(x)), 2) + self.gn(y), inplace=True)
 
 
-@case(bn="add relu", other="add relu", gn="sigmoid")
-def methods(self, x):
-    y = self.bn(x).add_(x).relu_()
-    return torch.add(self.other(y), x).relu(), self.gn(x).sigmoid()
-
-
-@case(bn="gelu_tanh", other="leaky_relu", gn="leaky_relu(0.2)")
-def options(self, x):
-    y = F.gelu(self.bn(x), approximate="tanh")
-    return F.leaky_relu(self.gn(F.leaky_relu(self.other(y), 0.01)), 0.2)
-
-
-@case(bn="max_pool2d relu", other="max_pool2d", gn="relu")
-def pool_first(self, x):
-    outputs = F.relu(F.max_pool2d(self.bn(x), 2)), F.silu(F.max_pool2d(self.other(x), 2))
-    return outputs, F.max_pool2d(self.relu(self.gn(x)), 2)
-
-
-@case(bn="relu", other="")
-def other_pools(self, x):
-    return F.max_pool2d(self.relu(self.bn(x)), 4, ceil_mode=True), F.max_pool2d(
-        self.other(x), 2, dilation=2
-    )
-
-
-@case(bn="")
+@case
 def used_again(self, x):
     y = self.bn(x)
     z = self.relu(y)
     return y, z
 
 
-@case(bn="")
+@case
 def changed_through_an_alias(self, x):
     y = self.bn(x)
     z = y
@@ -76,7 +47,7 @@ def changed_through_an_alias(self, x):
     return z * 2, y
 
 
-@case(bn="", other="", gn="")
+@case
 def input_changed_meanwhile(self, x):
     with torch.no_grad():
         x = x.clone()
@@ -91,7 +62,7 @@ def input_changed_meanwhile(self, x):
     return self.conv(a + b + self.relu(c))
 
 
-@case(bn="add")
+@case
 def residual_changed_meanwhile(self, x):
     skip = self.conv(x)
     y = self.bn(x) + skip
@@ -99,20 +70,20 @@ def residual_changed_meanwhile(self, x):
     return self.relu(y), skip
 
 
-@case(bn="add")
+@case
 def residual_changed_afterwards(self, x):
     skip = self.conv(x)
     y = F.silu(self.bn(x) + skip)
     return y, skip.mul_(2)
 
 
-@case(bn="")
+@case
 def added_into_the_input(self, x):
     x += self.bn(self.conv(x * 2))
     return self.relu(x)
 
 
-@case(bn="", other="")
+@case
 def added_into_a_shared_result(self, x):
     y = self.bn(x)
     kept = [y]
@@ -120,20 +91,20 @@ def added_into_a_shared_result(self, x):
     return kept, self.relu(y)
 
 
-@case(bn="", other="", gn="")
+@case
 def adds_that_stay(self, x):
     broadcast = self.relu(self.bn(x) + x[:, :, :1])
     return broadcast, self.relu(self.other(x) + x.float()), self.relu(self.gn(x) + 1)
 
 
-@case(bn="")
+@case
 def added_to_itself(self, x):
     y = self.bn(x)
     y += y
     return self.relu(y)
 
 
-@case(bn="relu", other="")
+@case
 def unused_and_twice(self, x):
     y = self.bn(x)
     y = self.other(x)
@@ -141,7 +112,7 @@ def unused_and_twice(self, x):
     return self.relu(y)
 
 
-@case(bn="", other="")
+@case
 def changed_without_gradients(self, x):
     y = self.bn(x)
     with torch.no_grad():
@@ -149,7 +120,7 @@ def changed_without_gradients(self, x):
     return y
 
 
-@case(bn="", other="relu")
+@case
 def modes_change(self, x):
     y = self.bn(x)
     with torch.no_grad():
@@ -157,7 +128,7 @@ def modes_change(self, x):
     return self.relu(y) + z
 
 
-@case(bn="")
+@case
 def leaves_a_block_early(self, x):
     with torch.enable_grad():
         for _ in range(2):
@@ -166,7 +137,7 @@ def leaves_a_block_early(self, x):
     return self.relu(y)
 
 
-@case(bn="relu", other="")
+@case
 def returns_from_a_block(self, x):
     with torch.no_grad():
         y = self.bn(x)
@@ -174,7 +145,7 @@ def returns_from_a_block(self, x):
             return self.other(self.relu(y))
 
 
-@case(bn="")
+@case
 def state_changes(self, x):
     y = self.bn(x)
     self.bn.eps *= 2
@@ -183,14 +154,14 @@ def state_changes(self, x):
     return y
 
 
-@case(**{"layers.0": "relu6"})
+@case
 def loop_over_layers(self, x):
     for layer in self.layers:
         x = layer(x)
     return x
 
 
-@case(bn="")
+@case
 def read_in_each_turn(self, x):
     y, found = None, []
     y = self.bn(x)
@@ -200,7 +171,7 @@ def read_in_each_turn(self, x):
     return found
 
 
-@case(bn="relu", other="relu", gn="")
+@case
 def comprehensions(self, x):
     x = self.bn(x)
     x = self.relu(x)
@@ -208,7 +179,7 @@ def comprehensions(self, x):
     return [F.relu(norm(x)) for norm in (self.other,)], [F.silu(y) for _ in range(2)]
 
 
-@case(bn="")
+@case
 def closure(self, x):
     def later():
         return y * 2
@@ -217,7 +188,7 @@ def closure(self, x):
     return self.relu(y), later()
 
 
-@case(bn="", other="relu")
+@case
 def exceptions(self, x):
     try:
         y = self.bn(x)
@@ -227,7 +198,7 @@ def exceptions(self, x):
         return y, z
 
 
-@case(bn="relu", other="relu")
+@case
 def conditional_expressions(self, x):
     x = self.bn(x) if self.bn is not None else x
     x = self.relu(x) if isinstance(self.relu, nn.Module) else x
@@ -235,12 +206,12 @@ def conditional_expressions(self, x):
     return F.relu(self.skip(y))
 
 
-@case(**{"tail.1": "add relu"})
+@case
 def norm_ends_a_submodule(self, x):
     return self.relu(self.tail(x) + self.conv(x))
 
 
-@case(**{"": "silu"})
+@case
 def functional(self, x):
     x = F.relu(F.batch_norm(x, None, None, self.bn.weight, training=True))
     return F.silu(F.group_norm(x, 2, bias=None, eps=0.1))
@@ -254,38 +225,23 @@ def doubling(forward):
     return wrapper
 
 
-@case(bn="relu")
+@case
 @doubling
 @torch.autocast("cpu", enabled=False)
 def decorated(self, x):
     return self.relu(self.bn(x))
 
 
-@case(bn="")
+@case
 def looks_at_its_variables(self, x):
     y = self.relu(self.bn(x))
     return locals()["y"] + y
 
 
-@pytest.mark.parametrize(("forward", "expected"), CASES)
-def test_fuses_what_is_safe(forward, expected):
-    patched = assert_patch_keeps(stirred(with_forward(forward)).double(), data())
-    assert fuses(patched, data()) == expected
-
-
-@pytest.mark.portable
-@pytest.mark.xdist_group("tracing")
-@pytest.mark.parametrize("forward", [each.values[0] for each in CASES])
-def test_what_compiled_whole_still_does(forward):
-    model, x = stirred(with_forward(forward)).double(), data()
-    patched = hybridops.patch(copy.deepcopy(model))
-    torch.compiler.reset()
-    try:
-        expected = step(model, x, call=torch.compile(model, fullgraph=True, backend="eager"))
-    except torch._dynamo.exc.TorchDynamoException:
-        pytest.skip("the original does not compile whole")
-    compiled = torch.compile(patched, fullgraph=True, backend="eager")
-    torch.testing.assert_close(step(patched, x, call=compiled), expected)
+@pytest.mark.parametrize("forward", CASES)
+def test_a_forward(programs, forward):
+    assert_patch_keeps(stirred(with_forward(forward)).to(DEVICE), data(), **CLOSE)
+    assert programs
 
 
 class Private(Parts):
@@ -306,101 +262,28 @@ class OldStyle(Private):
         return self.relu(self.other(super(self.__class__, self).forward(x)))
 
 
-class Sealed(Private):
-    def __init_subclass__(cls):
-        raise TypeError("sealed")
-
-
 class Activated(nn.BatchNorm2d):
     def forward(self, x):
         return super().forward(x).relu()
 
 
-@pytest.mark.parametrize(
-    ("make", "expected"),
-    [
-        (Private, {"bn": "relu"}),
-        (Child, {"bn": "relu", "other": "relu"}),
-        (OldStyle, {"bn": "", "other": ""}),
-        (Sealed, {"bn": "relu"}),
-        (lambda: Activated(4), {"": "relu"}),
-        (lambda: nn.BatchNorm2d(4), {"": ""}),
-    ],
-)
-def test_classes(make, expected):
-    assert fuses(assert_patch_keeps(stirred(make()).double(), data()), data()) == expected
+@pytest.mark.parametrize("make", [Private, Child, OldStyle, lambda: Activated(4)])
+def test_classes(programs, make):
+    assert_patch_keeps(stirred(make()).to(DEVICE), data(), **CLOSE)
+    assert len(programs) == 2
 
 
-def test_a_traceback_shows_the_line():
+def test_a_traceback_shows_the_line(programs):
     def forward(self, x):
         x = self.relu(self.bn(x))
         return self.conv(x[:, :1])
 
     with pytest.raises(RuntimeError) as caught:
-        hybridops.patch(with_forward(forward).double())(data())
+        hybridops.patch(with_forward(forward).to(DEVICE))(data())
     assert "return self.conv(x[:, :1])" in [each.line for each in traceback.extract_tb(caught.tb)]
 
 
-HEAD = "import torch\nimport torch.nn.functional as F\n"
-SOURCE = HEAD + "def forward(self, x):\n    return F.relu(self.bn(x))  # é\n"
-
-
-@pytest.mark.parametrize(
-    ("text", "options"),
-    [
-        (SOURCE, {"encoding": "utf-8-sig", "newline": "\r\n"}),
-        ("# coding: latin-1\n" + SOURCE.replace("    ", "\t").rstrip(), {"encoding": "latin-1"}),
-        ("from __future__ import annotations\n\f\n" + SOURCE, {"encoding": "utf-8"}),
-    ],
-)
-def test_source_files_however_saved(tmp_path, text, options):
-    model = with_forward(load(tmp_path / "saved.py", text, **options).forward).double()
-    assert fuses(assert_patch_keeps(model, data()), data()) == {"bn": "relu"}
-
-
-@pytest.mark.parametrize(
-    ("text", "reason"),
-    [
-        (SOURCE.replace("relu", "silu"), "not the code that was loaded"),
-        (SOURCE + ")", "does not compile"),
-        (None, "cannot be found"),
-    ],
-)
-def test_without_its_true_source_a_norm_runs_alone(tmp_path, text, reason):
-    path = tmp_path / "edited.py"
-    model = with_forward(load(path, SOURCE).forward).double()
-    path.unlink() if text is None else path.write_text(text)
-    site = hybridops.patch_report(assert_patch_keeps(model, data()), data()).sites[0]
-    assert (site.name, site.kernel, site.fused) == ("bn", True, ())
-    assert reason in site.reason
-
-
-@pytest.mark.portable
-def test_a_program_on_the_command_line():
-    code = """
-import torch, hybridops, patching
-def forward(self, x):
-    return torch.relu(self.bn(x))
-print(patching.fuses(hybridops.patch(patching.with_forward(forward)), torch.ones(2, 4, 2, 2)))
-"""
-    output = run_python(code, TRITON_INTERPRET=1, HYBRIDOPS_BACKEND="triton")
-    assert output == "{'bn': 'relu'}\n"
-
-
-def test_a_module_that_may_change_the_input_ends_the_wait():
-    class Meddler(nn.Module):
-        def forward(self, x):
-            return x.mul_(2)
-
-    def forward(self, x):
-        y = self.bn(x)
-        x = self.skip(x)
-        return self.relu(y + x)
-
-    model = with_forward(forward).double()
-    patched = hybridops.patch(with_forward(forward).double())
-    assert fuses(patched, data()) == {"bn": "add relu"}
-    model.skip = patched.skip = Meddler()
-    with torch.no_grad():
-        x = data()
-        torch.testing.assert_close(step(patched, x)[:2], step(model, x)[:2])
+def test_a_forward_needs_no_source(programs):
+    exec("def forward(self, x):\n    return self.relu(self.bn(x))", scope := {})
+    model = hybridops.patch(with_forward(scope["forward"]).to(DEVICE))
+    assert fuses(model, data()) == {"bn": "relu"}

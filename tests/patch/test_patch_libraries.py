@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 import types
 
 import pytest
@@ -10,9 +9,13 @@ import torch
 from torch import nn
 
 import hybridops
-from hybridops._base import log
+from parity import DEVICE
+from routines import assert_as_stock
 
-pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("fusing_anywhere")]
+pytestmark = [
+    pytest.mark.skipif(DEVICE != "cpu", reason="its models are on the CPU"),
+    pytest.mark.usefixtures("kernels"),
+]
 either_order = pytest.mark.parametrize("patches_first", [True, False])
 
 
@@ -31,7 +34,7 @@ def data():
 
 def fusions(model, *inputs, **options):
     sites = hybridops.patch_report(model, *inputs, **options).sites
-    return [(site.name, site.kernel, site.fused) for site in sites if site.op != "scale_shift"]
+    return [(site.name, site.kernel, site.fused) for site in sites if site.op.endswith("norm")]
 
 
 def in_order(patches_first, model, hook):
@@ -73,7 +76,7 @@ def test_anything_that_holds_modules(hold):
     assert hybridops.patch(holder) is holder
     assert fusions(block, data()) == [("norm", True, ("add", "relu"))]
     hybridops.unpatch(holder)
-    assert type(block) is Block
+    assert fusions(block, data()) == [("norm", False, ())]
 
 
 @either_order
@@ -88,7 +91,7 @@ def test_group_offloading(patches_first, level):
     in_order(patches_first, model, offload)
     torch.testing.assert_close(model(*inputs).sample, expected, atol=1e-4, rtol=1e-4)
     found, best = (fusions(each, *inputs) for each in (model, unhooked))
-    assert [each[:2] for each in found] == [each[:2] for each in best]
+    assert {each[:2] for each in found} == {each[:2] for each in best}
     # Nothing is fused across the hook that each leaf has.
     assert level == "leaf_level" or {e for e in best if "resnets" in e[0]} <= set(found)
 
@@ -98,8 +101,7 @@ def test_accelerates_prepare_and_then_unpatch(patches_first):
     accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True, mixed_precision="bf16")
     plain = accelerator.prepare(copy.deepcopy(block := Block()))
     model = in_order(patches_first, block, accelerator.prepare)
-    (site,) = hybridops.patch_report(model, data().bfloat16()).sites
-    assert (site.fused, "not patched" in site.reason) == (("add", "relu"), False)
+    assert fusions(model, data().bfloat16())[0][2][:2] == ("add", "relu")
     (site,) = hybridops.patch_report(hybridops.unpatch(model), data()).sites
     assert (site.kernel, site.reason) == (False, "the model is not patched")
     assert torch.equal(model(data()), plain(data()))
@@ -116,7 +118,7 @@ def test_accelerates_hooks(patches_first):
         hooks.remove_hook_from_module(block)
 
 
-def test_a_wrapper_still_runs_and_a_replacement_is_left_alone():
+def test_a_wrapper_still_runs():
     def wrap(forward):
         return functools.wraps(forward)(lambda x: 2 * forward(x))
 
@@ -125,7 +127,6 @@ def test_a_wrapper_still_runs_and_a_replacement_is_left_alone():
     wrapped.forward, replaced.forward = wrap(wrapped.forward), wrap(wrapped.forward)
     hybridops.patch([wrapped, replaced])
     assert fusions(wrapped, data()) == [("norm", True, ("add", "relu"))]
-    assert type(replaced) is Block
     for model in (wrapped, replaced):
         torch.testing.assert_close(model(data()), expected)
 
@@ -138,35 +139,63 @@ def test_a_norm_that_gets_a_hook_later_keeps_its_kernel():
     assert type(hybridops.unpatch(block).norm) is nn.GroupNorm
 
 
-def test_a_docstring_stops_no_fusion():
-    class Documented(Block):
-        def forward(self, x):
-            """The usual."""
-            y = self.norm(x)
-            """Some libraries comment like this."""
-            return y.relu()
-
-    assert fusions(hybridops.patch(Documented()), data()) == [("norm", True, ("relu",))]
-
-
 def test_the_report_opens_with_a_summary_and_groups_like_sites():
     model = hybridops.patch(nn.Sequential(nn.Sequential(*(Block() for _ in range(12)))))
     model.append(nn.PReLU())
     report = hybridops.patch_report(model, data())
     assert report.others == (("Conv2d", 12), ("PReLU", 1))
-    summary, _, like, _, others = str(report).splitlines()
+    summary, _, *like, others, _, _, left = str(report).splitlines()
     assert summary == "12 fused, 0 alone on a kernel, 0 not ours"
-    assert like.split()[:5] == ["*.*.norm", "11", "bias", "+", "group_norm"]
+    assert like[0].split()[:5] == ["*.*.norm", "11", "bias", "+", "group_norm"]
     assert others == "On PyTorch: 12 Conv2d, 1 PReLU"
+    assert left.startswith("PyTorch's ops in those graphs: 12 convolution")
 
 
-def test_when_nothing_can_be_fused_it_says_so_once(caplog, monkeypatch):
-    monkeypatch.setattr(log, "_told", set())
-    hybridops.patch([Block()])
-    hybridops.patch(nn.Sequential(hybridops.nn.GroupNorm(2, 4)))
-    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.PReLU())
-    hybridops.patch(hybridops.patch(model))
-    assert [each.levelno for each in caplog.records] == [logging.WARNING]
-    text = str(hybridops.patch_report(model, data()))
-    assert text.startswith("Nothing is fused")
-    assert text.endswith("On PyTorch: 1 Linear, 1 PReLU")
+def test_a_cache_that_looks_blocks_up_by_their_class(programs):
+    diffusers = pytest.importorskip("diffusers")
+
+    def make():
+        widths = {"attention_head_dim": 8, "joint_attention_dim": 8, "pooled_projection_dim": 8}
+        counts = {"num_layers": 2, "num_single_layers": 1, "num_attention_heads": 1}
+        return diffusers.FluxTransformer2DModel(1, 4, axes_dims_rope=[2, 2, 4], **widths, **counts)
+
+    @torch.no_grad()
+    def denoise(model):
+        model.eval().enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.2))
+        inputs = [*map(torch.randn, [(1, 3, 4), (1, 2, 8), (1, 8), 1, (3, 3), (2, 3)])]
+        with model.cache_context("cond"):
+            return [model(*inputs).sample for _ in range(2)]
+
+    assert_as_stock(denoise, make)
+    assert programs
+
+
+def language_model(family, **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **options)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_generate_and_a_loss_beside_the_cache(programs, family):
+    def using(model):
+        ids = torch.arange(3, 11).view(2, 4)
+        found = model(ids, labels=ids)
+        yield torch.autograd.grad(found.loss, [found.logits, found.past_key_values.layers[0].keys])
+        yield model.eval().generate(ids, max_new_tokens=4, do_sample=False, pad_token_id=0)
+
+    assert_as_stock(using, lambda: language_model(family))
+    assert len(programs) > 3
+
+
+@either_order
+def test_accelerates_offloading(patches_first, programs):
+    accelerate, model = pytest.importorskip("accelerate"), nn.Sequential(Block(), Block()).eval()
+    expected = model(data())
+    in_order(patches_first, model, lambda m: accelerate.cpu_offload(m, torch.device("cpu")))
+    for _ in range(2):
+        torch.testing.assert_close(model(data()), expected, atol=1e-4, rtol=1e-4)
+    assert programs

@@ -6,10 +6,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from patching import runs_as
-from zoos import assert_stays_right, sampled, treat_as_large
+from zoos import assert_stays_right, sampled
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.gpu, pytest.mark.long, pytest.mark.usefixtures("full_precision")]
 SAMPLE = {"Wav2Vec2ConformerModel", "SpeechT5HifiGan", "AutoencoderDC"}
 
 
@@ -114,23 +113,18 @@ class Calling(nn.Module):
         return [each for each in found if torch.is_tensor(each) and each.is_floating_point()]
 
 
-@pytest.fixture(autouse=True)
-def _as_if_large(fusing_anywhere, host_runtime, monkeypatch):
-    treat_as_large(monkeypatch)
-
-
-def check(model, shape, call):
-    assert runs_as(*assert_stays_right(Calling(model, call), shape))
-
-
 @pytest.mark.parametrize("name", sampled(SPEECH, SAMPLE))
-def test_speech(name):
+def test_speech(programs, name):
     kind = getattr(pytest.importorskip("transformers"), name)
     shape, call, options = SPEECH[name]
-    check(kind(kind.config_class(**options)), shape, call)
+    assert_stays_right(Calling(kind(kind.config_class(**options)), call), shape)
+    assert programs
 
 
 @pytest.mark.parametrize("name", sampled(DIFFUSION, SAMPLE))
-def test_diffusion(name):
+def test_diffusion(programs, name):
     shape, call, options = DIFFUSION[name]
-    check(getattr(pytest.importorskip("diffusers"), name)(**options), shape, call)
+    assert_stays_right(
+        Calling(getattr(pytest.importorskip("diffusers"), name)(**options), call), shape
+    )
+    assert programs

@@ -9,6 +9,7 @@ from torch import nn
 
 import hybridops
 from parity import DEVICE, sample
+from routines import CALLS
 
 pytestmark = pytest.mark.usefixtures("kernels", "full_precision")
 
@@ -37,11 +38,11 @@ class Rate(float):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_an_attribute_that_is_scheduled(host_runtime, schedule):
+def test_an_attribute_that_is_scheduled(programs, schedule):
     def run(model):
         torch.manual_seed(1)
         found = []
-        for value in [0.0] * 12 + [0.5] * 4:
+        for value in [0.0] * CALLS + [0.5] * 2:
             SCHEDULES[schedule](model, value)
             found.append(model(sample((2, 4, 4, 4))).detach())
         return found, model.state_dict()
@@ -49,50 +50,11 @@ def test_an_attribute_that_is_scheduled(host_runtime, schedule):
     model = Dropping().to(DEVICE)
     patched = hybridops.patch(copy.deepcopy(model))
     torch.testing.assert_close(run(patched), run(model), atol=1e-3, rtol=1e-3)
-
-
-class Bottleneck(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.narrow, self.widen = (nn.Conv2d(*n, 1, bias=False) for n in ((256, 8), (8, 256)))
-        self.first, self.last = nn.BatchNorm2d(8), nn.BatchNorm2d(256)
-
-    def forward(self, x):
-        return self.last(self.widen(self.first(self.narrow(x)).tanh())) + x
-
-
-class Excited(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.gate = nn.BatchNorm2d(256), nn.Parameter(torch.rand(32, 256, 1, 1))
-
-    def forward(self, x):
-        means = x.mean((2, 3), keepdim=True)
-        return x * self.gate + self.norm(means)
-
-
-@pytest.mark.parametrize("kind", [Bottleneck, Excited])
-def test_an_optimizer_that_steps_inside_backward(fusing_anywhere, monkeypatch, kind):
-    def step(parameter):
-        parameter.detach().mul_(-3)
-
-    def gradient(model):
-        for each in model.parameters():
-            each.register_post_accumulate_grad_hook(step)
-        y = model(leaf := x.detach().requires_grad_())
-        y.backward(incoming)
-        return leaf.grad.float()
-
-    if DEVICE == "cpu":  # the interpreter would take minutes
-        monkeypatch.setenv("HYBRIDOPS_BACKEND", "auto")
-    x, incoming = (sample((32, 256, 32, 32), torch.bfloat16, "channels_last") for _ in range(2))
-    model = kind().to(DEVICE, torch.bfloat16, memory_format=torch.channels_last)
-    found, due = gradient(hybridops.patch(copy.deepcopy(model))), gradient(model)
-    assert (found - due).norm() < 0.01 * due.norm()
+    assert programs
 
 
 @pytest.mark.parametrize("patched_first", [True, False])
-def test_the_checkpointing_of_transformers_stays_on(patched_first):
+def test_the_checkpointing_of_transformers_stays_on(programs, patched_first):
     transformers = pytest.importorskip("transformers")
 
     def kept(model):
@@ -110,4 +72,5 @@ def test_the_checkpointing_of_transformers_stays_on(patched_first):
     (hybridops.patch(twin) if patched_first else twin).gradient_checkpointing_enable()
     (found, gradients), (due, expected) = kept(hybridops.patch(twin)), kept(model)
     assert found <= 1.1 * due
+    assert programs
     torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-3)

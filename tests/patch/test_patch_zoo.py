@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 
-from zoos import assert_stays_right, sampled, treat_as_large
+from zoos import assert_stays_right, sampled
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.gpu, pytest.mark.long, pytest.mark.usefixtures("full_precision")]
 SAMPLE = {"shufflenet_v2_x0_5", "squeezenet1_1", "ghostnet", "edgenext"}
 # The smallest side, for those of torchvision's models that need more than 64.
 SIDES = {"inception_v3": 299, "maxvit_t": 224, "vit_h_14": 70}
@@ -18,11 +18,6 @@ def cases(package, names):
     if importlib.util.find_spec(package) is None:
         return []
     return sampled(names(importlib.import_module(package)), SAMPLE)
-
-
-@pytest.fixture(autouse=True)
-def _as_if_large(fusing_anywhere, host_runtime, monkeypatch):
-    treat_as_large(monkeypatch)
 
 
 def size_of(build):
@@ -39,24 +34,25 @@ def shorten(model):
             del stack[-1]
 
 
-def check(model, side):
+def check(model, side, programs):
     if sum(each.numel() for each in model.parameters()) > 30e6:
         shorten(model)
     assert_stays_right(model, (2, 3, side, side))
+    assert programs
 
 
 @pytest.mark.parametrize("name", cases("torchvision", lambda t: t.models.list_models(t.models)))
-def test_torchvision(name):
+def test_torchvision(programs, name):
     from torchvision.models import get_model
 
     side = SIDES.get(name, 64)
     options = {"image_size": side} if name.startswith("vit") else {}
     options |= {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-    check(get_model(name, num_classes=10, **options), side)
+    check(get_model(name, num_classes=10, **options), side, programs)
 
 
 @pytest.mark.parametrize("family", cases("timm", lambda timm: timm.list_modules()))
-def test_timm(family):
+def test_timm(programs, family):
     import timm
 
     names = timm.list_models(module=family)
@@ -65,4 +61,6 @@ def test_timm(family):
     model = timm.create_model(name, num_classes=10)
     config = model.pretrained_cfg
     smallest = config.get("min_input_size") or (3, 96, 96)
-    check(model, (config["input_size"] if config.get("fixed_input_size") else smallest)[-1])
+    check(
+        model, (config["input_size"] if config.get("fixed_input_size") else smallest)[-1], programs
+    )

@@ -9,14 +9,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from contract import gradient_for
 from hybridops._base.family import family_of
-from hybridops._graph.backend import compile_graph
+from hybridops._graph.backend import compile_or_raise
+from hybridops._graph.cuts import Pieces
 from hybridops._graph.function import Compiled
 
 
 def _strictly(graph, inputs):
     """Falling back is always right, and so would pass any test."""
-    found = compile_graph(graph, inputs)
-    assert isinstance(found, Compiled), "the graph was left to PyTorch"
+    found = compile_or_raise(graph, inputs)
+    assert isinstance(found, Compiled | Pieces), "the graph was left to PyTorch"
     return found
 
 

@@ -155,6 +155,9 @@ class Launcher:
         background.attend()
         return background.has_stand_ins
 
+    def has_recordings(self) -> bool:
+        return any(each.recordings for each in tuple(self._cases.values()))
+
     def _case_of(self, setting: str, symbols: Sequence[int], inputs: Sequence[Any]) -> _Case:
         key = (
             setting,

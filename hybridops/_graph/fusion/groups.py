@@ -124,6 +124,7 @@ def fuse(graph: Graph) -> Graph:
             arguments = map_arg((value(node).get_device(), shape, scalars, *tensors), copy_of)
             call = graphs.append(fused, launcher(fusion), arguments, {"setting": None})
             call.meta["fusion"] = fusion
+            call.meta["sources"] = [(e.meta.get("source"), str(kind_of(e))) for e in kernel.members]
             for place, each in enumerate(kernel.results):
                 copies[each] = graphs.append(fused, operator.getitem, (call, place), {}, each.name)
                 copies[each].meta["val"] = value(each)

@@ -1,6 +1,5 @@
 """Tells whether a module's work may be done from its tensors, without calling it."""
 
-import types
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -9,23 +8,9 @@ from torch.nn import Module
 
 from hybridops._base import log
 from hybridops._base.plan import BackendError
-from hybridops._runtime.torch_private import constant, convolution_of, has_global_hooks, is_observed
+from hybridops._runtime.torch_private import convolution_of, has_global_hooks, is_observed
 
 # Reading a member of one of these kinds runs no code of the user's.
-_PASSIVE = (
-    *(FunctionType, staticmethod, classmethod),
-    *(types.MethodDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
-)
-
-
-@constant
-def is_computed(kind: type, name: str) -> bool:
-    """Whether the class makes this attribute a property, as a parametrisation does."""
-    for each in kind.__mro__:
-        if name in each.__dict__:
-            member = type(each.__dict__[name])
-            return member not in _PASSIVE and hasattr(member, "__get__")
-    return False
 
 
 def is_torchs(function: Any) -> bool:

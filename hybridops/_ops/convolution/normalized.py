@@ -12,17 +12,15 @@ import torch
 from torch import Tensor
 
 from hybridops._base.plan import Operand
-from hybridops._base.tensors import autocast
 from hybridops._dispatch import dispatcher
 from hybridops._ops.convolution import switches
 from hybridops._ops.convolution.problem import ConvolutionProblem, Geometry
 from hybridops._ops.fold.op import Norm, fold
 from hybridops._ops.gemm.products import allows_tf32
 from hybridops._ops.gemm.reference import TOLERANCE
-from hybridops._ops.norm.rules import batch_norm_or_pool
+from hybridops._ops.norm.batch_norm import batch_norm
 from hybridops._runtime import override
 from hybridops._runtime.backends import Candidate
-from hybridops._runtime.replay import step
 from hybridops.tune import search, trial
 from hybridops.tune.entry import Findings
 
@@ -48,11 +46,11 @@ def apart(layer: Layer, shortcut: Layer | None = None, **ending: Any) -> Tensor:
     if shortcut is not None:
         ending["residual"] = apart(shortcut)
     y = torch.conv2d(layer.x, layer.weight, None, *layer.geometry[:3])
-    return batch_norm_or_pool(y, *layer.norm[:4], False, 0.0, layer.norm[4], **ending)
+    return batch_norm(y, *layer.norm[:4], False, 0.0, layer.norm[4], **ending)
 
 
 def _folded(layer: Layer, shortcut: Layer | None, residual: Tensor | None, setting: str) -> Tensor:
-    x, bias = autocast(layer.x), None
+    x, bias = layer.x, None
     if shortcut is not None:
         weight, bias = fold(shortcut.weight, shortcut.norm, None, x.dtype, setting)
         residual = torch.conv2d(shortcut.x, weight, None, *shortcut.geometry[:3])
@@ -130,8 +128,8 @@ class _RouteSearch(search.Search[ConvolutionProblem]):
             return self.race(calls, fault, level, hurried)
 
 
-def _folds(layer: Layer, dtype: torch.dtype, has_residual: bool, setting: str) -> bool:
-    x, weight, geometry, norm = layer
+def _folds(layer: Layer, has_residual: bool, setting: str) -> bool:
+    (x, weight, geometry, norm), dtype = layer, layer.x.dtype
     enabled, _, deterministic = current = switches.current()
     # Torch does not hold the fused op to deterministic kernels.
     if deterministic or not (enabled and x.is_cuda and switches.version()):
@@ -144,12 +142,9 @@ def _folds(layer: Layer, dtype: torch.dtype, has_residual: bool, setting: str) -
     return choice.candidate == _FOLDED
 
 
-@step
-def run(layer: Layer, dtype: torch.dtype, shortcut: Layer | None = None, **ending: Any) -> Tensor:
-    """The same as `apart`, by the faster route. `dtype` is that of the result."""
-    residual, setting = ending.get("residual"), dispatcher.kernel_setting(layer.x)
-    ends_in_relu = ending.get("activation") == "relu" and "pooling" not in ending
-    has_residual = shortcut is not None or residual is not None
-    if setting and ends_in_relu and _folds(layer, dtype, has_residual, setting):
+def run(layer: Layer, shortcut: Layer | None, residual: Tensor | None) -> Tensor:
+    """By the faster route."""
+    setting = dispatcher.kernel_setting(layer.x)
+    if setting and _folds(layer, shortcut is not None or residual is not None, setting):
         return _folded(layer, shortcut, residual, setting)
-    return apart(layer, shortcut, **ending)
+    return apart(layer, shortcut, residual=residual, activation="relu")

@@ -169,10 +169,7 @@ def folded(layer: Any, shortcut: Any, residual: Tensor | None) -> Tensor:
             x.contiguous(memory_format=torch.channels_last), weight, Geometry(*geometry), norm
         )
 
-    ending = {"activation": "relu", "residual": residual}
-    return normalized.run(
-        as_layer(*layer), layer[0].dtype, shortcut and as_layer(*shortcut), **ending
-    )
+    return normalized.run(as_layer(*layer), shortcut and as_layer(*shortcut), residual)
 
 
 def _shortcut_of(norm: Node) -> Any:

@@ -14,7 +14,6 @@ from hybridops._ops.depthwise import patterns
 from hybridops._ops.depthwise.op import depthwise_conv1d
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 from hybridops._ops.depthwise.reference import expected
-from hybridops._ops.depthwise.rules import RULES
 
 
 def _depthwise(
@@ -56,7 +55,6 @@ FAMILY = Family(
     expected,
     backward=_backward,
     ops={"depthwise_conv1d": _depthwise},
-    rules=RULES,
     workloads=(
         Workload.of("dw-9-gelu", _depthwise, (32, 1024, 2048), kernel_size=9, activation="gelu"),
         Workload.of("dw-31", _depthwise, (64, 512, 1000), dtype=torch.bfloat16, kernel_size=31),

@@ -15,10 +15,18 @@ from hybridops._base.patterns import Call, Found, Lowering, Pattern, first_resul
 from hybridops._ops.common import patterns
 from hybridops._ops.common.patterns import amend
 from hybridops._ops.depthwise import op
-from hybridops._ops.depthwise.rules import suits_call
 
 FORWARD, BACKWARD = op.depthwise.forward.function, op.depthwise.backward.function
 _CONVOLUTION = first_result(Call(FORWARD, name="convolution"), name="y")
+# Wider windows get kernels that are built to be right, not fast.
+_MAX_WIDTH = 64
+
+
+def _suits(weight: Tensor, groups: Any, stride: Any, dilation: Any, padding: Any) -> bool:
+    numbers = groups, stride, dilation, 0 if padding in ("same", "valid") else padding
+    if weight.dim() != 3 or not all(type(each) is int and each >= 0 for each in numbers):
+        return False
+    return bool(1 < groups == weight.shape[0] and stride == 1 and weight.shape[2] <= _MAX_WIDTH)
 
 
 def _conv1d(
@@ -34,7 +42,7 @@ def _conv1d(
     options = {"padding": padding, "dilation": dilation}
     if not (input.dim() == 3 and patterns.is_readable(input, weight, bias, stock)):
         return None
-    if not suits_call(options | {"weight": weight, "stride": stride, "groups": groups}):
+    if not _suits(weight, *map(op.single, (groups, stride, dilation, padding))):
         return None
     y = op.depthwise_conv1d(input.contiguous(), weight, bias, **options)
     return patterns.like_stock(y, stock.dtype, sizes.order_of(stock))

@@ -14,7 +14,6 @@ from hybridops._ops.depthwise2d import patterns
 from hybridops._ops.depthwise2d.function import depthwise_conv2d
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.depthwise2d.reference import expected
-from hybridops._ops.depthwise2d.rules import RULES
 
 
 def _depthwise(
@@ -61,7 +60,6 @@ FAMILY = Family(
     expected,
     backward=lambda problem: [problem._replace(direction="backward")],
     ops={"depthwise_conv2d": _depthwise},
-    rules=RULES,
     workloads=(
         _workload("dw2-3", (256, 144, 56, 56), 3),
         _workload("dw2-3-s2", (256, 96, 112, 112), 3, (1.25, 3.5), stride=2),

@@ -20,7 +20,6 @@ from hybridops._base.tensors import (
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
 from hybridops._ops.depthwise2d import op
-from hybridops._ops.norm.batch_norm import batch_norm
 from hybridops._ops.scale_shift.function import scale_shift
 from hybridops._runtime.replay import replayed
 
@@ -129,21 +128,3 @@ def depthwise_conv2d(
         return op.on_kernels(differentiable, *tensors, geometry, activation, setting)
     y = op.on_kernels(differentiable, *tensors, geometry, None, setting)
     return scale_shift(y, activation=activation)
-
-
-@replayed
-def convolve_and_normalize(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    norm: op.Norm,
-    activation: str | None = None,
-    **options: Any,
-) -> Tensor:
-    """With a BatchNorm in evaluation after it. For checked tensors that want no gradient."""
-    x, weight, bias = autocast(x), autocast_parameter(weight), autocast_parameter(bias)
-    geometry = _geometry(x, weight.shape[-2:], **options)
-    if (setting := dispatcher.kernel_setting(x)) is None:
-        y = op.compose(x, weight, bias, None, geometry)
-        return batch_norm(y, *norm[:4], eps=norm[4], activation=activation)
-    return op.on_kernels(False, x, weight, bias, None, geometry, activation, setting, norm)

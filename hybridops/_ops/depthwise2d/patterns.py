@@ -5,6 +5,7 @@ Where there is no gradient, it also takes a BatchNorm in evaluation and an activ
     y = relu(norm(depthwise2d(pad(x))))    ->    y = depthwise2d(x, norm=..., activation="relu")
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,12 +20,28 @@ from hybridops._ops.common import patterns
 from hybridops._ops.common.patterns import amend
 from hybridops._ops.depthwise2d import op
 from hybridops._ops.depthwise2d.function import depthwise_conv2d
-from hybridops._ops.depthwise2d.rules import suits_call
 from hybridops._ops.norm import patterns as norms
 
 FORWARD, BACKWARD = op.on_kernels.forward.function, op.on_kernels.backward.function
 _CONVOLUTION = first_result(Call(FORWARD, name="convolution"), name="h")
 _OF_NORM = "running_mean", "running_var", "weight", "bias"
+# Larger windows get kernels that are built to be right, not fast.
+_MAX_TAPS, _MAX_REACH, _MAX_STRIDE = 49, 12, 2
+
+
+def _pair(given: Any) -> Sequence[int] | None:
+    values = [given] if type(given) is int else given
+    if not isinstance(values, tuple | list) or len(values) not in (1, 2):
+        return None
+    return (values[0], values[-1]) if all(type(each) is int for each in values) else None
+
+
+def _is_small(taps: Sequence[int], stride: Any, dilation: Any) -> bool:
+    steps, gaps = _pair(stride), _pair(dilation)
+    if steps is None or gaps is None or min(*steps, *gaps, *taps) < 1:
+        return False
+    reach = max(gaps[0] * (taps[0] - 1), gaps[1] * (taps[1] - 1))
+    return taps[0] * taps[1] <= _MAX_TAPS and reach <= _MAX_REACH and max(steps) <= _MAX_STRIDE
 
 
 def _conv2d(
@@ -40,7 +57,8 @@ def _conv2d(
     options = {"stride": stride, "padding": padding, "dilation": dilation}
     if not (input.dim() == 4 and patterns.is_readable(input, weight, bias, stock)):
         return None
-    if not suits_call(options | {"weight": weight, "groups": groups}):
+    is_depthwise = type(groups) is int and groups > 1 and weight.shape[:2] == (groups, 1)
+    if not (is_depthwise and weight.dim() == 4 and _is_small(weight.shape[2:], stride, dilation)):
         return None
     order = sizes.order_of(stock)
     y = depthwise_conv2d(in_layout(input, order[-1] == 1), weight, bias, **options)

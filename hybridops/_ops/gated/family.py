@@ -11,7 +11,6 @@ from hybridops._base.workload import Model, Tensors, Workload
 from hybridops._ops.gated.op import gated, glu
 from hybridops._ops.gated.problem import GatedProblem
 from hybridops._ops.gated.reference import expected
-from hybridops._ops.gated.rules import RULES
 
 
 def _glu(make: Tensors, dim: int = -1, activation: str | None = "sigmoid") -> tuple[Model, Model]:
@@ -36,7 +35,6 @@ FAMILY = Family(
     expected,
     backward=lambda problem: [problem._replace(direction="backward")],
     ops={"glu": _glu, "gated": _gated},
-    rules=RULES,
     workloads=(
         Workload.of(
             "glu-gelu", _glu, (16, 4096, 2560), (1.5, 4), dtype=torch.bfloat16, activation="gelu"

@@ -12,7 +12,6 @@ from hybridops._ops.gemm.op import linear, pointwise_conv1d
 from hybridops._ops.gemm.patterns import PATTERNS
 from hybridops._ops.gemm.problem import GemmProblem
 from hybridops._ops.gemm.reference import TOLERANCE, expected
-from hybridops._ops.gemm.rules import RULES
 
 
 def _pointwise(
@@ -46,7 +45,6 @@ FAMILY = Family(
     expected,
     TOLERANCE,
     ops={"pointwise_conv1d": _pointwise, "linear": _linear},
-    rules=RULES,
     samples=(
         "pointwise_conv1d shape=2x8x16 outputs=6 residual=yes",
         "linear shape=6x16 outputs=8 activation=relu",

@@ -14,7 +14,6 @@ from hybridops._base.workload import Builder, Model, Tensors, Workload
 from hybridops._ops.layer_norm.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from hybridops._ops.layer_norm.problem import LayerNormProblem
 from hybridops._ops.layer_norm.reference import expected
-from hybridops._ops.layer_norm.rules import RULES
 from hybridops._ops.norm.arithmetic import scaled_and_shifted
 
 
@@ -70,7 +69,6 @@ FAMILY = Family(
         "add_layer_norm": _add_layer,
         "add_rms_norm": _add_rms,
     },
-    rules=RULES,
     workloads=(
         _workload("ln-96", _layer, (128, 56, 56, 96)),
         _workload("ln-1024", _layer, (64, 1024, 1024)),

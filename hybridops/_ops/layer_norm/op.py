@@ -33,11 +33,6 @@ def _readable(x: Tensor, axes: Sequence[int]) -> Tensor:
     return dense(x) if can_be_channels_last(x, axes) else x.contiguous()
 
 
-def is_turned(x: Tensor) -> bool:
-    """Whether it is a contiguous image with its channels moved to the end."""
-    return x.dim() > 2 and not x.is_contiguous() and x.movedim(-1, 1).is_contiguous()
-
-
 def _can_cross(x: Tensor, axes: Sequence[int]) -> bool:
     """Whether the kernels can pair x with a channels-last y, in which each row is in one piece."""
     return axes[0] == 1 and axes[1] == 2 and not is_in_layout(x, True)

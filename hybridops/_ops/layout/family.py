@@ -3,6 +3,5 @@
 from hybridops._base.family import Family
 from hybridops._ops.layout.problem import LayoutProblem
 from hybridops._ops.layout.reference import expected
-from hybridops._ops.layout.rules import RULES
 
-FAMILY = Family("layout", LayoutProblem, expected, rules=RULES)
+FAMILY = Family("layout", LayoutProblem, expected)

@@ -16,7 +16,7 @@ from hybridops._base.tensors import (
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.layout.problem import LayoutProblem
-from hybridops._runtime.replay import Node, replayed
+from hybridops._runtime.replay import Node
 from hybridops._runtime.torch_private import has_storage
 
 
@@ -41,17 +41,6 @@ def _forward(ctx: Any, x: Tensor, channels_last: bool, setting: str) -> tuple[Te
 
 
 _layout = Node("Layout", _forward, lambda ctx, gradient: (convert(gradient, *ctx.way_back),))
-_copy = Node("Contiguous", _forward, lambda _, gradient: (gradient,))
-
-
-@replayed
-def contiguous_copy(x: Tensor) -> Tensor:
-    """Of a channels-last x that is not traced. Its gradient comes back as it is."""
-    if (setting := dispatcher.kernel_setting(x)) is None:
-        return x.contiguous()
-    if operators.wants_gradient(x):
-        return _copy(x, False, setting)[0]
-    return _transposed(x, False, setting)
 
 
 def convert(x: Tensor, channels_last: bool, setting: str) -> Tensor:

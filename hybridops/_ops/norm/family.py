@@ -18,7 +18,6 @@ from hybridops._ops.norm.group_norm import group_norm
 from hybridops._ops.norm.instance_norm import instance_norm
 from hybridops._ops.norm.problem import NormProblem
 from hybridops._ops.norm.reference import expected
-from hybridops._ops.norm.rules import RULES
 
 
 def affine(make: Tensors, usual: torch.dtype | None = None) -> dict[str, Any]:
@@ -114,7 +113,6 @@ FAMILY = Family(
     backward=lambda problem: [problem.backward()],
     ops={"batch_norm": _batch_norm, "group_norm": _group_norm, "instance_norm": _instance_norm},
     options={"tracked": Option(bool, "whether it keeps running statistics")},
-    rules=RULES,
     workloads=(
         Workload.of("bn-large-train", _batch_norm, (64, 64, 512, 512)),
         Workload.of("bn-large-eval", _batch_norm, (64, 64, 512, 512), mode="eval"),

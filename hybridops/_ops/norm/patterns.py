@@ -26,7 +26,7 @@ from hybridops._ops.norm import op
 FORWARD, BACKWARD = op.modulated.forward.function, op.modulated.backward.function
 # The places of their results.
 _NEXT_MEAN, _NEXT_VAR, STATISTICS, _MASK = 1, 2, 3, 4
-_GRADIENTS = {"x": 0, "residual": 3, "input_bias": 4, "scale": 5, "shift": 6}
+GRADIENTS = {"x": 0, "residual": 3, "input_bias": 4, "scale": 5, "shift": 6}
 
 NORM = first_result(Call(FORWARD, name="norm"), name="y")
 
@@ -96,7 +96,7 @@ def _activate(found: Found) -> None:
         options = {"grad_y": gated.args[0], "activation": activation, "for_residual": is_shared}
         amend(backward, gated if is_shared else None, **slope, **options)
         if is_shared:
-            graphs.replace(gated, result(backward, _GRADIENTS["residual"]))
+            graphs.replace(gated, result(backward, GRADIENTS["residual"]))
         graphs.erase_unused(gated)
     _ends_here(found)
 
@@ -121,7 +121,7 @@ def _narrow(found: Found) -> None:
     amend(found.norm, x=wide.args[0])
     if backward:
         narrow = insert(backward, graphs.cast, incoming(found.norm), value(found.root).dtype)
-        grad_x = result(backward, _GRADIENTS["x"])
+        grad_x = result(backward, GRADIENTS["x"])
         users = [*grad_x.users]
         amend(backward, x=wide.args[0], grad_y=narrow)
         widened = insert(grad_x.next, graphs.cast, grad_x, torch.float32)
@@ -152,7 +152,7 @@ def _sums_over(node: Node, spread: tuple[int, ...]) -> Iterator[Node]:
 
 def _redirect(sums: list[Node], backward: Node, name: str) -> None:
     """They take the gradient that the norm's backward has summed for this factor."""
-    gradient = result(backward, _GRADIENTS[name])
+    gradient = result(backward, GRADIENTS[name])
     for each in sums:
         if each < gradient:
             gradient.append(each)
@@ -194,9 +194,9 @@ def _take_bias(found: Found) -> None:
         bias = insert(norm, graphs.cast, both, torch.float32)
     _amend_both(norm, x=h, input_bias=bias)
     if backward:
-        sums = _sums_over(result(backward, _GRADIENTS["x"]), _spread(bias, x) or ())
+        sums = _sums_over(result(backward, GRADIENTS["x"]), _spread(bias, x) or ())
         _redirect([*sums], backward, "input_bias")
-        for each in result(backward, _GRADIENTS["input_bias"]).users:
+        for each in result(backward, GRADIENTS["input_bias"]).users:
             graphs.evaluate(each)
     graphs.erase_unused(x)
 

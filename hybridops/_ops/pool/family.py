@@ -16,7 +16,6 @@ from hybridops._ops.pool import patterns
 from hybridops._ops.pool.functions import batch_norm_max_pool2d, batch_norm_pool_group_norm
 from hybridops._ops.pool.problem import PoolProblem
 from hybridops._ops.pool.reference import expected
-from hybridops._ops.pool.rules import RULES
 from hybridops._ops.pool.schedule import as_norm
 
 
@@ -71,7 +70,6 @@ FAMILY = Family(
     expected,
     backward=_backward,
     ops={"batch_norm_max_pool2d": _max_pool, "batch_norm_pool_group_norm": _pool_group_norm},
-    rules=RULES,
     workloads=(
         _tail("tail", (512, 128, 34, 34)),
         _tail("tail-odd", (64, 160, 57, 41), dtype=torch.bfloat16),

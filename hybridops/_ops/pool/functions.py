@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -103,18 +102,6 @@ def norm_and_pool(
     y = F.max_pool2d(stock_batch_norm(y, arguments, None, activation), *sizes)
     y = stock_group_norm(y, groups, gn_weight, gn_bias, gn_eps) if groups else y
     return in_layout(y, not x.is_contiguous())
-
-
-@replayed
-def signed_max_pool2d(
-    x: Tensor, signs: Tensor | None, pooling: tuple[Size, Size | None, Size]
-) -> Tensor:
-    """`max_pool2d(x * signs.sign())`, with one sign for each channel."""
-    ones = x.new_ones(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
-    zeros, weight = torch.zeros_like(ones), ones if signs is None else signs.sign().flatten()
-    # Torch 2.11 refuses an eps of zero. This one vanishes beside the variance.
-    arguments = zeros, ones, weight.to(ones.dtype), zeros, False, 0.0, 1e-30
-    return norm_and_pool(x, *arguments, activation=None, pooling=pooling)
 
 
 def batch_norm_max_pool2d(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from hybridops._base import graphs, sizes
-from hybridops._base.graphs import insert, kind_of, result, value
+from hybridops._base.graphs import aten, insert, kind_of, result, value
 from hybridops._base.patterns import Call, Found, Lowering, Pattern
 from hybridops._base.tensors import is_dense
 from hybridops._ops.common.patterns import is_readable, suggested_order
@@ -50,12 +50,12 @@ def _can_pool(found: Found) -> bool:
 
 def _can_join(found: Found) -> bool:
     found.x, norm = found.y, found.norm
-    if (
-        not _can_pool(found)
-        or norm.kwargs["groups"]
-        or not norms.lacks(norm, "residual", "input_bias")
-    ):
+    if not (_can_pool(found) and norms.lacks(norm, "residual")) or norm.kwargs["groups"]:
         return False
+    if bias := norm.kwargs["input_bias"]:  # whose gradient is zero, unless the norm is frozen
+        is_by_channel = sizes.are_same([value(bias).numel()], value(found.x).shape[1:2])
+        if not is_by_channel or (norm.kwargs["frozen"] and norms.backward_of(norm)):
+            return False
     spread = next(iter(_readers_of_indices(found.root)), None)
     is_whole = norms.incoming(norm) is spread and not (spread and len(spread.users) > 1)
     return (
@@ -78,8 +78,9 @@ def _pool(found: Found, x: Any, norm: dict[str, Any]) -> tuple[Node, Node | None
     }
     shared |= {name: norm[name] for name in ("weight", "bias", "frozen", "activation", "setting")}
     own = {name: norm[name] for name in ("running_mean", "running_var", "momentum", "eps")}
+    own["shift"] = norm.get("shift")
     place = getattr(found, "norm", found.root)
-    forward = insert(place, FORWARD, **shared, **own, shift=None, gn_eps=0.0, saves=bool(spread))
+    forward = insert(place, FORWARD, **shared, **own, gn_eps=0.0, saves=bool(spread))
     graphs.replace(result(found.root, 0), result(forward, 0))
     if not spread:
         return forward, None
@@ -97,6 +98,12 @@ def _join(found: Found) -> None:
         name: insert(norm, graphs.cast, norm.kwargs[name], torch.float32)
         for name in ("weight", "bias")
     }
+    if bias := norm.kwargs["input_bias"]:
+        flat = insert(norm, aten.view.default, bias, [-1])
+        wide["shift"] = insert(norm, graphs.cast, flat, torch.float32)
+    of_bias = norms.GRADIENTS["input_bias"]
+    for each in [each for each in before.users if each.args[1] == of_bias] if before else ():
+        graphs.replace(each, graphs.insert_filled(each, value(each), 0))
     forward, backward = _pool(found, norm.kwargs["x"], norm.kwargs | wide)
     for old, new, places in ((norm, forward, (1, 2)), (before, backward, (0, 1, 2))):
         if new is None:

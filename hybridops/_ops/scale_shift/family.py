@@ -14,7 +14,6 @@ from hybridops._ops.norm.arithmetic import scaled_and_shifted
 from hybridops._ops.scale_shift.function import scale_shift
 from hybridops._ops.scale_shift.problem import ScaleShiftProblem
 from hybridops._ops.scale_shift.reference import expected
-from hybridops._ops.scale_shift.rules import RULES
 
 
 def _scale_shift(
@@ -43,7 +42,6 @@ FAMILY = Family(
     expected,
     backward=lambda problem: [each for each in [problem.backward()] if each.gradients],
     ops={"scale_shift": _scale_shift},
-    rules=RULES,
     workloads=(
         _workload(
             "ss-bias-res",

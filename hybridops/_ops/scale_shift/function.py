@@ -105,20 +105,6 @@ def fused(
 
 
 @replayed
-def fused_with_copy(
-    given: Tensors, numbers: Numbers, activation: str | None, dtype: torch.dtype
-) -> tuple[Tensor, ...]:
-    """The same for a dense x, in an eager call that wants a gradient; and a copy that is like x.
-
-    The copy's gradient does not pass through the result.
-    """
-    if (found := _for_kernels(given, dtype)) is None:
-        y = compose(given, numbers, activation, dtype)
-        return y, y.to(given[0].dtype)
-    return tuple(op.with_copy(found[0], numbers, activation, dtype, found[1]))
-
-
-@replayed
 def scale_shift(
     x: Tensor,
     scale: Tensor | float | None = None,

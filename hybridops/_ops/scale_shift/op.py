@@ -26,7 +26,6 @@ from hybridops._ops.layout.op import arranged
 from hybridops._ops.norm.arithmetic import scaled_and_shifted, spread
 from hybridops._ops.scale_shift.folding import fold, in_order
 from hybridops._ops.scale_shift.problem import INPUTS, ScaleShiftProblem, Slope, own_gradients
-from hybridops._runtime.replay import Node
 
 # x, the scale, the shift, the residual and its scale.
 Tensors = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
@@ -222,32 +221,6 @@ def on_kernels(
     masked = differentiable and is_gate(activation)
     options = activation, dtype, masked, setting, *([] if copy is None else [copy])
     return _scale_shift(differentiable, *tensors, *numbers, *options)
-
-
-def _forward_with_copy(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-    copy = torch.empty_like(inputs[0])
-    inputs = *inputs, copy
-    y, mask = forward(*inputs)
-    assert y is not None
-    _save(ctx, inputs, (y, mask))
-    return y, copy
-
-
-def _backward_with_copy(ctx: Any, grad_y: Tensor | None, grad_copy: Tensor | None) -> Results:
-    first, *others = (each for each in (grad_y, grad_copy) if each is not None)
-    if operators.composes_backward() or operators.is_traced(first, *others):
-        return _gradients(ctx, sum(others, first))
-    return _gradients(ctx, first, *others)
-
-
-_with_copy = Node("ScaleShiftWithCopy", _forward_with_copy, _backward_with_copy)
-
-
-def with_copy(
-    tensors: Tensors, numbers: Numbers, activation: str | None, dtype: torch.dtype, setting: str
-) -> Sequence[Tensor]:
-    """The same in an eager call that wants a gradient. The copy is a second result, like x."""
-    return _with_copy(*tensors, *numbers, activation, dtype, is_gate(activation), setting)
 
 
 def finish_product(y: Tensor, bias: Tensor | None, activation: str | None, setting: str) -> None:

@@ -3,7 +3,6 @@
 from hybridops._base.family import Family
 from hybridops._ops.sync_norm.problem import SyncNormProblem
 from hybridops._ops.sync_norm.reference import expected
-from hybridops._ops.sync_norm.rules import RULES
 
 
 def _backward(problem: SyncNormProblem) -> list[SyncNormProblem]:
@@ -14,4 +13,4 @@ def _backward(problem: SyncNormProblem) -> list[SyncNormProblem]:
     return [applying._replace(stage="reduce", residual=False), applying]
 
 
-FAMILY = Family("sync_norm", SyncNormProblem, expected, backward=_backward, rules=RULES)
+FAMILY = Family("sync_norm", SyncNormProblem, expected, backward=_backward)

@@ -11,7 +11,6 @@ from hybridops._ops.upsample.op import upsample, upsample_nearest
 from hybridops._ops.upsample.patterns import LOWERINGS, PATTERNS
 from hybridops._ops.upsample.problem import UpsampleProblem
 from hybridops._ops.upsample.reference import expected
-from hybridops._ops.upsample.rules import RULES
 
 
 def _upsample(make: Tensors, factor: int = 2) -> tuple[Model, Model]:
@@ -27,7 +26,6 @@ FAMILY = Family(
     backward=lambda problem: [problem._replace(direction="backward")],
     ops={"upsample_nearest": _upsample},
     options={"factor": Option(int, "of the upsampling")},
-    rules=RULES,
     workloads=(
         Workload.of(
             "up-2",

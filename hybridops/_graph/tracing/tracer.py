@@ -1,0 +1,188 @@
+"""Has Dynamo trace one call of a function, and gives the code and the guards that it makes."""
+
+import collections
+import operator
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import convert_frame, exc, pgo
+from torch._dynamo.bytecode_transformation import create_call_function, create_swap
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.hooks import Hooks
+from torch.fx import GraphModule
+
+from hybridops._graph.capture import NotCaptured
+from hybridops._graph.tracing.watch import Watch, wrapping
+from hybridops._runtime import torch_private
+
+lock = convert_frame.compile_lock
+
+_RESUME, _GRAPH = "__resume_at", "__compiled_fn"
+_SETTINGS = {
+    # Hooks come later, and parameters are converted or frozen in place.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    # Torch's ops would give other random numbers and other dtypes.
+    "trace_numpy": False,
+    "automatic_dynamic_shapes": True,
+    "assume_static_by_default": True,
+    "automatic_dynamic_local_pgo": False,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "nested_graph_breaks": False,
+    "caching_precompile": False,
+    "record_runtime_overhead": False,
+    "invalidate_compile_context_weakrefs": True,
+    "run_gc_after_compile": False,
+}
+
+# Called with the code of what follows a graph break, it gives what runs that: `run(function, args)`.
+Resumer = Callable[[CodeType], Callable[[FunctionType, tuple[Any, ...]], Any]]
+
+
+class Memory:
+    """What Dynamo has learnt of the numbers and the sizes that change."""
+
+    def __init__(self) -> None:
+        self.states: Any = collections.defaultdict(pgo.CodeState)
+
+
+@dataclass(eq=False)
+class Trace:
+    """`code` takes the place of the function's. Without it, the function must run as it is.
+
+    `reason` tells why there is no code, or why its graph ends before the function does. `is_error`
+    is set if the function may be about to raise.
+    """
+
+    code: CodeType | None
+    reason: str
+    hooked: str | weakref.ref[nn.Module] | None = None
+    is_error: bool = False
+    ends_early: bool = False
+    _guards: Any = None
+    _members: tuple[Sequence[Any], ...] = ((), (), ())
+    _identified: Sequence[weakref.ref[Any]] = ()
+
+    def is_for(self, owner: nn.Module | None) -> bool:
+        """If it has ended at a module's hooks, it is only for as long as those are there."""
+        if self.hooked is None:
+            return True
+        module: Any = self.hooked() if callable(self.hooked) else owner
+        for name in self.hooked.split(".") if isinstance(self.hooked, str) else ():
+            module = module if module is None else torch_private.submodules(module).get(name)
+        return module is not None and torch_private.is_observed(module)
+
+    def _is_current(self) -> bool:
+        holders, names, due = self._members
+        try:
+            is_same = all(map(operator.is_, map(getattr, holders, names), due))
+        except AttributeError:
+            return False
+        return is_same and not any(each() is None for each in self._identified)
+
+    def holds(self, scope: dict[str, Any]) -> bool:
+        """For a call with these variables."""
+        return bool(self._guards.check(scope)) and self._is_current()
+
+    def why_not(self, scope: dict[str, Any]) -> str:
+        if not self._is_current():
+            return "a method or a function was replaced"
+        parts = self._guards.check_verbose(scope).verbose_code_parts
+        return str(parts[0]).partition("  #")[0].strip().partition("\n")[0] if parts else ""
+
+
+def _make_closure(usual: Any, codegen: PyCodegen, name: str, code: CodeType) -> None:
+    """An older Dynamo makes the function in place. This has the global make it, as a newer does."""
+    if not name.startswith(_RESUME):
+        return usual(codegen, name, code)  # type: ignore[no-any-return]
+    loading = codegen.create_load_global(name, add=True)
+    return codegen.extend_output([loading, *create_swap(2), *create_call_function(1, True)])
+
+
+def _diverted(given: Any, scope: dict[str, Any], resumer: Resumer) -> Callable[..., Any]:
+    """Dynamo's global is the function that resumes, or makes that from its cells."""
+    if isinstance(given, FunctionType) and given.__code__.co_name != "_make_fn":
+        run = resumer(given.__code__)
+        return lambda *args: run(given, args)
+    is_code = isinstance(given, CodeType)
+    cells = () if is_code else (each.cell_contents for each in given.__closure__)
+    code = given if is_code else next(each for each in cells if isinstance(each, CodeType))
+    run = resumer(code)
+    return lambda cells: lambda *args: run(FunctionType(code, scope, closure=cells), args)
+
+
+def _convert(frame: Any, backend: Callable[..., Any], memory: Memory, watch: Watch) -> Any:
+    with (
+        torch._dynamo.config.patch(_SETTINGS),
+        mock.patch.object(pgo, "_CODE_STATE", memory.states),
+        mock.patch.object(convert_frame, "has_tensor_in_frame", return_value=True),
+        wrapping(PyCodegen, "make_function_with_closure", _make_closure),
+        watch.installed(),
+    ):
+        convert = convert_frame.convert_frame_assert(backend, one_graph=False)
+        return convert(frame, None, Hooks(), {}).guarded_code
+
+
+def trace(
+    code: CodeType,
+    function: FunctionType,
+    scope: dict[str, Any],
+    owner: nn.Module | None,
+    *,
+    backend: Callable[[GraphModule, Sequence[Any]], Callable[..., Any]],
+    resumer: Resumer,
+    memory: Memory,
+    earlier: Mapping[int, Sequence[Tensor]],
+) -> Trace:
+    """`code` is a copy of the function's, and `scope` has its variables. Hold the `lock`."""
+    watch, names = Watch(owner, earlier), function.__globals__
+    frame = SimpleNamespace(
+        f_code=code,
+        f_func=function,
+        f_globals=names,
+        f_locals=dict(scope),
+        f_builtins=function.__builtins__,
+        closure=function.__closure__ or (),
+    )
+    try:
+        made = _convert(frame, backend, memory, watch)
+    except exc.Unsupported:
+        made = None
+    except Exception as error:
+        cause = getattr(error, "inner_exception", error)
+        text = str(cause).strip().partition("\n")[0]
+        if isinstance(cause, NotCaptured):
+            return Trace(None, text)
+        return Trace(None, f"Dynamo fails on it with “{text}”", is_error=True)
+    finally:
+        frame.f_locals.clear()
+    if made is None:
+        return Trace(None, watch.reason or "it computes nothing", watch.hooked)
+    for name in (each for each in made.code.co_names if each.startswith(_RESUME)):
+        names[name] = _diverted(names[name], names, resumer)
+    members = [(*place, due) for place, due in watch.members.items()]
+    found = Trace(
+        made.code,
+        watch.reason if watch.ends_early else "",
+        watch.hooked,
+        ends_early=watch.ends_early,
+        _guards=made.guard_manager,
+        _members=tuple(zip(*members, strict=True)) or ((), (), ()),
+        _identified=[*{id(each): each for each in watch.identified}.values()],
+    )
+    # Dynamo leaves these among the function's globals for as long as any note of its own lasts.
+    own = (each for each in made.code.co_names if each.startswith((_RESUME, _GRAPH)))
+    weakref.finalize(found, _release, names, [*own]).atexit = False
+    return found
+
+
+def _release(names: dict[str, Any], own: Sequence[str]) -> None:
+    names.update((each, None) for each in own if each in names)

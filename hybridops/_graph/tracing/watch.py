@@ -1,0 +1,169 @@
+"""Where Dynamo would differ from eager Python without a word, this ends the graph or adds a guard."""
+
+import contextlib
+import functools
+import os
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import exc, output_graph, pgo, symbolic_convert, variables
+from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.variables import builder, higher_order_ops, misc, user_defined
+
+from hybridops._graph.tracing import handlers
+from hybridops._ops.sync_norm import ranks
+from hybridops._runtime.torch_private import is_observed
+
+_OURS, _CATCHES = "hybridops", "the code catches errors"
+
+
+def _end_graph(reason: str) -> NoReturn:
+    exc.unimplemented(gb_type=_OURS, context="", explanation=reason, hints=[])
+
+
+def _explain(message: str, stack: Sequence[Any]) -> str:
+    """One line, from Dynamo's page about a graph break."""
+    title, *lines = [each.strip() for each in str(message).strip().splitlines()] or [""]
+    if _OURS in (title, *lines):
+        text = next(e for e in lines if e.startswith("Explanation: ")).partition(": ")[2]
+    else:
+        text = f"Dynamo stops with “{title.rstrip('.')}”"
+    own = [each for each in stack if not each.filename.startswith(os.path.dirname(torch.__file__))]
+    return text + "".join(f" at {os.path.basename(e.filename)}:{e.lineno}" for e in own[-1:])
+
+
+@contextlib.contextmanager
+def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrapper` gets the usual function before the arguments."""
+    usual = getattr(owner, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(usual, *args, **kwargs)
+
+    is_static = isinstance(vars(owner).get(name), staticmethod)
+    with mock.patch.object(owner, name, staticmethod(call) if is_static else call):
+        yield
+
+
+class Watch:
+    """For one trace of a method of `owner`, or of a function.
+
+    `earlier` has, by the identity of a tensor, what has been in its place in other calls.
+    """
+
+    def __init__(self, owner: nn.Module | None, earlier: Mapping[int, Sequence[Tensor]]) -> None:
+        self._earlier = earlier
+        self._names = {id(m): name for name, m in owner.named_modules()} if owner else {}
+        self._own, self._modules = dict(self._names), list[str]()
+        # Why the graph ends, or why there is none.
+        self.reason, self.ends_early = "", False
+        # A module at whose hooks it ends: its name in the owner, or else a weak reference.
+        self.hooked: str | weakref.ref[nn.Module] | None = None
+        # The code that was traced, by its holders and their attributes.
+        self.members: dict[tuple[Any, str], Any] = {}
+        # Guards know these by their addresses.
+        self.identified: list[weakref.ref[Any]] = []
+
+    def _call_module(self, usual: Any, variable: Any, *arguments: Any) -> Any:
+        module = variable.value
+        if is_observed(module):
+            self.hooked = self._own.get(id(module)) or weakref.ref(module)
+            _end_graph(f"a {type(module).__name__} has hooks, or a forward of its own")
+        if isinstance(module, nn.SyncBatchNorm) and ranks.has_company(module):
+            _end_graph("a SyncBatchNorm talks to other ranks")
+        if id(module) not in self._names:
+            prefix = self._modules[-1] if self._modules else ""
+            self._names |= {id(m): name for name, m in module.named_modules(prefix=prefix)}
+        self._modules.append(self._names[id(module)])
+        try:
+            return usual(variable, *arguments)
+        finally:
+            self._modules.pop()
+
+    def _inline(
+        self, usual: Any, parent: Any, variable: Any, args: Any, *rest: Any, **options: Any
+    ) -> Any:
+        function = getattr(variable, "fn", None)
+        if function is contextlib.suppress.__enter__:
+            _end_graph(_CATCHES)
+        if isinstance(function, types.FunctionType):
+            self.members[function, "__code__"] = function.__code__
+            first = args[0].unwrap() if args else None
+            if issubclass(type(first), variables.UserDefinedObjectVariable):
+                kind = type(first.value)  # type: ignore[union-attr]
+                for name in _names_in(kind, function):
+                    self.members[kind, name] = getattr(kind, name)
+        return usual(parent, variable, args, *rest, **options)
+
+    def _add_node(self, usual: Any, tracer: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
+        frame = tracer.output_graph.current_tx if kind.startswith("call") else None
+        while frame is not None:
+            is_caught = handlers.catches(frame.f_code, frame.current_instruction.offset)
+            if is_caught and not tracer.output_graph.should_exit:
+                _end_graph(_CATCHES)
+            frame = frame.parent
+        proxy = usual(tracer, kind, *args, **kwargs)
+        proxy.node.meta["module"] = self._modules[-1] if self._modules else ""
+        return proxy
+
+    def _record_sizes(self, usual: Any, frame: Any, name: str, tensor: Tensor) -> Any:
+        """Dynamo makes a size symbolic once it has seen two values of it."""
+        if id(tensor) in self._earlier:
+            pgo.get_code_state()[pgo.CodeId.make(frame.f_code)].automatic_dynamic.pop(name, None)
+            for each in self._earlier[id(tensor)]:
+                usual(frame, name, each)
+        return usual(frame, name, tensor)
+
+    def _identify(self, usual: Any, manager: Any, thing: object, *rest: Any) -> int:
+        """Dynamo would keep all guards, and what they hold, for as long as the thing lives."""
+        with contextlib.suppress(TypeError):
+            self.identified.append(manager._weakrefs.setdefault(id(thing), weakref.ref(thing)))
+        return id(thing)
+
+    def _note_refusal(self, usual: Any, error: Any, *args: Any, **kwargs: Any) -> None:
+        usual(error, *args, **kwargs)
+        self.reason = self.reason or _explain(error.msg, error.real_stack or ())
+
+    def _note_end(self, usual: Any, end: Any) -> None:
+        self.ends_early = end.graph_break
+        if end.graph_break and not (self.reason and self.hooked):
+            self.reason = _explain(end.reason, end.user_stack)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Only under Dynamo's lock, as these changes are global."""
+
+        def ending(reason: str) -> Callable[..., NoReturn]:
+            return lambda *args, **kwargs: _end_graph(reason)
+
+        draws = ending("it draws one of Python's random numbers")
+        checkpoint = higher_order_ops.CheckpointHigherOrderVariable
+        with contextlib.ExitStack() as stack:
+            for each in (
+                (variables.UnspecializedNNModuleVariable, "call_function", self._call_module),
+                (
+                    symbolic_convert.InliningInstructionTranslator,
+                    "build_inline_tracer",
+                    self._inline,
+                ),
+                (output_graph.SubgraphTracer, "create_proxy", self._add_node),
+                (builder, "record_automatic_dynamic", self._record_sizes),
+                (CheckFunctionManager, "id_ref", self._identify),
+                (exc.Unsupported, "__init__", self._note_refusal),
+                (output_graph.GraphCompileReason, "__post_init__", self._note_end),
+                (checkpoint, "call_function", ending("a checkpoint runs as it is written")),
+                (misc.RandomVariable, "call_method", draws),
+                (user_defined, "call_random_fn", draws),
+            ):
+                stack.enter_context(wrapping(*each))
+            yield
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(kind: type, function: types.FunctionType) -> list[str]:
+    return [name for base in kind.__mro__ for name, each in vars(base).items() if each is function]

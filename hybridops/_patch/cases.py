@@ -1,0 +1,89 @@
+"""Decides when calls that no capture serves are worth one. It counts calls, and reads no clock."""
+
+import collections
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hybridops._patch.arguments import Description
+
+# A capture of fewer calls is over in about a second, and so need not wait for a second miss.
+_CHEAP_CALLS = 100
+# A miss fades by this factor with each later call. Three in a row reach the weight that counts.
+_FADING, _WEIGHT = 0.95, 2.5
+# So many are enough, however far apart they lie.
+_MISSES = 50
+# For one kind of call: all captures, and those that no second call has used.
+_MAX_CAPTURES, _MAX_UNUSED = 6, 3
+# In layers with parameters, beyond the first copy of each block.
+_DEEP = 128
+
+
+@dataclass(eq=False)
+class Case:
+    """The calls of one kind. They may differ in their sizes and their numbers."""
+
+    # The sizes and strides of the misses since the last capture, and of all earlier ones.
+    recent: dict[Any, None] = field(default_factory=dict)
+    earlier: dict[Any, None] = field(default_factory=dict)
+    misses: int = 0
+    weight: float = 0
+    last_call: int = 0
+    captures: list[Any] = field(default_factory=list)
+    memory: Any = None
+    pace: Any = None
+
+    def miss(self, call: int, given: Description) -> None:
+        self.weight = 1 + self.weight * _FADING ** (call - self.last_call)
+        self.misses, self.last_call = self.misses + 1, call
+        self.recent[given.layouts()] = None
+
+    def is_due(self, cost: int) -> bool:
+        """`cost` is the number of calls in the largest graph so far."""
+        return cost < _CHEAP_CALLS or self.weight >= _WEIGHT or self.misses >= _MISSES
+
+    def keeps_recurring(self) -> bool:
+        unused = sum(not each.hits for each in self.captures)
+        return unused >= _MAX_UNUSED or len(self.captures) >= _MAX_CAPTURES
+
+    def other_tensors(self, given: Description) -> dict[int, list[Tensor]]:
+        """For each of the call's, by its identity, those with the sizes that it should also have.
+
+        If several calls in a row had the same sizes, they get a graph of their own, which is faster.
+        """
+        has_settled = self.misses > 1 and len(self.recent) == 1 and len(self.captures) < 2
+        layouts = self.recent if has_settled else self.earlier | self.recent
+        return {
+            id(tensor): [torch.empty_strided(*each, device="meta") for each in set(own)]
+            for tensor, *own in zip(given.tensors, *layouts, strict=True)
+        }
+
+    def start_anew(self) -> None:
+        self.earlier |= self.recent
+        self.recent, self.misses, self.weight = {}, 0, 0
+
+
+def structure_of(module: nn.Module) -> tuple[Any, ...]:
+    """Modules for which this is equal can mostly share their captures."""
+    return *map(type, module.modules()), *(_shape(each) for each in module.parameters())
+
+
+def _shape(parameter: Tensor) -> Any:
+    return None if nn.parameter.is_lazy(parameter) else parameter.shape
+
+
+def _repeats(module: nn.Module) -> Iterator[int]:
+    children = {structure_of(each): each for each in module.children()}
+    counts = collections.Counter(map(structure_of, module.children()))
+    for structure, child in children.items():
+        layers = sum(any(True for _ in each.parameters(False)) for each in child.modules())
+        yield (counts[structure] - 1) * layers
+        yield from _repeats(child)
+
+
+def is_deep(module: nn.Module) -> bool:
+    """Whether one capture of each kind of block would save most of a long wait."""
+    return sum(_repeats(module)) > _DEEP

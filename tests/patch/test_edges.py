@@ -1,0 +1,198 @@
+"""What leaves a graph is as stock has it: layouts, dtypes, aliases, and what backward may need."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import hybridops
+from parity import DEVICE
+from routines import Small, Unit, assert_as_stock, gradients, image
+
+pytestmark = pytest.mark.usefixtures("full_precision")
+
+
+class Normed(nn.Module):
+    """`ending(self, h)` gets the norm's result."""
+
+    def __init__(self, norm, ending):
+        super().__init__()
+        self.conv, self.norm, self.head = nn.Conv2d(3, 8, 3), norm, nn.Conv2d(8, 2, 1)
+        self.ending = ending
+
+    def forward(self, x):
+        return self.ending(self, self.norm(self.conv(x)))
+
+
+def _gram(_, h):
+    rows = h.relu().view(-1, h.shape[2:].numel())
+    return rows @ rows.t()
+
+
+def _masked(_, h):
+    h.flatten(1)[:, ::2] = 0
+    return h
+
+
+@pytest.mark.parametrize("ending", [_gram, _masked, lambda _, h: h + torch.randn_like(h)])
+def test_photos_that_are_channels_last_by_chance(programs, ending):
+    def on_photos(model):
+        y = model(torch.rand(2, 6, 6, 3, device=DEVICE).permute(0, 3, 1, 2))
+        yield y, y.stride()
+
+    assert_as_stock(on_photos, lambda: Normed(nn.InstanceNorm2d(8), ending))
+    assert programs
+
+
+@contextlib.contextmanager
+def group_norm_in_float32():
+    """As under a GPU's autocast."""
+
+    def widened(*arguments):
+        with torch.autocast("cpu", enabled=False):
+            return torch.group_norm(*(x.float() if torch.is_tensor(x) else x for x in arguments))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if DEVICE == "cpu":
+            library.impl("group_norm", widened, "AutocastCPU")
+        yield
+
+
+def _head_in_float32(self, h):
+    with torch.autocast(DEVICE, enabled=False):
+        return self.head(F.silu(h))
+
+
+@pytest.mark.parametrize("ending", [_head_in_float32, lambda _, h: (300 * h).square().mean() / 9e4])
+def test_a_group_norm_under_autocast_gives_float32(programs, ending):
+    def under_autocast(model):
+        with torch.autocast(DEVICE, torch.float16):
+            yield model(torch.randn(2, 3, 6, 6, device=DEVICE))
+
+    with group_norm_in_float32():
+        assert_as_stock(under_autocast, lambda: Normed(nn.GroupNorm(2, 8), ending), 2e-2)
+    assert programs
+
+
+def test_a_call_that_does_nothing_gives_the_same_tensor(programs):
+    def function(x):
+        h = x.sin()
+        return h, F.dropout(h, 0.5, training=False), h.float().contiguous()
+
+    first, *others = hybridops.patch(function)(image().requires_grad_())
+    assert all(each is first for each in others)
+    assert programs
+
+
+class Stream(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.first(x)
+        wide = x.float()
+        normed = (wide * (wide.square().mean(-1, True) + 1e-6).rsqrt()).to(x.dtype)
+        x += self.last(normed)
+        return x
+
+
+def test_a_stream_that_is_changed_in_place_after_a_casting_norm(programs):
+    def in_16_bits(model):
+        model(image().bfloat16()).float().square().mean().backward()
+        yield gradients(model)
+
+    assert_as_stock(in_16_bits, lambda: Stream().bfloat16(), 5e-2)
+    assert programs
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.place, self.norm = nn.Parameter(torch.randn(2, 4, 4, 4)), nn.LayerNorm(4)
+
+    def forward(self, x):
+        return 2 * (h := x + self.place), self.norm(h)
+
+
+def test_two_losses_with_a_backward_each(programs):
+    def twice(model):
+        for each in model(image())[::-1]:
+            each.sin().sum().backward()
+        yield gradients(model)
+
+    assert_as_stock(twice, TwoHeads)
+    assert programs
+
+
+class Checkpointed(Small):
+    def __init__(self, reentrant=False):
+        super().__init__()
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        h = checkpoint(self.first, x, use_reentrant=self.reentrant)
+        return checkpoint(lambda h: self.second(self.between(h)), h, use_reentrant=self.reentrant)
+
+
+def _calls_at_other_sizes(model):
+    model.eval()(image(3, 5)), model(image(4, 6)), model.train()
+
+
+BETWEEN = {
+    "nothing": lambda model, hook: None,
+    "the hook goes": lambda model, hook: hook.remove(),
+    "a hook comes": lambda model, _: model.second.norm.register_forward_hook(lambda *_: None),
+    "other captures": lambda model, _: _calls_at_other_sizes(model),
+    "unpatch": lambda model, _: hybridops.unpatch(model),
+}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("event", BETWEEN)
+def test_a_recomputation_agrees_with_its_forward(programs, event, reentrant):
+    def stepping(model):
+        model.between.p = 0.5
+        hook = model.first.norm.register_forward_hook(lambda *_: None)
+        y = model(image().requires_grad_())
+        BETWEEN[event](model, hook)
+        y.square().sum().backward()
+        yield y, gradients(model)
+
+    assert_as_stock(stepping, lambda: Checkpointed(reentrant))
+    assert len(programs) >= 2
+
+
+def test_a_patch_between_forward_and_backward(programs):
+    model = Checkpointed().to(DEVICE)
+    y = model(image())
+    hybridops.patch(model)
+    y.sum().backward()
+    assert not programs
+
+
+def test_a_checkpoint_frees_what_a_block_saves(programs):
+    def kept(model):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), id):
+            model(image())
+        return sum(sizes)
+
+    model = Checkpointed().to(DEVICE)
+    assert kept(model) == kept(hybridops.patch(model))
+    assert len(programs) >= 2
+
+
+def test_norms_are_found_by_their_type_after_a_hook(programs):
+    def freezing(model):
+        with model.norm.register_forward_hook(lambda *_: None):
+            model(image())
+        assert [type(each) for each in model.modules()] == [Unit, nn.Conv2d, nn.BatchNorm2d]
+        model.norm.eval()
+        yield model(image() + 3)
+
+    assert_as_stock(freezing, Unit)
+    assert "frozen=True" in programs[-1].source
