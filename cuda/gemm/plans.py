@@ -10,8 +10,11 @@ from typing import NamedTuple
 import torch
 
 from hybridops._ops.gemm.problem import GemmProblem
+from hybridops._runtime import replay, traced
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Runnable, Tensors, aligned
+from hybridops._runtime.resizable import NO_TENSOR
+from hybridops._runtime.tracing import Tracer
 from hybridops.cuda.host import cublas
 
 # The names are those of cublasLt.h, and a test holds the values to it.
@@ -80,18 +83,21 @@ def _attribute(name: str, value: int | str, kind: str = "i") -> tuple[int, bytes
     return ENUMERATIONS[f"CUBLASLT_{name}"], struct.pack(kind, number)
 
 
-def _describe(problem: GemmProblem, index: int) -> cublas.Gemm:
+def _matrices(problem: GemmProblem) -> tuple[tuple[torch.dtype, tuple[int, int], bool], ...]:
     """cuBLASLt is column-major, so it sees the transposed product: its A is our right factor."""
     rows, columns, depth = problem.rows, problem.columns, problem.depth
     left = (rows, depth) if problem.left_transposed else (depth, rows)
     right = (depth, columns) if problem.right_transposed else (columns, depth)
-    matrices = (
+    return (
         (problem.dtype, right, False),
         (problem.dtype, left, problem.left_shared),
         (problem.output, (columns, rows), False),
     )
+
+
+def _describe(problem: GemmProblem, index: int) -> cublas.Gemm:
     layouts, alignments = [], []
-    for dtype, shape, shared in matrices:
+    for dtype, shape, shared in _matrices(problem):
         stride = 0 if shared or problem.batch == 1 else math.prod(shape)
         batching = [
             _attribute("MATRIX_LAYOUT_BATCH_COUNT", problem.batch),
@@ -131,6 +137,17 @@ class Product(Runnable):
 
     def __call__(self, tensors: Tensors, scalars: Sequence[float] = ()) -> None:
         self._launch([None if each is None else aligned(each) for each in tensors], scalars)
+
+    def add_to(self, tracer: Tracer, problem: GemmProblem, tensors: Tensors) -> None:
+        """For the traced sizes of its bucket. Only a trial shows that a ReLU keeps NaN."""
+        traced.fixed(problem._asdict() | problem.bucket())
+        is_aligned = not any(each is not None and each.data_ptr() % _ALIGNMENT for each in tensors)
+        if problem.batch != 1 or problem.activation == "relu" or not is_aligned:
+            raise traced.Untraceable
+        sizes = [(NO_TENSOR, size) for _, shape, _ in _matrices(problem) for size in shape]
+        room = 2 * self._bytes  # no size of a bucket is twice another
+        runner = self._launcher.native(replay.runtime(), room)
+        tracer.launch_resizable(runner, tensors, sizes, (), room)
 
 
 def _identities(gemm: cublas.Gemm) -> list[dict[str, int]]:

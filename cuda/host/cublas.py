@@ -97,13 +97,8 @@ class Gemm:
         self.new_operation = functools.partial(
             _make, "MatmulDesc", operation, compute_type, FLOAT32
         )
-        a, b, d = (
-            _make(
-                "MatrixLayout", attributes, kind, c_uint64(rows), c_uint64(columns), c_int64(rows)
-            )
-            for kind, rows, columns, attributes in layouts
-        )
-        self.layouts = a, b, d
+        self._matrices = layouts
+        a, b, d = self.layouts = self.new_layouts()
         wishes = _make("MatmulPreference", preferences)
         proposals, count = (Proposal * _PROPOSALS)(), c_int()
         with self.gpu.current(), driver.relaxed_capture():
@@ -113,6 +108,14 @@ class Gemm:
             _call("MatmulAlgoGetHeuristic", *self._question, wishes, *answer)
         # The best guess comes first.
         self.proposals: list[Proposal] = proposals[: count.value]
+
+    def new_layouts(self) -> list[c_void_p]:
+        return [
+            _make(
+                "MatrixLayout", attributes, kind, c_uint64(rows), c_uint64(columns), c_int64(rows)
+            )
+            for kind, rows, columns, attributes in self._matrices
+        ]
 
     def add_variant(self, rank: int, changes: Attributes, max_workspace_bytes: int) -> None:
         """Adds an algorithm that differs from another in these ways, if the library can run it."""
@@ -161,13 +164,14 @@ class Multiplier:
                 _set("MatmulDesc", self._operation, [(BIAS_POINTER, bytes(c_void_p(bias)))])
             _call("Matmul", gemm.handle, self._operation, *factors, *terms, *manner)
 
-    def native(self, runtime: ModuleType) -> Any:
-        """The same, as a Runner of the host runtime."""
-        gemm, operation = self._gemm, self._gemm.new_operation()
-        names = "Matmul", "MatmulDescSetAttribute", "GetStatusString"
+    def native(self, runtime: ModuleType, workspace_bytes: int = 0) -> Any:
+        """The same, as a Runner of the host runtime. One for other sizes may need more room."""
+        gemm, names = self._gemm, ("Matmul", "MatmulDescSetAttribute", "GetStatusString")
         functions = [
-            ctypes.cast(getattr(_library(), f"cublasLt{n}"), c_void_p).value for n in names
+            ctypes.cast(getattr(_library(), f"cublasLt{name}"), c_void_p).value
+            for name in (*names, "MatrixLayoutSetAttribute")
         ]
-        objects = [each.value for each in (gemm.handle, operation, *gemm.layouts)]
-        algorithm = list(self._proposal.algorithm), self._proposal.workspace_bytes
-        return runtime.Product(gemm.gpu.index, functions, objects, *algorithm, (gemm, operation))
+        objects = gemm.handle, gemm.new_operation(), *gemm.new_layouts()
+        algorithm = [*self._proposal.algorithm], workspace_bytes or self._proposal.workspace_bytes
+        addresses = [each.value for each in objects]
+        return runtime.Product(gemm.gpu.index, functions, addresses, *algorithm, objects)

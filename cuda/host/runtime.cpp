@@ -118,9 +118,11 @@ class Plan : public Runner {
 
 // cublasLt.h needs headers that torch's wheels lack, so its functions and its objects come as
 // addresses. The `owner` keeps those objects alive.
+//
+// The rows and the columns of A, B and D may follow the operands. It then takes any sizes.
 class Product : public Runner {
  public:
-  Product(int device, std::array<uintptr_t, 3> functions, std::array<uintptr_t, 5> objects,
+  Product(int device, std::array<uintptr_t, 4> functions, std::array<uintptr_t, 5> objects,
           std::array<uint64_t, 8> algorithm, size_t workspace_bytes, py::object owner)
       : gpu_(device),
         functions_(functions),
@@ -131,33 +133,54 @@ class Product : public Runner {
 
   void run(const uint64_t* operands, size_t count, const float*, size_t, uint64_t workspace,
            uint64_t stream) override {
-    if (count != 5) throw std::invalid_argument("a product has five operands");
+    if (count != 5 && count != 11) throw std::invalid_argument("a product has five operands");
     const uint64_t b = operands[0], a = operands[1], c = operands[2], bias = operands[3],
                    d = operands[4];
-    const auto [handle, operation, of_a, of_b, of_d] = objects_;
     const float alpha = 1.f, beta = c ? 1.f : 0.f;
     ContextGuard guard(gpu_);
     std::lock_guard lock(mutex_);  // the bias's address is part of the operation
-    if (bias) call(set_attribute, operation, bias_pointer, &bias, sizeof bias);
-    call(matmul, handle, operation, &alpha, a, of_a, b, of_b, &beta, c ? c : d, of_d, d, of_d,
-         algorithm_.data(), workspace, workspace_bytes_, stream);
+    if (bias) call(set_attribute, objects_[1], bias_pointer, &bias, sizeof bias);
+    for (size_t i = 5; i < count; i += 2) resize(objects_[2 + (i - 5) / 2], operands + i);
+    const auto multiply = [&](const uint64_t* algorithm) {
+      return status_of(matmul, objects_[0], objects_[1], &alpha, a, objects_[2], b, objects_[3],
+                       &beta, c ? c : d, objects_[4], d, objects_[4], algorithm, workspace,
+                       workspace_bytes_, stream);
+    };
+    const int status = multiply(algorithm_.data());
+    // If the algorithm does not take the new sizes, the library picks one.
+    check_status(status && count > 5 ? multiply(nullptr) : status);
   }
 
  private:
-  enum Function { matmul, set_attribute, status_string };
-  static constexpr int bias_pointer = 8;  // CUBLASLT_MATMUL_DESC_BIAS_POINTER
+  enum Function { matmul, set_attribute, status_string, set_layout };
+  static constexpr int bias_pointer = 8;                    // CUBLASLT_MATMUL_DESC_BIAS_POINTER
+  static constexpr int rows = 2, columns = 3, leading = 4;  // CUBLASLT_MATRIX_LAYOUT_ROWS, ...
+
+  void resize(uintptr_t layout, const uint64_t* sizes) const {
+    call(set_layout, layout, rows, sizes, sizeof *sizes);
+    call(set_layout, layout, columns, sizes + 1, sizeof *sizes);
+    call(set_layout, layout, leading, sizes, sizeof *sizes);
+  }
+
+  template <class... Arguments>
+  int status_of(Function function, Arguments... arguments) const {
+    return reinterpret_cast<int (*)(Arguments...)>(functions_[function])(arguments...);
+  }
 
   template <class... Arguments>
   void call(Function function, Arguments... arguments) const {
-    const int status = reinterpret_cast<int (*)(Arguments...)>(functions_[function])(arguments...);
+    check_status(status_of(function, arguments...));
+  }
+
+  void check_status(int status) const {
     if (!status) return;
     const auto explain = reinterpret_cast<const char* (*)(int)>(functions_[status_string]);
     throw std::runtime_error(std::string("cuBLASLt failed: ") + explain(status));
   }
 
   Gpu gpu_;
-  std::array<uintptr_t, 3> functions_;
-  std::array<uintptr_t, 5> objects_;
+  std::array<uintptr_t, 4> functions_;
+  std::array<uintptr_t, 5> objects_;  // the handle, the operation, and the layouts of A, B and D
   std::array<uint64_t, 8> algorithm_;
   size_t workspace_bytes_;
   std::shared_ptr<PyObject> owner_;
@@ -180,7 +203,7 @@ PYBIND11_MODULE(hybridops_runtime, module) {
   py::class_<Plan, Runner, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init<int, const std::vector<Loaded>&, Argument, std::vector<int>, py::object>());
   py::class_<Product, Runner, std::shared_ptr<Product>>(module, "Product")
-      .def(py::init<int, std::array<uintptr_t, 3>, std::array<uintptr_t, 5>,
+      .def(py::init<int, std::array<uintptr_t, 4>, std::array<uintptr_t, 5>,
                     std::array<uint64_t, 8>, size_t, py::object>());
   hybridops::bind_replay(module);
 }

@@ -77,7 +77,8 @@ class Pattern(NamedTuple):
     looks: Call
     holds: Callable[[Found], object]
     replace: Callable[[Found], None]
-    # 0 takes PyTorch's ops apart, 1 joins ours with their neighbours, and 2 ends their forms.
+    # 0 takes PyTorch's ops apart, 1 joins ours with their neighbours, 2 ends their forms, and 3
+    # takes what is left.
     stage: int = 1
 
     def apply(self, node: Node) -> bool:

@@ -41,7 +41,7 @@ def _step_of(model: nn.Module, inputs: Inputs, device: torch.device) -> Step:
 
 @contextlib.contextmanager
 def _widened(held: Held) -> Iterator[None]:
-    """A function cannot be copied, so its tensors change for a while, and its autocast stays off."""
+    """A function cannot be copied, so its tensors change for a while. Its autocast stays off."""
     narrow = [(x, x.data) for x in held.tensors if x.is_leaf and x.dtype in _NARROW]
     usual = torch.set_autocast_enabled
     with (
@@ -106,7 +106,11 @@ def _steps(model: Any, inputs: Inputs, with_compile: bool) -> list[Step]:
     if isinstance(model, nn.Module):
         stock = unpatch(copy_of(model))
         twin = functools.partial(copy_of, stock, sharing=[*stock.parameters()])
-        models = [stock, patch(twin()), *[torch.compile(twin()) for _ in range(with_compile)]]
+        models: list[Any] = [
+            stock,
+            patch(twin()),
+            *[torch.compile(twin()) for _ in range(with_compile)],
+        ]
         return [_step_of(each, inputs, device) for each in models]
     original = unpatch(model)
     calls = [_in_mode(sites.STOCK, original), patch(original)]

@@ -104,24 +104,30 @@ def run(problem: Problem, setting: str, tensors: Tensors, scalars: Sequence[floa
     if is_fake(first):
         return precompile.announce(problem, index)
     if type(tracer := recording.thread.recorder) is Tracer:
-        return _trace(
-            tracer, problem, _key(mapped(value_of, problem), setting, index), tensors, scalars
-        )
+        example = _example(tracer, problem, setting, index, "plan")
+        return Resizable(example, problem).add_to(tracer, tensors, scalars)
     precompile.look_ahead(problem, setting, index)
     key = _key(problem, setting, index)
     (_chosen.get(key) or _choose(key))(tensors, scalars)
 
 
-def _trace(
-    tracer: Tracer, problem: Problem, key: _Key, tensors: Tensors, scalars: Sequence[float]
-) -> None:
-    """Its problem has just run at the values of its sizes."""
-    example = _chosen.get(key) or _provisional.get(key)
-    if type(example) is not Executable:
+def _example(tracer: Tracer, problem: Tunable, setting: str, index: int, needs: str) -> Any:
+    """What has just run the problem at the values of its sizes. It `needs` this attribute."""
+    key = _key(mapped(value_of, problem), setting, index)
+    if not hasattr(example := _chosen.get(key) or _provisional.get(key), needs):
         tracer.spoil(may_retry=True)
         raise Untraceable
     tracer.guesses += [key] * (key not in _chosen)
-    Resizable(example, problem).add_to(tracer, tensors, scalars)
+    return example
+
+
+def run_found(problem: Tunable, setting: str, kind: type[Search[Any]], tensors: Any) -> None:
+    """The same as `run`, with the answer of a library's search."""
+    index = tensors[0].get_device()
+    if type(tracer := recording.thread.recorder) is Tracer:
+        _example(tracer, problem, setting, index, "add_to").add_to(tracer, problem, tensors)
+    else:
+        decide(problem, setting, index, kind)(tensors)
 
 
 def decide(problem: Tunable, setting: str, index: int, kind: type[Search[Any]]) -> Any:

@@ -1,7 +1,4 @@
-"""From Dynamo's graph to one ATen graph of both directions, by AOTAutograd.
-
-This is the only code that knows the interfaces of those two.
-"""
+"""From Dynamo's graph to one ATen graph of both directions, by AOTAutograd."""
 
 import contextlib
 import copy

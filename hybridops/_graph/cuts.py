@@ -4,8 +4,8 @@
     y = head(h)         ->      ------------
     return y, h                 y = head(h)
 
-The gradient of `h` now holds the head's share, as in stock. Under DDP there is also a cut after each
-bucket of parameters, so that its all-reduce starts while backward goes on.
+The gradient of `h` now holds the head's share, as in stock. Under DDP there is also a cut after
+each bucket of parameters, so that its all-reduce starts while backward goes on.
 """
 
 import operator
@@ -17,12 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.passes.split_module import split_module
-from torch.utils._pytree import tree_leaves
 
 from hybridops._base.graphs import nodes_in, outputs_of
 from hybridops._base.patterns import Lowering
 from hybridops._graph import capture
 from hybridops._graph.symbols import SYMBOLIC
+from hybridops._runtime.torch_private import tree_leaves
 
 
 def _example(node: Node) -> Any:
@@ -147,7 +147,7 @@ def _return_a_tuple(piece: GraphModule) -> bool:
 
 
 class Pieces:
-    """Compiles each piece, for the fake tensors that those before it give, and runs them in turn."""
+    """Compiles each piece for the fake tensors that those before it give, and runs them all."""
 
     def __init__(
         self,
@@ -165,7 +165,7 @@ class Pieces:
             elif node.op == "call_function":  # it picks one of a piece's results
                 values[node] = node.target(*map_arg(node.args, values.__getitem__))
             elif node.op == "call_module":
-                piece, given = whole.get_submodule(node.target), [*map(values.get, node.args)]
+                piece, given = getattr(whole, node.target), [*map(values.get, node.args)]
                 if not all(isinstance(each, (Tensor, int, *SYMBOLIC)) for each in given):
                     raise capture.NotCaptured("an object would have to pass a cut in it")
                 is_single, grad_mode = _return_a_tuple(piece), torch.is_grad_enabled()

@@ -45,9 +45,8 @@ class Shapes:
     """What is known of the sizes in the trace that is now going on."""
 
     def __init__(self) -> None:
-        self._mode: Any = TracingContext.get().fake_mode
-        self._facts = self._mode.shape_env
-        self._count = len(self._facts.guards)
+        mode: Any = TracingContext.get().fake_mode
+        self._mode, self._facts, self._count = mode, mode.shape_env, len(mode.shape_env.guards)
 
     def known(self) -> str:
         ranges = sorted(map(str, self._facts.var_to_range.items()))

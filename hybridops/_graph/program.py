@@ -28,7 +28,6 @@ _QUICKER: dict[Any, Any] = {
     aten.unsqueeze.default: torch.unsqueeze,
     aten.select.int: torch.select,
     aten.mm.default: torch.mm,
-    aten.mm.dtype: torch.mm,
     aten.addmm.default: torch.addmm,
     aten.bmm.default: torch.bmm,
 }

@@ -1,4 +1,4 @@
-"""From Dynamo's graph to the graphs of a forward and a backward program: the passes, in their order."""
+"""From Dynamo's graph to those of a forward and a backward: the passes, in their order."""
 
 import operator
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Keeps what the passes have made of a graph in the cache folder, so that a later run skips them."""
+"""Keeps what the passes have made of a graph in the cache folder, for later runs."""
 
 import functools
 import pickle
@@ -19,7 +19,16 @@ from hybridops._graph.symbols import SYMBOLIC
 from hybridops._ops.pointwise.op import launcher
 from hybridops._runtime import torch_private
 
-_PLAIN = int, float, complex, str, type(None), type(...), torch.dtype, torch.device
+_PLAIN: tuple[type, ...] = (
+    int,
+    float,
+    complex,
+    str,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.device,
+)
 _PLAIN += torch.layout, torch.memory_format
 # What a function of these does follows from its name and from the versions in the key.
 _KNOWN = "torch", "_operator", "math", "builtins", "hybridops"

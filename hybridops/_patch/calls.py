@@ -71,6 +71,8 @@ def _calls_of(compiled: Compiled) -> list[_Call]:
         (steps[::-1], lambda e: e.users),
     ):
         for step in (each for each in order if each not in doers and each.op.startswith("call")):
+            if order is steps and _word(step).startswith(_LIBRARIES):
+                continue
             near = [doers[each] for each in sorted(neighbours(step)) if each in doers]
             if near and (call := near[-1 if order is steps else 0]).is_ours:
                 doers[step] = call

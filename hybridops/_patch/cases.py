@@ -52,7 +52,7 @@ class Case:
     def other_tensors(self, given: Description) -> dict[int, list[Tensor]]:
         """For each of the call's, by its identity, those with the sizes that it should also have.
 
-        If several calls in a row had the same sizes, they get a graph of their own, which is faster.
+        Sizes that have come several times in a row get a graph of their own, which is faster.
         """
         has_settled = self.misses > 1 and len(self.recent) == 1 and len(self.captures) < 2
         layouts = self.recent if has_settled else self.earlier | self.recent

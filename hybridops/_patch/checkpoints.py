@@ -1,4 +1,4 @@
-"""A checkpoint's recomputation must save what its forward saved, so it repeats that one's choices."""
+"""A checkpoint's recomputation must save what its forward saved, so it repeats the choices."""
 
 import collections
 from collections.abc import Iterator

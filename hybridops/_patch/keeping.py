@@ -26,7 +26,7 @@ def same_draws(gpus: Iterable[int]) -> Iterator[None]:
 
 
 class Held:
-    """The modules, the tensors and the optimizers and such that a callable and its arguments reach."""
+    """The modules, the tensors and the optimizers that a callable and its arguments reach."""
 
     def __init__(self, function: object, *arguments: object) -> None:
         found = [*holders.held_by(function, follows_code=True)]

@@ -1,7 +1,7 @@
 """The mark on a patched module, and how the calls of such a module come to us.
 
 Torch asks each module for its `_compiled_call_impl`. A descriptor on `nn.Module` answers, and gives
-None unless the module has a mark. So no class changes, and a copy or a replica runs its own weights.
+None unless the module has a mark. So no class changes, and a replica runs its own weights.
 """
 
 import functools
@@ -50,8 +50,8 @@ def _guest(module: nn.Module) -> Mark:
     return _guests[id(module)]
 
 
-@functools.cache
-def _is_single_call(kind: type, forward: Any) -> bool:
+@functools.lru_cache(maxsize=256)
+def _is_single_call(kind: Any, forward: Any) -> bool:
     is_ours = kind.__module__.startswith("hybridops.")
     return is_ours or (
         is_torchs(forward) and not any(w in kind.__name__ for w in ("Norm", "Upsam"))
@@ -61,7 +61,8 @@ def _is_single_call(kind: type, forward: Any) -> bool:
 def _could_gain(module: nn.Module) -> bool:
     """Most of torch's layers are one call of a library's kernel."""
     is_leaf = not torch_private.submodules(module) and getattr(module, "groups", 1) == 1
-    return not (is_leaf and _is_single_call(type(module), type(module).forward))
+    kind: Any = type(module)
+    return not (is_leaf and _is_single_call(kind, kind.forward))
 
 
 def add(module: nn.Module, is_root: bool) -> None:
@@ -128,7 +129,7 @@ class _Forward:
 
 
 class _Calling:
-    """`call` is torch's own, with its hooks, but for the name under which it looks for `forward`."""
+    """`call` is torch's own, hooks and all, but it looks for `forward` under our name."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self._call = call

@@ -54,7 +54,7 @@ def patch(model: _Model) -> _Model:
 
 
 def unpatch(model: _Model) -> _Model:
-    """Undoes `patch`. It changes a model in place and returns it; of a function, it gives the original."""
+    """Undoes `patch`, in place, and returns the model. For a function, it returns the original."""
     if is_function(model):
         return cast(_Model, _original_of(model))
     for root in holders.modules_of(model).values():

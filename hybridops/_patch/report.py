@@ -39,7 +39,7 @@ class _Findings:
         if choice is sites.SHARED_NORM:
             self.sites.append(PatchSite(name, "sync_batch_norm", True, (), choice.reason))
         elif not choice.graphs and not (choice.trace and choice.trace.ends_early):
-            self.stock[name] = choice.reason
+            self.stock |= {name: choice.reason} if choice.reason else {}  # or it computes nothing
         elif not choice.graphs:
             self.graphs.append(PatchGraph(name, 0, choice.reason, choice.because, False))
         for graph in choice.graphs:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 # has no mark.
 STOCK, PARTS = "stock", "parts"
 _MAX_CAPTURES, _MAX_CASES, _MAX_BREAKS = 24, 256, 16
-# A graph with fewer calls, and with no tensor of so many elements, costs the host more than it saves.
+# A graph with fewer calls, and no tensor of so many elements, costs the host more than it saves.
 _FEWEST_CALLS, _FEWEST_ELEMENTS = 8, 1 << 22
 
 
@@ -95,7 +95,7 @@ def _has_kernels(tensors: Any) -> bool:
 
 
 class _Call(NamedTuple):
-    function: FunctionType
+    function: Any
     scope: dict[str, Any]
     given: Description
     outline: tuple[Any, ...]
@@ -200,7 +200,8 @@ class Site:
         return None
 
     def _refuse(self, call: _Call, choice: Choice) -> Choice:
-        log.once(f"{self._name} runs its stock code, because {choice.reason}")
+        if choice.reason:
+            log.once(f"{self._name} runs its stock code, because {choice.reason}")
         if len(self._refusals) >= _MAX_CASES:
             self._refusals.clear()
         self._refusals[call.outline] = [*self._refusals[call.outline][-_MAX_CASES:], choice]
@@ -240,7 +241,7 @@ class Site:
         case = self._cases[call.outline, call.given.kind]
         if not (nearest := case.captures or self._captures):
             return ""
-        last = nearest[-1]
+        last: Any = nearest[-1]
         if last.settings != _settings():
             return "one of torch's switches has changed"
         return last.trace.why_not(call.scope) if last.is_for(owner) else "its hooks have changed"

@@ -11,7 +11,7 @@ from hybridops._runtime.traced import Traced, Untraceable
 from hybridops._runtime.tracing import Tracer
 
 # In the place of a tensor's slot on a tape.
-_NO_TENSOR, _WORKSPACE = -1, -2
+NO_TENSOR, _WORKSPACE = -1, -2
 
 
 def _plan_like(example: Executable, problem: Problem) -> Plan:
@@ -68,7 +68,7 @@ class Resizable(Executable):
         if any((x := tensors[place]) is not None and x.data_ptr() % 16 for place in self._wide):
             raise Untraceable
         if self._launcher:
-            extras = [(_NO_TENSOR, each) for each in self._numbers]
+            extras = [(NO_TENSOR, each) for each in self._numbers]
             extras += [(_WORKSPACE, each.start) for each in self._places.values()]
             runner = self._launcher.native(replay.runtime())
             tracer.launch_resizable(runner, tensors, extras, scalars, self._bytes)

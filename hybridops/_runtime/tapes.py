@@ -57,7 +57,7 @@ class Library:
         """If something is `given`, it has all the call's tensors and numbers."""
         signature, thread = call.signature, recording.thread
         # Dynamo, while it watches frames, would compile the recorder.
-        if signature is None or torch_private.is_dynamo_watching():
+        if signature is None or torch_private.dynamo_callback():
             return function(*given)
         if len(self._worth_recording) >= MAX_SIGNATURES:
             self.clear()

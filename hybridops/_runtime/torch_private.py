@@ -1,4 +1,4 @@
-"""Every use of torch's private API, so that a new torch can break only this file."""
+"""Every use of torch's private API, but for that of its tracers, which `_graph` has."""
 
 import contextlib
 import functools
@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import (
     _disable_current_modes,
     _get_current_dispatch_mode_stack,
 )
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
 _Function = TypeVar("_Function")

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import hybridops
 from compiling import assert_near, compiled, shown, step
 from hybridops._dispatch import dispatcher
+from hybridops._ops.gemm import products
 from hybridops._runtime import backends, replay, traced
 from hybridops._runtime.traced import Formulas
 from hybridops.compat.causal_conv1d import causal_conv1d_fn
@@ -303,3 +304,25 @@ def test_a_traced_plan_is_the_plan_of_each_size_that_passes_its_guards(
                 assert found == plan_for(spatial, candidate)
                 passed += 1
     assert passed > 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("rows", [range(9, 17), range(1100, 2000, 111)])
+def test_products_take_new_sizes_without_a_search(monkeypatch, rows, autocast):
+    @torch.autocast("cuda", torch.bfloat16, enabled=autocast)
+    def layers(x, first, bias, second):
+        return F.linear(F.linear(x, first, bias).tanh(), second) + x
+
+    searched, find = [], products._products
+    monkeypatch.setattr(products, "_products", lambda *e: searched.append(e) or find(*e))
+    weights = [
+        (leaf(*shape) / 16).detach().requires_grad_() for shape in ((512, 264), [512], (264, 512))
+    ]
+    ours = compiled(layers, dynamic=None)
+    for count in rows:
+        searched.clear()
+        inputs = leaf(count, 264), *weights
+        assert_near(step(ours, inputs), step(layers, inputs), 2e-2 if autocast else 1e-4)
+        assert searched or count != rows[1]
+    assert not searched

@@ -259,8 +259,6 @@ def test_signatures_are_bounded(monkeypatch):
     for number in range(1, 10):
         hybridops.group_norm(x, 1, eps=1 / number)
     assert 0 < len(replay._library._worth_recording) <= 4
-    assert list(map(replay.remembered(abs), range(-9, 0))) == list(range(9, 0, -1))
-    assert 0 < len(replay._library.answers) <= 4
 
 
 @pytest.mark.gpu

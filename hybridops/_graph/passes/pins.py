@@ -52,7 +52,8 @@ def _pin_convolution(node: Node, count: int) -> None:
 def _depends_on_strides(node: Node) -> bool:
     """Whether its values do. Random numbers are drawn in the order of memory."""
     kind = kind_of(node)
-    return type(kind) is not str or "as_strided" in kind or node.meta["is_random"] or is_view(node)
+    is_random = bool(node.meta.get("is_random"))
+    return type(kind) is not str or "as_strided" in kind or is_random or is_view(node)
 
 
 def _saved_by_stock(graph: Graph) -> set[Node]:

@@ -22,7 +22,7 @@ def _without_torchs_warnings() -> Iterator[None]:
     loggers = logging.root, *logging.root.manager.loggerDict.values()
     handlers = {each for logger in loggers for each in getattr(logger, "handlers", ())}
     with contextlib.ExitStack() as stack:
-        for handler in handlers | {logging.lastResort}:
+        for handler in filter(None, handlers | {logging.lastResort}):
             handler.addFilter(passes)
             stack.callback(handler.removeFilter, passes)
         stack.enter_context(warnings.catch_warnings(action="ignore"))

@@ -24,6 +24,8 @@ from hybridops._runtime import torch_private
 lock = convert_frame.compile_lock
 
 _RESUME, _GRAPH = "__resume_at", "__compiled_fn"
+# After a graph break, these would find only the variables that Dynamo thinks are still needed.
+_LOOKING = {"locals", "vars", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
 _SETTINGS = {
     # Hooks come later, and parameters are converted or frozen in place.
     "skip_nnmodule_hook_guards": False,
@@ -43,7 +45,7 @@ _SETTINGS = {
     "run_gc_after_compile": False,
 }
 
-# Called with the code of what follows a graph break, it gives what runs that: `run(function, args)`.
+# For the code of what follows a graph break, it gives what runs that: `run(function, args)`.
 Resumer = Callable[[CodeType], Callable[[FunctionType, tuple[Any, ...]], Any]]
 
 
@@ -149,7 +151,7 @@ def trace(
         f_func=function,
         f_globals=names,
         f_locals=dict(scope),
-        f_builtins=function.__builtins__,
+        f_builtins=getattr(function, "__builtins__"),  # noqa: B009
         closure=function.__closure__ or (),
     )
     try:
@@ -165,7 +167,9 @@ def trace(
     finally:
         frame.f_locals.clear()
     if made is None:
-        return Trace(None, watch.reason or "it computes nothing", watch.hooked)
+        return Trace(None, watch.reason, watch.hooked)
+    if watch.ends_early and not _LOOKING.isdisjoint(code.co_names):
+        return Trace(None, "it looks at its own variables")
     for name in (each for each in made.code.co_names if each.startswith(_RESUME)):
         names[name] = _diverted(names[name], names, resumer)
     members = [(*place, due) for place, due in watch.members.items()]

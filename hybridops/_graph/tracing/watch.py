@@ -1,7 +1,6 @@
-"""Where Dynamo would differ from eager Python without a word, this ends the graph or adds a guard."""
+"""Where Dynamo would silently differ from eager Python, this ends the graph or adds a guard."""
 
 import contextlib
-import functools
 import os
 import types
 import weakref
@@ -19,6 +18,7 @@ from hybridops._graph.tracing import handlers
 from hybridops._ops.sync_norm import ranks
 from hybridops._runtime.torch_private import is_observed
 
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS, _CATCHES = "hybridops", "the code catches errors"
 
 
@@ -33,7 +33,7 @@ def _explain(message: str, stack: Sequence[Any]) -> str:
         text = next(e for e in lines if e.startswith("Explanation: ")).partition(": ")[2]
     else:
         text = f"Dynamo stops with “{title.rstrip('.')}”"
-    own = [each for each in stack if not each.filename.startswith(os.path.dirname(torch.__file__))]
+    own = [each for each in stack if not each.filename.startswith(_TORCH)]
     return text + "".join(f" at {os.path.basename(e.filename)}:{e.lineno}" for e in own[-1:])
 
 
@@ -164,6 +164,5 @@ class Watch:
             yield
 
 
-@functools.lru_cache(maxsize=1024)
 def _names_in(kind: type, function: types.FunctionType) -> list[str]:
     return [name for base in kind.__mro__ for name, each in vars(base).items() if each is function]

@@ -15,6 +15,7 @@ from hybridops._base.graphs import aten, insert, kind_of, only_user, value
 from hybridops._base.patterns import Call, Found, Pattern
 from hybridops._ops.common.patterns import is_like, is_readable
 from hybridops._ops.gemm import products
+from hybridops._runtime import replay
 
 # cuBLASLt counts in 32 bits.
 _MOST = 1 << 31
@@ -22,14 +23,31 @@ _MOST = 1 << 31
 _LEAST = 1 << 18
 
 
-def product(
-    left: Tensor, right: Tensor, *, setting: str, is_convolution: bool = False, **ending: Any
+def _by_torch(
+    left: Tensor, right: Tensor, dtype: Any = None, addend: Any = None, bias: Any = None
 ) -> Tensor:
-    """`ending` has the options of `products.matmul`."""
-    if (
-        0 in (*left.shape, *right.shape)
-        or max(left.numel(), right.numel(), len(left) * right.shape[1]) >= _MOST
-    ):
+    if (term := bias if addend is None else addend) is not None:
+        return torch.addmm(term, left, right)
+    return torch.mm(left, right, dtype) if dtype else torch.mm(left, right)
+
+
+def product(
+    left: Tensor,
+    right: Tensor,
+    *,
+    setting: str,
+    is_convolution: bool = False,
+    varies: bool = False,
+    **ending: Any,
+) -> Tensor:
+    """`ending` has the options of `products.matmul`.
+
+    If a size `varies` and no tape can be traced, each would cost a search among the algorithms.
+    """
+    if varies and (replay.runtime() is None or torch.are_deterministic_algorithms_enabled()):
+        return _by_torch(left, right, **ending)
+    counts = left.numel(), right.numel(), left.shape[0] * right.shape[1]
+    if 0 in counts or any(each >= _MOST for each in counts):
         return products.compose(left, right, **ending)
     return products.matmul(left, right, products.allows_tf32(is_convolution), setting, **ending)
 
@@ -40,16 +58,24 @@ def insert_product(place: Node, left: Any, right: Any, **ending: Any) -> Node:
         ending.get("dtype", value(left).dtype),
     )
     like = value(left).new_empty(shape, dtype=dtype)
+    if like.is_cuda and not sizes.are_fixed(*value(left).shape, *value(right).shape):
+        ending["varies"] = True
     return insert(place, product, left, right, like=like, setting="auto", **ending)
 
 
+def _is_suited(mm: Node) -> bool:
+    """The alignment of rows in memory decides among cuBLASLt's kernels, so it must not change."""
+    if mm.target not in (aten.mm.default, aten.addmm.default) or mm.kwargs:
+        return False
+    strides = (step for each in (mm, *mm.args) for step in value(each).stride())
+    return sizes.are_fixed(*strides) and is_readable(*map(value, mm.args))
+
+
 def _is_ours(mm: Node) -> bool:
-    is_plain = mm.target in (aten.mm.default, aten.addmm.default) and not mm.kwargs
-    return bool(is_plain and only_user(mm) and is_readable(*map(value, mm.args)))
+    return bool(only_user(mm) and _is_suited(mm))
 
 
 def _is_fixed(mm: Node) -> bool:
-    """Each new size would cost a search among the algorithms, where torch's op takes the first."""
     return sizes.are_fixed(*(size for each in mm.args for size in value(each).shape))
 
 
@@ -68,19 +94,14 @@ def _can_widen(found: Found) -> bool:
 
 
 def _widen(found: Found) -> None:
-    mm = found.mm
-    if _is_fixed(mm) or not value(mm).is_cuda:
-        _replace(found.root, insert_product(mm, *mm.args, dtype=torch.float32))
-    else:
-        like = value(mm).new_empty(value(mm).shape, dtype=torch.float32)
-        _replace(found.root, insert(mm, aten.mm.dtype, *mm.args, torch.float32, like=like))
+    _replace(found.root, insert_product(found.mm, *found.mm.args, dtype=torch.float32))
 
 
 def _product_behind(node: Any) -> Any:
     """The product of which it is a reshape, if nothing else reads either."""
     while kind_of(node) in graphs.RESHAPES and only_user(node):
         node = node.args[0]
-    return node if kind_of(node) == "mm" and _is_ours(node) and _is_fixed(node) else None
+    return node if kind_of(node) == "mm" and _is_ours(node) else None
 
 
 def is_a_pass_of_its_own(add: Node) -> bool:
@@ -140,8 +161,23 @@ def _activate(found: Found) -> None:
     _replace(found.root, insert(found.root, aten.view.default, whole, [*value(found.root).shape]))
 
 
+def _varies(found: Found) -> bool:
+    """At each new size, torch's op asks cuBLAS for an algorithm. That takes the host long."""
+    mm: Any = found.root
+    if not (value(mm).is_cuda and _is_suited(mm)) or _is_fixed(mm):
+        return False
+    return len(mm.args) == 2 or sizes.are_same(value(mm.args[0]).shape, value(mm).shape[1:])
+
+
+def _take_over(found: Found) -> None:
+    *bias, left, right = found.root.args
+    ending = {"bias": bias[0]} if bias else {}
+    _replace(found.root, insert_product(found.root, left, right, **ending))
+
+
 PATTERNS = (
     Pattern("float32 result", Call(graphs.cast, Call("mm", name="mm")), _can_widen, _widen),
     Pattern("addend", Call("add", "own", "other"), _can_add, _add, stage=2),
     Pattern("epilogue", Call(("relu", "gelu"), "x"), _linear_behind, _activate),
+    Pattern("changing sizes", Call(("mm", "addmm")), _varies, _take_over, stage=3),
 )

@@ -18,6 +18,7 @@ from hybridops._runtime import backends
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Runnable, Tensors
 from hybridops._runtime.torch_private import constant, is_fake
+from hybridops._runtime.traced import mapped, value_of
 from hybridops.tune import search, trial
 from hybridops.tune.entry import Findings, Json, describe, nearest
 
@@ -157,13 +158,13 @@ def matmul(
     problem = GemmProblem(*sizes, *layout, left.dtype, dtype, *epilogue, tf32)
     index = left.get_device()
     least = problem._replace(activation=None) if activation == "relu" else problem
-    if not _products(least, index):
+    if not _products(mapped(value_of, least), index):
         log.once("torch's own matrix product stands in for cuBLASLt")
         return compose(left, right, addend, bias, activation, dtype)
 
     result = left.new_empty(shape, dtype=dtype)
     terms = (None if each is None else each.contiguous() for each in (addend, bias))
-    dispatcher.decide(problem, setting, index, _AlgorithmSearch)((first, second, *terms, result))
+    dispatcher.run_found(problem, setting, _AlgorithmSearch, (first, second, *terms, result))
     return result
 
 
