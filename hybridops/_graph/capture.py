@@ -227,6 +227,16 @@ def _aliases(
     return found
 
 
+def _writes_past_autograd(node: Node) -> bool:
+    """Backward would then read the new values, which no graph can say."""
+    is_read = getattr(node.target, "__name__", "") == "_get_data_attr"
+    if not (is_read or node.target is Tensor.set_):
+        return False
+    source: Any = node.args[0]
+    is_written = not is_read or node.meta["example_value"]._version > 0
+    return bool(is_written and source.meta["example_value"].requires_grad)
+
+
 def capture(
     stock: GraphModule, inputs: Sequence[Any], lowerings: Sequence[Lowering]
 ) -> tuple[Graph, Signature]:
@@ -238,6 +248,8 @@ def capture(
             raise NotCaptured(f"it takes a {type(each).__name__} that is not plain memory")
         if isinstance(each, Tensor) and (each.is_neg() or each.is_conj()):
             raise NotCaptured("it takes a lazy negation or conjugate")
+    if any(map(_writes_past_autograd, stock.graph.nodes)):
+        raise NotCaptured("it writes to the `data` of a tensor that has a gradient")
     options: dict[str, Any] = {
         "decompositions": DECOMPOSITIONS,
         "keep_inference_input_mutations": True,

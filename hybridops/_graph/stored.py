@@ -71,9 +71,12 @@ def _name_of(target: Any) -> str:
     if name := fakes.name_of_op(target):
         return name
     home = getattr(target, "__module__", None) or "?"
-    if home.partition(".")[0] not in _KNOWN or "<" in getattr(target, "__qualname__", "<"):
+    name = getattr(target, "__qualname__", "<")
+    if getattr(sys.modules.get(home), getattr(target, "__name__", ""), None) is target:
+        name = getattr(target, "__name__", name)  # torch makes its pools in a function
+    if home.partition(".")[0] not in _KNOWN or "<" in name:
         raise _Unstorable
-    return f"{home}.{target.__qualname__}"
+    return f"{home}.{name}"
 
 
 def _lines(module: GraphModule) -> Iterator[Any]:
@@ -111,7 +114,11 @@ def _key(stock: GraphModule, inputs: Sequence[Any], device: torch.device, known:
     modes = (
         [(torch.is_autocast_enabled(e), torch.get_autocast_dtype(e)) for e in ("cpu", "cuda")],
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_device()),
-        (torch_private.switches(), torch_private.kernel_switches()),
+        (torch_private.library_switches(), torch_private.kernel_switches()),
+        (
+            torch.get_default_dtype(),
+            "attention" in stock.code and torch_private.attention_switches(),
+        ),
         device.type == "cuda" and torch.cuda.get_device_name(device),
     )
     return store.digest(_versions(), [*_lines(stock)], traits, offsets, modes, known)

@@ -75,15 +75,19 @@ def _shape(parameter: Tensor) -> Any:
     return None if nn.parameter.is_lazy(parameter) else parameter.shape
 
 
+def _layers_in(module: nn.Module) -> int:
+    return sum(any(True for _ in each.parameters(False)) for each in module.modules())
+
+
 def _repeats(module: nn.Module) -> Iterator[int]:
     children = {structure_of(each): each for each in module.children()}
     counts = collections.Counter(map(structure_of, module.children()))
     for structure, child in children.items():
-        layers = sum(any(True for _ in each.parameters(False)) for each in child.modules())
-        yield (counts[structure] - 1) * layers
+        yield (counts[structure] - 1) * _layers_in(child)
         yield from _repeats(child)
 
 
 def is_deep(module: nn.Module) -> bool:
     """Whether one capture of each kind of block would save most of a long wait."""
-    return sum(_repeats(module)) > _DEEP
+    repeats = sum(_repeats(module))
+    return repeats > _DEEP and repeats > 0.7 * _layers_in(module)

@@ -30,6 +30,8 @@ STOCK, PARTS = "stock", "parts"
 _MAX_CAPTURES, _MAX_CASES, _MAX_BREAKS = 24, 256, 16
 # A graph with fewer calls, and no tensor of so many elements, costs the host more than it saves.
 _FEWEST_CALLS, _FEWEST_ELEMENTS = 8, 1 << 22
+# Where all are that small, even the guards cost too much. So many calls then go without.
+_REST = 32
 
 
 class _Thread(threading.local):
@@ -86,7 +88,7 @@ def _settings() -> tuple[Any, ...]:
         (setting := override.backend()) == "auto",
         setting == "triton" and settings.interpreting(),
     )
-    return kernels, torch_private.switches(), torch_private.bucket_bytes_of_ddp()
+    return kernels, torch_private.library_switches(), torch_private.bucket_bytes_of_ddp()
 
 
 def _has_kernels(tensors: Any) -> bool:
@@ -114,7 +116,7 @@ class Site:
         self._refusals: dict[tuple[Any, ...], list[Choice]] = collections.defaultdict(list)
         self._cases: dict[Any, cases.Case] = {}
         self._followers: dict[int, Site] = {}
-        self._calls = self._cost = 0
+        self._calls = self._cost = self._rests_until = 0
         self.is_deep = False
 
     def serves(self, function: FunctionType) -> bool:
@@ -123,23 +125,28 @@ class Site:
     def call(self, function: FunctionType, args: Any, kwargs: Any) -> Any:
         if checkpoint := torch_private.running_checkpoint():
             function, choice = self._choose_in(checkpoint, function, args, kwargs)
+        elif self._calls < self._rests_until and thread.notes is None:
+            self._calls += 1
+            return run_in(STOCK, function, args, kwargs)
         else:
             choice = self._choose(function, args, kwargs)
+            if choice.hits and not any(each.mode is PARTS for each in (choice, *self._captures)):
+                self._rests_until = self._calls + _REST
         if thread.notes is not None:
             thread.notes.append((thread.owner, choice))
         trace = choice.trace
         if trace and trace.code and choice.mode is PARTS:
             function = arguments.with_code(function, trace.code)
-        elif trace and trace.is_error and not choice.hits:
+        elif trace and not (trace.code or choice.hits):
             return self._run_doubtful(choice, function, args, kwargs)
         elif choice.pace:
             return self._run_measured(choice.pace, function, args, kwargs)
         return run_in(choice.mode, function, args, kwargs)
 
-    def _run_doubtful(self, choice: Choice, function: FunctionType, args: Any, kwargs: Any) -> Any:
+    def _run_doubtful(self, choice: Any, function: FunctionType, args: Any, kwargs: Any) -> Any:
         """If the stock code raises too, the input was wrong, and the next may be captured."""
         try:
-            return run_in(STOCK, function, args, kwargs)
+            return run_in(STOCK if choice.trace.is_error else PARTS, function, args, kwargs)
         except Exception:
             for each in self._refusals.values():
                 each[:] = [other for other in each if other is not choice]

@@ -334,13 +334,19 @@ def is_being_traced() -> bool:
     return is_fx or TracingContext.try_get() is not None
 
 
-_LIBRARIES = "cudnn", "mkldnn", "flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp"
-_SWITCHES = torch.get_default_dtype, *(getattr(_C, f"_get_{each}_enabled") for each in _LIBRARIES)
+_LIBRARIES = _C._get_cudnn_enabled, _C._get_mkldnn_enabled
+_ATTENTIONS = [
+    getattr(_C, f"_get_{e}_sdp_enabled") for e in ("flash", "mem_efficient", "math", "cudnn")
+]
 
 
-def switches() -> tuple[Any, ...]:
-    """Those on which the dtype or the strides of a result depend, and that no signature has."""
-    return *map(call, _SWITCHES), *_C._get_sdp_priority_order()
+def library_switches() -> tuple[Any, ...]:
+    """The strides of a convolution's result depend on these."""
+    return tuple(map(call, _LIBRARIES))
+
+
+def attention_switches() -> tuple[Any, ...]:
+    return *map(call, _ATTENTIONS), *_C._get_sdp_priority_order()
 
 
 _KERNEL_SWITCHES = (

@@ -90,6 +90,12 @@ def test_a_graph_with_another_librarys_function_is_not_stored(built, tmp_path):
     assert not [*tmp_path.glob("graphs/*")]
 
 
+def test_a_pool_is_stored(built):
+    for _ in range(2):
+        assert_as_eager(nn.MaxPool2d(2), image())
+    assert len(built) == 1
+
+
 def test_clear_removes_them(monkeypatch, tmp_path):
     monkeypatch.setenv("HYBRIDOPS_CACHE_DIR", str(tmp_path))
     compiled(lambda x: x.t())(torch.ones(2, 3, device=DEVICE))

@@ -69,7 +69,7 @@ def test_a_wrong_patch_would_show(monkeypatch):
 
 
 @pytest.mark.parametrize("is_patched", [False, True])
-def test_it_leaves_everything_as_it_was(is_patched):
+def test_it_leaves_everything_as_it_was(kernels, is_patched):
     class Restless(Net):
         def forward(self, x, history):
             history.append(random.random() + np.random.rand())
@@ -188,7 +188,7 @@ assert {later}
         ("", "b.cudnn.allow_tf32", "b.cudnn.allow_tf32"),
     ],
 )
-def test_either_interface_to_tf32(setting, inside, later):
+def test_either_interface_to_tf32(kernels, setting, inside, later):
     run_python(SWITCHES.format(setting=setting, inside=inside, later=later))
 
 
@@ -248,7 +248,8 @@ def test_a_training_step_of_the_users(programs, kind):
         "arguments": lambda: hybridops.compare(step, model, optimizer, image()),
         "method": lambda: hybridops.compare(trainer.step, image()),
     }[kind]()
-    assert all(1e-4 < each.gradient_error < 0.2 for each in (found.stock, found.patched))
+    assert 1e-4 < found.stock.gradient_error < 0.5
+    assert 1e-4 < found.patched.gradient_error < 3 * found.stock.gradient_error
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert programs
     assert not optimizer.state

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import logging
 import random
 
 import numpy as np
@@ -121,7 +123,7 @@ def dropout(model):
 
 @routine
 def sizes_that_change(model):
-    for count, side in ((2, 4), (3, 4), (1, 5), (4, 6), (2, 4), (0, 4)):
+    for count, side in ((2, 4), (3, 4), (1, 5), (4, 6), (2, 4), (0, 4)) * (CALLS // 3):
         yield model(image(count, side))
 
 
@@ -219,7 +221,27 @@ def _hooking(x):
     return y * 2
 
 
+def _through_data(x):
+    y = x.tanh()
+    y.data.clamp_(-0.3, 0.3)
+    return y * x
+
+
+def _new_data(x):
+    y = x * 2
+    y.data = y.data.sign()
+    return y * x
+
+
+def _logging(x):
+    logging.getLogger("a model").debug("a step")
+    return x
+
+
 STEPS = {
+    "a write through data": _through_data,
+    "new data": _new_data,
+    "a message": _logging,
     "numpy's draw": lambda x: x * np.random.uniform(0.5, 1.5),
     "a dropped layer": lambda x: x if random.random() < 0.5 else x.tanh(),
     "a Gaussian": lambda x: x * random.gauss(1, 0.1),
@@ -242,6 +264,44 @@ def test_a_step_inside_forward(programs, name, recwarn, capfd):
     assert len(programs) >= 2 * CALLS
     assert not [each for each in recwarn if "dynamo" in f"{each.filename} {each.message}".lower()]
     assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("way", [lambda w: w.data, torch.Tensor.detach, lambda w: w])
+def test_a_weight_that_forward_clamps(programs, way):
+    class Clamping(Small):
+        def forward(self, x):
+            with torch.no_grad():
+                way(self.head.weight).clamp_(-0.1, 0.1)
+            return super().forward(x)
+
+    assert_as_stock(training, Clamping)
+    assert len(programs) >= CALLS
+
+
+def test_the_models_own_errors(programs):
+    def checking(x):
+        if x.shape[0] > 2:
+            raise ValueError("too many")
+        assert x.max() < 1e3
+        return x
+
+    def misusing(model):
+        with pytest.raises(ValueError, match="too many"):
+            model(image(3))
+        yield model(image())
+        with pytest.raises(AssertionError):
+            model(image() * 1e6)
+
+    assert_as_stock(misusing, lambda: Small(checking))
+    assert programs
+
+
+def test_a_warning_that_is_given_once_ends_no_graph(programs, monkeypatch):
+    told, logger = [], logging.getLogger("a model")
+    once = functools.cache(lambda _, text: told.append(text))
+    monkeypatch.setattr(logging.Logger, "warning_once", once, raising=False)
+    assert_as_stock(training, lambda: Small(lambda x: logger.warning_once("old") or x))
+    assert (told, len(programs)) == (["old"], CALLS)
 
 
 def test_an_island_of_float32_has_a_backward_in_float32(programs):

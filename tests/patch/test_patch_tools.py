@@ -27,7 +27,7 @@ def test_ddp_and_fsdp2_on_two_ranks():
 @pytest.mark.gpu
 @either_order
 @pytest.mark.parametrize("tool", [replicated, sharded])
-def test_ddp_and_fsdp2_on_one_gpu(tool, patches_first):
+def test_ddp_and_fsdp2_on_one_gpu(kernels, tool, patches_first):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
         assert_trains_alike(tool, patches_first)

@@ -33,6 +33,8 @@ _SETTINGS = {
     "use_recursive_dict_tags_for_guards": False,
     # Torch's ops would give other random numbers and other dtypes.
     "trace_numpy": False,
+    # A failed `assert` would end the process on the GPU.
+    "rewrite_assert_with_torch_assert": False,
     "automatic_dynamic_shapes": True,
     "assume_static_by_default": True,
     "automatic_dynamic_local_pgo": False,
@@ -72,6 +74,9 @@ class Trace:
     _guards: Any = None
     _members: tuple[Sequence[Any], ...] = ((), (), ())
     _identified: Sequence[weakref.ref[Any]] = ()
+    _gone: Sequence[object] = ()
+    # Torch changes its order of attention's kernels at their first call, so this is read after it.
+    _attention: tuple[Any, ...] | None = None
 
     def is_for(self, owner: nn.Module | None) -> bool:
         """If it has ended at a module's hooks, it is only for as long as those are there."""
@@ -88,15 +93,20 @@ class Trace:
             is_same = all(map(operator.is_, map(getattr, holders, names), due))
         except AttributeError:
             return False
-        return is_same and not any(each() is None for each in self._identified)
+        return is_same and not self._gone
+
+    def _has_its_attention(self) -> bool:
+        return self._attention is None or self._attention == torch_private.attention_switches()
 
     def holds(self, scope: dict[str, Any]) -> bool:
         """For a call with these variables."""
-        return bool(self._guards.check(scope)) and self._is_current()
+        return self._has_its_attention() and bool(self._guards.check(scope)) and self._is_current()
 
     def why_not(self, scope: dict[str, Any]) -> str:
         if not self._is_current():
             return "a method or a function was replaced"
+        if not self._has_its_attention():
+            return "other kernels are allowed for attention"
         parts = self._guards.check_verbose(scope).verbose_code_parts
         return str(parts[0]).partition("  #")[0].strip().partition("\n")[0] if parts else ""
 
@@ -180,7 +190,9 @@ def trace(
         ends_early=watch.ends_early,
         _guards=made.guard_manager,
         _members=tuple(zip(*members, strict=True)) or ((), (), ()),
-        _identified=[*{id(each): each for each in watch.identified}.values()],
+        _identified=[*watch.identified.values()],
+        _gone=watch.gone,
+        _attention=torch_private.attention_switches() if watch.has_attention else None,
     )
     # Dynamo leaves these among the function's globals for as long as any note of its own lasts.
     own = (each for each in made.code.co_names if each.startswith((_RESUME, _GRAPH)))

@@ -1,6 +1,7 @@
 """Where Dynamo would silently differ from eager Python, this ends the graph or adds a guard."""
 
 import contextlib
+import functools
 import os
 import types
 import weakref
@@ -11,7 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch._dynamo import exc, output_graph, pgo, symbolic_convert, variables
-from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 from torch._dynamo.variables import builder, higher_order_ops, misc, user_defined
 
 from hybridops._graph.tracing import handlers
@@ -42,6 +43,7 @@ def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
     """`wrapper` gets the usual function before the arguments."""
     usual = getattr(owner, name)
 
+    @functools.wraps(usual)
     def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(usual, *args, **kwargs)
 
@@ -66,8 +68,10 @@ class Watch:
         self.hooked: str | weakref.ref[nn.Module] | None = None
         # The code that was traced, by its holders and their attributes.
         self.members: dict[tuple[Any, str], Any] = {}
-        # Guards know these by their addresses.
-        self.identified: list[weakref.ref[Any]] = []
+        # Guards know some things by their addresses. Here they are, and any that have gone.
+        self.identified: dict[int, weakref.ref[Any]] = {}
+        self.gone: list[object] = []
+        self.has_attention = False
 
     def _call_module(self, usual: Any, variable: Any, *arguments: Any) -> Any:
         module = variable.value
@@ -108,6 +112,7 @@ class Watch:
                 _end_graph(_CATCHES)
             frame = frame.parent
         proxy = usual(tracer, kind, *args, **kwargs)
+        self.has_attention |= "attention" in getattr(proxy.node.target, "__name__", "")
         proxy.node.meta["module"] = self._modules[-1] if self._modules else ""
         return proxy
 
@@ -122,8 +127,31 @@ class Watch:
     def _identify(self, usual: Any, manager: Any, thing: object, *rest: Any) -> int:
         """Dynamo would keep all guards, and what they hold, for as long as the thing lives."""
         with contextlib.suppress(TypeError):
-            self.identified.append(manager._weakrefs.setdefault(id(thing), weakref.ref(thing)))
+            manager._weakrefs.setdefault(id(thing), weakref.ref(thing))
+            self.identified.setdefault(id(thing), weakref.ref(thing, self.gone.append))
         return id(thing)
+
+    def _guard_hooks(self, usual: Any, builder: Any, guard: Any) -> None:
+        """A hook with keywords is in one of the other tables too."""
+        if not guard.name.endswith("_with_kwargs"):
+            usual(builder, guard)
+
+    def _log(self, usual: Any, logger: Any, frame: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """A message that is only ever logged once, as by `warning_once`, is logged right now."""
+        method = getattr(logger.value, name, None)
+        if (
+            hasattr(method, "cache_info")
+            and not kwargs
+            and all(e.is_python_constant() for e in args)
+        ):
+            method(*(each.as_python_constant() for each in args))  # type: ignore[misc]
+            return variables.ConstantVariable.create(None)
+        return usual(logger, frame, name, args, kwargs)
+
+    def _set_precision(self, usual: Any, *setting: str) -> None:
+        """Dynamo puts back the value that it has read, which would then not follow its parent."""
+        if torch._C._get_fp32_precision_getter(*setting[:2]) != setting[2]:
+            usual(*setting)
 
     def _note_refusal(self, usual: Any, error: Any, *args: Any, **kwargs: Any) -> None:
         usual(error, *args, **kwargs)
@@ -154,6 +182,9 @@ class Watch:
                 (output_graph.SubgraphTracer, "create_proxy", self._add_node),
                 (builder, "record_automatic_dynamic", self._record_sizes),
                 (CheckFunctionManager, "id_ref", self._identify),
+                (GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", self._guard_hooks),
+                (misc.LoggingLoggerVariable, "call_method", self._log),
+                (torch._C, "_set_fp32_precision_setter", self._set_precision),
                 (exc.Unsupported, "__init__", self._note_refusal),
                 (output_graph.GraphCompileReason, "__post_init__", self._note_end),
                 (checkpoint, "call_function", ending("a checkpoint runs as it is written")),
