@@ -28,13 +28,13 @@ struct ScaleShiftArguments : Extents<typename Config::Index>, FactorGradients<Co
   Index parameters;                                                // the channels of one sample
   Index scale_sample, scale_channel, shift_sample, shift_channel;  // strides
   float factor = 1.f, offset = 0.f, gain = 1.f;
-  const typename Config::Input *x, *grad_copy;
+  const typename Config::Input* x;
   const typename Config::Scale *scale, *residual_scale;
   const typename Config::Shift* shift;
   const typename Config::Residual* residual;
   const typename Config::Element* grad_y;
   typename Config::Element* y;
-  typename Config::Input *copy, *grad_x;
+  typename Config::Input* grad_x;
   typename Config::Residual* grad_residual;
   unsigned char* mask;  // one bit for each element, in memory order
 };
@@ -133,7 +133,6 @@ struct Forward : Affine<Config> {
       }
       activate_all<Config::activation, Element>(y);
       place.template store<false>(Vector<Element, Config::vector>::pack(y), arguments.y);
-      if (arguments.copy) place.template store<false>(Data::pack(y), arguments.copy);
     }
     if constexpr (Config::writes_mask) place.write_bits(bits, arguments.mask, valid);
   }
@@ -149,7 +148,7 @@ struct Backward : Affine<Config> {
 
   struct Item {
     Data data[1];
-    OfInput x, grad_copy;
+    OfInput x;
     OfResidual residual;
     unsigned bits;
   };
@@ -162,15 +161,13 @@ struct Backward : Affine<Config> {
   __device__ void load_rest(Item& item, Place place) const {
     if (arguments.x) item.x = place.template load<false>(arguments.x);
     if (arguments.residual) item.residual = place.template load<false>(arguments.residual);
-    if (arguments.grad_copy) item.grad_copy = place.template load<false>(arguments.grad_copy);
     if (arguments.mask) item.bits = arguments.mask[place.byte()];
   }
 
   // The gradient before the activation.
   template <class Place>
   __device__ float gradient(const Item& item, Place place, int element) const {
-    float incoming = item.data[0][element];
-    if (arguments.grad_copy) incoming += item.grad_copy[element];
+    const float incoming = item.data[0][element];
     if constexpr (Config::slope == Slope::mask) {
       return gate<Config::activation>(item.bits >> place.first_bit() & 1u << element, incoming);
     } else if constexpr (Config::slope == Slope::output) {

@@ -80,7 +80,7 @@ def name_of(activation: object) -> str | None:
     if activation is None or (isinstance(activation, str) and activation in ACTIVATIONS):
         return activation
     if isinstance(activation, str) and _WRITTEN_SLOPE.fullmatch(activation):
-        name = name_of_call("leaky_relu", {"negative_slope": _leak(activation)})
+        name = name_of_call("leaky_relu", {"negative_slope": leak(activation)})
     elif type(activation) in MODULES:
         function, attributes = MODULES[type(activation)]  # type: ignore[index]
         name = name_of_call(function, {each: getattr(activation, each) for each in attributes})
@@ -92,7 +92,7 @@ def name_of(activation: object) -> str | None:
     return name
 
 
-def _leak(activation: str | None) -> float | None:
+def leak(activation: str | None) -> float | None:
     """The slope outside the open range, for the ReLUs."""
     if activation is not None and activation.startswith(_SLOPED):
         return float(activation[len(_SLOPED) : -1])
@@ -101,16 +101,16 @@ def _leak(activation: str | None) -> float | None:
 
 def is_gate(activation: str | None) -> bool:
     """Whether one bit tells its slope, and that bit can be read off its output too."""
-    return (leak := _leak(activation)) is not None and leak >= 0
+    return (slope := leak(activation)) is not None and slope >= 0
 
 
 def is_monotonic(activation: str | None) -> bool:
-    return activation not in _DIPPING and (_leak(activation) or 0) >= 0
+    return activation not in _DIPPING and (leak(activation) or 0) >= 0
 
 
 def kinks(activation: str | None) -> tuple[int, ...]:
     """Where the slope jumps."""
-    return _KINKS.get(activation or "", () if _leak(activation) is None else (0,))
+    return _KINKS.get(activation or "", () if leak(activation) is None else (0,))
 
 
 def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
@@ -118,7 +118,7 @@ def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
         return x
     if activation in ACTIVATIONS:
         return ACTIVATIONS[activation](x)
-    return F.leaky_relu(x, _leak(activation) or 0.0)
+    return F.leaky_relu(x, leak(activation) or 0.0)
 
 
 def is_open(x: torch.Tensor, activation: str | None) -> torch.Tensor:
@@ -127,7 +127,7 @@ def is_open(x: torch.Tensor, activation: str | None) -> torch.Tensor:
 
 
 def gate(opened: torch.Tensor, gradient: torch.Tensor, activation: str | None) -> torch.Tensor:
-    return torch.where(opened, gradient, gradient * (_leak(activation) or 0.0))
+    return torch.where(opened, gradient, gradient * (leak(activation) or 0.0))
 
 
 def backpropagate(x: torch.Tensor, gradient: torch.Tensor, activation: str | None) -> torch.Tensor:
@@ -135,7 +135,7 @@ def backpropagate(x: torch.Tensor, gradient: torch.Tensor, activation: str | Non
     aten = torch.ops.aten
     if activation is None:
         return gradient
-    if _leak(activation) is not None:
+    if leak(activation) is not None:
         return gate(is_open(x, activation), gradient, activation)
     if activation.startswith("gelu"):
         found: torch.Tensor = aten.gelu_backward(gradient, x, approximate=activation[5:] or "none")

@@ -6,7 +6,7 @@ from hybridops._base.family import FAMILIES as FAMILIES
 
 _NAMES = (
     *("norm", "sync_norm", "merge", "pool", "layout", "convolution", "fold"),
-    *("depthwise", "depthwise2d", "scale_shift", "upsample", "layer_norm", "gated"),
+    *("depthwise", "depthwise2d", "scale_shift", "upsample", "layer_norm"),
     *("causal", "decode", "last_tokens"),
     *("gemm", "reparameterize", "bernoulli", "pointwise"),
 )

@@ -136,7 +136,7 @@ def test_every_candidate(backend, launches, monkeypatch, kind, dim):
 
 
 def check_crossed(shape, dtype, result):
-    """Only `patch` asks for contiguous rows of a permuted image."""
+    """The registered op can give contiguous rows of a permuted image."""
 
     def fused(x, **given):
         given |= {"activation": "silu", "dtype": result, "crosses": True}
@@ -242,7 +242,7 @@ def test_only_one_result_is_used(backend, used):
 @pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("eps", [1e-12, 3.0])
 def test_unit_length_and_a_bias_before_it(backend, launches, adds, eps):
-    """Only `patch` asks for these."""
+    """The registered op has these, though no public function does."""
 
     def fused(x, **given):
         return functions.normalize(x, (1, 2), "unit", eps, **given, dtype=x.dtype)[0]

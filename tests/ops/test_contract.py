@@ -35,7 +35,9 @@ def test_every_public_op_has_a_builder_and_a_sample():
 
 
 # The forward problems of these do not tell what backward will need.
-FORESEEABLE = [each for each in OPS if not re.match("linear|pointwise|.*halves", each.name)]
+FORESEEABLE = [
+    each for each in OPS if not re.match("linear|pointwise|glu|gated|.*halves", each.name)
+]
 
 
 @pytest.mark.parametrize("sample", FORESEEABLE, ids=lambda each: each.name)

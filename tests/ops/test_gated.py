@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 import hybridops
-from hybridops._ops.gated.op import of_halves
 from norm_cases import STOCK_ACTIVATIONS
 from parity import (
     ACTIVATIONS,
@@ -30,6 +29,11 @@ def stock_glu(x, dim, activation):
     return stock_gated(*x.chunk(2, dim), activation)
 
 
+def assert_two_launches(launches, backend):
+    assert [len(each.problem.expression.results) for each in launches] == [1, 2]
+    assert_ran(launches, backend, directions=())
+
+
 def check(x, dim=-1, activation="sigmoid"):
     given = {"x": x, "dim": dim, "activation": activation}
     return compare(hybridops.glu, stock_glu, given, torch.randn_like(stock_glu(**given)))
@@ -40,28 +44,25 @@ def check(x, dim=-1, activation="sigmoid"):
 )
 def test_any_axis(backend, launches, case):
     check(sample(case["shape"], case["dtype"], case["layout"]), case["dim"])
-    assert_ran(launches, backend)
+    assert_two_launches(launches, backend)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations(backend, launches, activation):
     check(3 * sample((3, 16)), activation=activation)
-    assert_ran(launches, backend)
+    assert_two_launches(launches, backend)
 
 
 def test_every_candidate(backend, launches, monkeypatch):
-    for _ in each_candidate(monkeypatch, launches, "triton" if backend == "triton" else "cuda"):
+    name = "triton" if backend == "triton" else "cuda"
+    for _ in each_candidate(monkeypatch, launches, name, directions=()):
+        launches.clear()
         check(sample((3001, 656) if DEVICE == "cuda" else (9, 656), torch.bfloat16))
+        assert_two_launches(launches, name)
 
 
 def test_known_values(backend):
     assert_values(hybridops.glu(tensor([1, 2, 0, 100])), [0.5, 2])
-
-
-def test_the_gate_as_the_first_half(backend):
-    """Only `patch` asks for this."""
-    ops = (lambda x: of_halves(x, -1, -1, "silu")), lambda x: F.silu(x[:, :4]) * x[:, 4:]
-    compare(*ops, {"x": sample((3, 8))}, sample((3, 4)))
 
 
 @pytest.mark.parametrize("width", [16, 6])
@@ -72,7 +73,7 @@ def test_halves_are_read_in_place(backend, launches, width):
     given = {"x": sample((3, 5, width), torch.float16)}
     gradient = sample((3, 5, width // 2), torch.float16)
     compare(of_halves(hybridops.gated), of_halves(stock_gated), given, gradient)
-    assert {each.problem.pitch for each in launches} == {width}
+    assert [max(each.problem.strides[1]) for each in launches] == [width] * 2
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,6 @@ def test_kernels_compile(name, architecture):
         "scale_shift_sums",
         "upsample_backward",
         "layer_norm_gradients",
-        "gated_backward",
         "causal_backward",
         "decode_step",
         "last_tokens_gather",

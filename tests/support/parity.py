@@ -178,13 +178,13 @@ def force_candidate(monkeypatch, backend, rank):
     return exhausted
 
 
-def each_candidate(monkeypatch, launches, backend):
+def each_candidate(monkeypatch, launches, backend, directions=("forward", "backward")):
     """Yields once for each rank, while every problem takes its candidate of that rank."""
     for rank in itertools.count():
         exhausted = force_candidate(monkeypatch, backend, rank)
         with hybridops.use_backend(backend):
             yield
-        assert_ran(launches, backend)
+        assert_ran(launches, backend, directions)
         if all(exhausted):
             return
 

@@ -59,7 +59,7 @@ def elementwise_problems():
             "forward", *sizes, half, wide, *factors, wide, True, "relu", "mask"
         )
         forward = forward._replace(scales_residual=spatial % 2 == 0)
-        yield from (forward._replace(copies=True), forward.backward()._replace(copies=True))
+        yield from (forward, forward.backward())
         yield from [forward.backward()._replace(crossed=True)] * channels_last
     for direction, inner in itertools.product(("forward", "backward"), (1, 24)):
         yield UpsampleProblem(direction, 6, 5, 16, inner, (2, 3, 2), half)

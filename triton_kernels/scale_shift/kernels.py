@@ -68,7 +68,6 @@ def scale_shift_forward(
     residual_scale: tl.tensor,
     mask: tl.tensor,
     y: tl.tensor,
-    copy: tl.tensor,
     factor: tl.tensor,
     offset: tl.tensor,
     gain: tl.tensor,
@@ -96,10 +95,7 @@ def scale_shift_forward(
     for start in span(area[2], area[3], config.long_tile):
         place, valid = locate(area, start, config.long_tile, 1, config)
         value = before_activation(read(x, place, valid, False), residual, affine, place, valid)
-        result = activate(value, config.activation)
-        write(y, place, result, valid, config)
-        if copy is not None:
-            write(copy, place, result, valid, config)
+        write(y, place, activate(value, config.activation), valid, config)
         if config.writes_mask:
             opened = is_open(value, config.activation)
             write_mask(mask, opened, area, start, config.long_tile, config)
@@ -118,7 +114,6 @@ def write_gradients(
 @triton.jit
 def scale_shift_backward(
     grad_y: tl.tensor,
-    grad_copy: tl.tensor,
     x: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
@@ -160,8 +155,6 @@ def scale_shift_backward(
     for start in span(area[2], area[3], config.long_tile):
         place, valid = locate(area, start, config.long_tile, 1, config)
         gradient = read_incoming(grad_y, area, start, config.long_tile, spatial, False, config)
-        if grad_copy is not None:
-            gradient += read(grad_copy, place, valid, False)
         if x is not None:
             value = read(x, place, valid, False)
         if config.slope == "mask":

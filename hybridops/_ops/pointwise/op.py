@@ -40,6 +40,22 @@ def _strides(tensor: Tensor, axes: Axes, shape: Sequence[int]) -> list[int]:
     return found
 
 
+def run(
+    expression: Expression,
+    shape: Sequence[int],
+    operands: Sequence[Tensor],
+    strides: Sequence[Sequence[int]],
+    scalars: Sequence[float],
+    setting: str,
+    reduced: Sequence[int] = (),
+    summed: Sequence[int] = (),
+) -> None:
+    """Each operand has `strides` for the axes of the `shape`."""
+    aligned = [each.data_ptr() % 16 == 0 for each in operands]
+    problem = arrange(expression, shape, strides, reduced, summed, aligned)
+    dispatcher.run(problem, setting, operands, [each * 1.0 for each in scalars])
+
+
 @functools.lru_cache(maxsize=4096)
 def launcher(fusion: Fusion) -> Callable[..., tuple[Tensor, ...]]:
     """Like layers get the same function, and so share its tapes."""
@@ -63,9 +79,7 @@ def launcher(fusion: Fusion) -> Callable[..., tuple[Tensor, ...]]:
             return tuple(each.zero_() for each in results)
         operands = *tensors[:inputs], *results
         strides = [_strides(*each, shape) for each in zip(operands, fusion.operands, strict=True)]
-        aligned = [each.data_ptr() % 16 == 0 for each in operands]
-        problem = arrange(expression, shape, strides, fusion.reduced, fusion.summed, aligned)
-        dispatcher.run(problem, setting, operands, [each * 1.0 for each in scalars])
+        run(expression, shape, operands, strides, scalars, setting, fusion.reduced, fusion.summed)
         return tuple(results)
 
     return fused

@@ -10,12 +10,11 @@ from hybridops._base.tensors import (
     check_input,
     check_out_dtype,
     dense,
-    is_dense,
     is_strided,
     readable,
     size_as_number,
 )
-from hybridops._dispatch import dispatcher, operators
+from hybridops._dispatch import dispatcher
 from hybridops._ops.common import strides
 from hybridops._ops.scale_shift import op
 from hybridops._ops.scale_shift.folding import fold
@@ -73,38 +72,6 @@ def _for_kernels(tensors: Tensors, dtype: torch.dtype) -> tuple[Tensors, str] | 
 
 
 @replayed
-def fused(
-    x: Tensor,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    residual: Tensor | None,
-    numbers: Numbers,
-    activation: str | None,
-    dtype: torch.dtype,
-    owns_x: bool = False,
-    copy: Tensor | None = None,
-    residual_scale: Tensor | None = None,
-) -> Tensor:
-    """For checked arguments that broadcast to x. If the caller `owns_x`, the result may be x.
-
-    `copy`, which is like x and dense, gets the values of the result too. `residual_scale` is like
-    the scale, and gets no gradient.
-    """
-    given = x, scale, shift, residual, residual_scale
-    if (found := _for_kernels(given, dtype)) is None:
-        y = compose(given, numbers, activation, dtype)
-        if copy is not None:
-            copy.copy_(y.detach())
-        return y
-    tensors, setting = found
-    is_free = not (operators.wants_gradient(*tensors) or operators.is_traced(*tensors))
-    if owns_x and is_free and dtype == x.dtype and is_dense(x):
-        op.forward(*tensors, *numbers, activation, dtype, False, setting, copy, overwrites=True)
-        return x
-    return strides.in_order_of(x, op.on_kernels(tensors, numbers, activation, dtype, setting, copy))
-
-
-@replayed
 def scale_shift(
     x: Tensor,
     scale: Tensor | float | None = None,
@@ -135,4 +102,7 @@ def scale_shift(
     for name, each in (("scale", scale), ("shift", shift), ("residual", residual)):
         shape = shape if each is None else _grown(shape, name, each)
     whole = x if shape == list(x.shape) else x.expand(shape).contiguous()
-    return fused(whole, scale, shift, residual, *options)
+    given = whole, scale, shift, residual, None
+    if (found := _for_kernels(given, options[2])) is None:
+        return compose(given, *options)
+    return strides.in_order_of(whole, op.on_kernels(found[0], *options, found[1]))

@@ -54,23 +54,21 @@ def forward(
     dtype: torch.dtype,
     masked: bool,
     setting: str,
-    copy: Tensor | None = None,
     overwrites: bool = False,
 ) -> Results:
-    """`copy`, which is like x, gets the result too."""
     x, numbers = dense(x), (factor, offset, gain)
     channels_last = not x.is_contiguous()
     folding = fold(x, channels_last, scale, shift)
     assert folding is not None
     y = x if overwrites else torch.empty_like(x, dtype=dtype)
-    tensors = {"x": x, "y": y, "copy": copy, "mask": masks.new_mask(x) if masked else None}
+    tensors = {"x": x, "y": y, "mask": masks.new_mask(x) if masked else None}
     for name, each in (("scale", scale), ("shift", shift), ("residual_scale", residual_scale)):
         tensors[name] = in_order(each, x.dim(), channels_last)
     tensors["residual"] = None if residual is None else arranged(residual, channels_last, setting)
     options = dtype_of(residual), numbers != NO_NUMBERS, activation
     slope: Slope = "mask" if masked else "input"
     fields = *folding[:4], x.dtype, dtype, *folding[4:], *options, slope
-    _run(ScaleShiftProblem("forward", *fields, copies=copy is not None), setting, tensors, numbers)
+    _run(ScaleShiftProblem("forward", *fields), setting, tensors, numbers)
     return y, tensors["mask"]
 
 
@@ -92,7 +90,6 @@ def backward(
     wanted: Sequence[bool],
     setting: str,
     is_output: bool = False,
-    grad_copy: Tensor | None = None,
 ) -> Results:
     """The `wanted` gradients of the four inputs. With `is_output`, x is the result of a ReLU."""
     folding, numbers = fold(grad_y, channels_last, scale, shift), (factor, offset, gain)
@@ -114,7 +111,7 @@ def backward(
     tensors = {"grad_y": grad_y, "mask": mask}
     tensors["residual_scale"] = in_order(residual_scale, grad_y.dim(), channels_last)
     tensors |= {"grad_x": new("x", dtype), "grad_residual": new("residual", residual_dtype)}
-    for name, each in (("x", x), ("residual", residual), ("grad_copy", grad_copy)):
+    for name, each in (("x", x), ("residual", residual)):
         tensors[name] = None if each is None else arranged(each, channels_last, setting)
     for name, each in (("scale", scale), ("shift", shift)):
         tensors[name] = ordered = in_order(each, grad_y.dim(), channels_last)
@@ -123,7 +120,7 @@ def backward(
         )
     slope: Slope = "output" if is_output else "input" if mask is None else "mask"
     options = residual_dtype, numbers != NO_NUMBERS, activation, slope, names, crossed
-    fields = *folding[:4], dtype, grad_y.dtype, *folding[4:], *options, grad_copy is not None
+    fields = *folding[:4], dtype, grad_y.dtype, *folding[4:], *options
     _run(ScaleShiftProblem("backward", *fields), setting, tensors, numbers)
     return [tensors[f"grad_{name}"] for name in INPUTS]
 
@@ -175,8 +172,7 @@ def _composed_gradients(ctx: Any, grad_y: Tensor) -> Results:
     )
 
 
-def _gradients(ctx: Any, grad_y: Tensor, grad_copy: Tensor | None = None) -> Results:
-    """Only a plain eager backward can have a `grad_copy`."""
+def _gradients(ctx: Any, grad_y: Tensor) -> Results:
     if operators.composes_backward():
         return _composed_gradients(ctx, grad_y)
     saved, needed = ctx.saved_tensors, ctx.needs_input_grad
@@ -189,7 +185,6 @@ def _gradients(ctx: Any, grad_y: Tensor, grad_copy: Tensor | None = None) -> Res
         and not is_in_layout(grad_y, channels_last)
     )
     changes = is_other or activation is not None or numbers != NO_NUMBERS or saved[4] is not None
-    changes |= grad_copy is not None
     own = own_gradients(dtype, grad_y.dtype, residual_dtype, changes, scales)
     shares = needed[3] and "residual" not in own and (changes or residual_dtype != grad_y.dtype)
     wanted = ["x" in own and (needed[0] or shares), *needed[1:3], "residual" in own and needed[3]]
@@ -198,29 +193,21 @@ def _gradients(ctx: Any, grad_y: Tensor, grad_copy: Tensor | None = None) -> Res
         if not (operators.is_traced(grad_y) or is_dense(grad_y)):
             grad_y = in_layout(grad_y, channels_last)  # so that what it is passed to needs no copy
         options = *numbers, activation, dtype, residual_dtype, channels_last, wanted, setting
-        more = () if grad_copy is None else (False, grad_copy)
-        found = on_backward(grad_y, *saved, *options, *more)
+        found = _scale_shift.backward(grad_y, *saved, *options)
     of_residual = found[3] if wanted[3] else found[0] if shares else grad_y
     return found[0] if "x" in own else grad_y, *found[1:3], of_residual if needed[3] else None
 
 
 _scale_shift = operators.Operator("scale_shift", (forward, 2), (backward, 4), _save, _gradients)
-on_backward = _scale_shift.backward
 
 
 def on_kernels(
-    tensors: Tensors,
-    numbers: Numbers,
-    activation: str | None,
-    dtype: torch.dtype,
-    setting: str,
-    copy: Tensor | None = None,
+    tensors: Tensors, numbers: Numbers, activation: str | None, dtype: torch.dtype, setting: str
 ) -> Tensor:
-    """For checked, non-empty inputs that can be folded. Only an eager call can have a `copy`."""
+    """For checked, non-empty inputs that can be folded."""
     differentiable = operators.wants_gradient(*tensors)
     masked = differentiable and is_gate(activation)
-    options = activation, dtype, masked, setting, *([] if copy is None else [copy])
-    return _scale_shift(differentiable, *tensors, *numbers, *options)
+    return _scale_shift(differentiable, *tensors, *numbers, activation, dtype, masked, setting)
 
 
 def finish_product(y: Tensor, bias: Tensor | None, activation: str | None, setting: str) -> None:

@@ -22,8 +22,7 @@ class ScaleShiftProblem(NamedTuple):
 
     x is seen as `batch` by `channels` by `spatial`, whatever its own axes are. Without `numbers`,
     the factor and the gain are 1, and the offset is 0. Backward writes those `gradients` that are
-    named; the incoming one is `crossed` as in a NormProblem. A forward that `copies` writes its
-    result also in the dtype of x, and such a backward adds the copy's gradient to the result's. If
+    named; the incoming one is `crossed` as in a NormProblem. If
     it `scales_residual`, that scale is like the other, and gets no gradient.
     """
 
@@ -42,7 +41,6 @@ class ScaleShiftProblem(NamedTuple):
     slope: Slope = "input"
     gradients: tuple[str, ...] = ()
     crossed: bool = False
-    copies: bool = False
     scales_residual: bool = False
 
     @property
@@ -81,7 +79,6 @@ class ScaleShiftProblem(NamedTuple):
         full = own_gradients(self.dtype, self.result, self.residual, self.changes, self.scales)
         return self._replace(
             direction="backward",
-            copies=False,
             gradients=tuple(n for n in INPUTS if n in full or n in self.factors),
         )
 
@@ -118,12 +115,9 @@ class ScaleShiftProblem(NamedTuple):
             "mask": mask if self.slope == "mask" else None,
         }
         if forward:
-            return found | {
-                "y": full(self.result, True, "output"),
-                "copy": full(self.dtype, self.copies, "output"),
-            }
+            return found | {"y": full(self.result, True, "output")}
         return (
-            {"grad_y": full(self.result, True), "grad_copy": full(self.dtype, self.copies)}
+            {"grad_y": full(self.result, True)}
             | found
             | {
                 "grad_x": full(self.dtype, "x" in self.gradients, "output"),

@@ -35,7 +35,7 @@ def expected(
         return value.mul_(gain)
 
     # Small numbers would leave results that are all within the tolerance.
-    for name in given.keys() & {"x", "residual", "grad_y", "grad_copy"}:
+    for name in given.keys() & {"x", "residual", "grad_y"}:
         given[name].div_(gain if name == "residual" else factor * gain)
     whole, activation = shape(True, True, True), problem.activation
     scale, weight = small("scale", 1.0) * factor, small("residual_scale", 1.0)
@@ -50,11 +50,9 @@ def expected(
         found = (
             {"mask": masks.packed(is_open(value, activation))} if problem.slope == "mask" else {}
         )
-        return found | dict.fromkeys(["y", "copy"], activate(value, activation))
+        return found | {"y": activate(value, activation)}
 
     gradient = incoming(problem.as_norm(), given["grad_y"]).view(whole)
-    if problem.copies:
-        gradient = gradient + given["grad_copy"].view(whole)
     if problem.slope == "mask":
         gradient = gate(masks.unpacked(given["mask"], gradient), gradient, activation)
     elif activation:
