@@ -20,7 +20,7 @@ if "HYBRIDOPS_BACKEND" in os.environ:
     os.environ["HYBRIDOPS_TEST_ONLY"] = os.environ.pop("HYBRIDOPS_BACKEND").strip().lower()
 
 import hybridops  # noqa: E402
-from hybridops._base import store  # noqa: E402
+from hybridops._base import log, store  # noqa: E402
 from hybridops._dispatch import dispatcher, precompile  # noqa: E402
 from hybridops._patch import sites  # noqa: E402
 from hybridops._runtime import (  # noqa: E402
@@ -203,6 +203,21 @@ def _fresh_dispatcher():
     if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _without_faults_of_the_backend(request, monkeypatch):
+    """PyTorch's ops would run the graph, and give the right result all the same."""
+    faults, once = [], log.once
+
+    def noting(message, *level):
+        faults.extend([message] * ("could not compile" in message))
+        once(message, *level)
+
+    if "a_fault_of_ours" not in request.node.name:
+        monkeypatch.setattr(log, "once", noting)
+    yield
+    assert not faults, faults[0]
 
 
 @pytest.fixture

@@ -104,8 +104,9 @@ def _name_each_tensor_once(graph: Graph, numbers: dict[Node, int]) -> bool:
             names.setdefault(id(_example(node)), []).append(node)
     for user in graph.nodes:
         for node in user.all_input_nodes:
-            if numbers[node] < numbers[user] and (same := names.get(id(_example(node)))):
-                user.replace_input_with(node, max(e for e in same if numbers[e] < numbers[user]))
+            same = [e for e in names.get(id(_example(node)), ()) if numbers[e] < numbers[user]]
+            if same and numbers[node] < numbers[user]:
+                user.replace_input_with(node, same[-1])
     returned = nodes_in(outputs_of(graph))
     return len(set(returned)) < len(returned)
 

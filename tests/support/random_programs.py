@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
+import hybridops
 from compiling import assert_same_layouts, compiled, step
 from parity import DEVICE
 
@@ -193,6 +194,18 @@ def _aliases(outputs, inputs):
     return [storages.index(each) for each in storages]
 
 
+def _with_breaks(program):
+    """Under `patch`, and with a graph break after every fourth statement or so."""
+    lines = [each + '; print(end="")' * (program.draw.random() < 0.25) for each in program.lines]
+    return hybridops.patch(program.function(lines=lines))
+
+
+def _fast(program, seed):
+    if seed % 3 == 1:
+        return _with_breaks(program)
+    return compiled(program.function(), dynamic=program.dynamic)
+
+
 def check(seed):
     """Our error against float64 may be a few times eager's own."""
     program = Program(seed)
@@ -200,7 +213,7 @@ def check(seed):
     try:
         with program.modes():
             stock = step(program.function(), program.inputs)
-            ours = step(compiled(program.function(), dynamic=program.dynamic), program.inputs)
+            ours = step(_fast(program, seed), program.inputs)
         assert_same_layouts(ours[0], stock[0])
         assert _aliases(ours[0], ours[2]) == _aliases(stock[0], stock[2])
         # Torch draws other masks in float64, and its casts there make no copies.

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import convert_frame, exc, pgo
+from torch._dynamo import convert_frame, exc, pgo, symbolic_convert
 from torch._dynamo.bytecode_transformation import create_call_function, create_swap
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.hooks import Hooks
@@ -31,6 +31,7 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
+    "use_lamba_guard_for_object_aliasing": False,  # which is slower
     # Torch's ops would give other random numbers and other dtypes.
     "trace_numpy": False,
     # A failed `assert` would end the process on the GPU.
@@ -136,6 +137,7 @@ def _convert(frame: Any, backend: Callable[..., Any], memory: Memory, watch: Wat
         torch._dynamo.config.patch(_SETTINGS),
         mock.patch.object(pgo, "_CODE_STATE", memory.states),
         mock.patch.object(convert_frame, "has_tensor_in_frame", return_value=True),
+        mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None),  # it parses files
         wrapping(PyCodegen, "make_function_with_closure", _make_closure),
         watch.installed(),
     ):

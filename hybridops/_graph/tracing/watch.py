@@ -148,10 +148,10 @@ class Watch:
             return variables.ConstantVariable.create(None)
         return usual(logger, frame, name, args, kwargs)
 
-    def _set_precision(self, usual: Any, *setting: str) -> None:
-        """Dynamo puts back the value that it has read, which would then not follow its parent."""
-        if torch._C._get_fp32_precision_getter(*setting[:2]) != setting[2]:
-            usual(*setting)
+    def _set_precision(self, usual: Any, *setting: str, **raw: bool) -> None:
+        """An older Dynamo puts back the value that it read, which then ignores its parent."""
+        if raw or torch._C._get_fp32_precision_getter(*setting[:2]) != setting[2]:
+            usual(*setting, **raw)
 
     def _note_refusal(self, usual: Any, error: Any, *args: Any, **kwargs: Any) -> None:
         usual(error, *args, **kwargs)
