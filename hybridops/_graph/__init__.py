@@ -1,9 +1,14 @@
-"""The backend of `torch.compile`. docs/graph.md follows one model through it.
+"""What becomes of a captured graph. docs/graph.md follows one through these.
 
-backend.py       the entry point, and the order of the passes
+tracing/         has Dynamo trace one call, for `patch`
+backend.py       the entry point, also for `torch.compile`
+cuts.py          cuts a graph where autograd must see a tensor
 capture.py       from Dynamo's graph to one ATen graph of both directions
+stages.py        the order of the passes
 passes/          each is a function from a graph to a graph, and knows no family
 fusion/          groups what is elementwise, and turns each group into an expression
+stored.py        keeps the finished graphs in the cache
 program.py       a graph as a flat Python function
 function.py      runs the two programs under autograd
+cuda_graphs/     replays them where the host sets the pace
 """

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from hybridops._base import sizes
 from hybridops._base.patterns import Lowering
 from hybridops._ops.common.patterns import like_stock
+from hybridops._runtime import torch_private
 
 
 def _attention(
@@ -90,3 +91,19 @@ def drop_empty_masks(module: GraphModule) -> None:
             node.replace_all_uses_with(same, lambda user, same=same: user is not same)
     if dropped:
         module.recompile()
+
+
+def may_draw_otherwise(module: GraphModule) -> bool:
+    """Whether stock might pass no mask to an attention with dropout, and so get another kernel.
+
+    Code that knows that it is traced builds a mask even if that turns out to allow everything.
+    """
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        mask = _source(node.kwargs.get("attn_mask"))
+        is_built = isinstance(mask, Node) and mask.meta.get("knows_of_tracing")
+        if is_built and mask.op != "placeholder" and node.kwargs.get("dropout_p"):
+            result = node.meta["example_value"]
+            width = sizes.example(result.shape[-1])
+            if torch_private.mask_changes_attention(width, result.dtype, result.device):
+                return True
+    return False

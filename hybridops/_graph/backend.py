@@ -58,6 +58,8 @@ def compile_or_raise(
     """With `bucket_bytes`, the gradients of about so many bytes of parameters arrive together."""
     try:
         attention.drop_empty_masks(stock)
+        if attention.may_draw_otherwise(stock):
+            raise capture.NotCaptured("a mask that it builds might change attention's dropout")
         cuts.drop_idle_dropout(stock)
         if (pieces := cuts.cut(stock, bucket_bytes)) is None:
             return _compile(stock, inputs)

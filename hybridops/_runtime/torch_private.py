@@ -359,6 +359,14 @@ _KERNEL_SWITCHES = (
 )
 
 
+def mask_changes_attention(width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a mask gives attention with dropout another kernel, for heads of this width."""
+    with without_dispatch_modes():
+        x = torch.empty(2, 2, 64, width, dtype=dtype, device=device)
+        masks = None, x.new_empty(2, 1, 64, 64)
+        return len({torch._fused_sdp_choice(x, x, x, mask, 0.5) for mask in masks}) > 1
+
+
 def kernel_switches() -> tuple[Any, ...]:
     """Those by which ATen's ops choose their kernels."""
     return tuple(map(call, _KERNEL_SWITCHES))

@@ -356,8 +356,9 @@ WATCHERS = {
     "torch.compile": _compiled,
     "export": lambda model: torch.export.export(model, (image(),)).module()(image()),
     "strict export": lambda m: torch.export.export(m, (image(),), strict=True).module()(image()),
-    "jit.trace": lambda model: torch.jit.trace(model, image())(image()),
 }
+if hasattr(torch.jit, "trace"):
+    WATCHERS["jit.trace"] = lambda model: torch.jit.trace(model, image())(image())
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")

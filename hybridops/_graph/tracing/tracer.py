@@ -137,7 +137,7 @@ def _convert(frame: Any, backend: Callable[..., Any], memory: Memory, watch: Wat
         torch._dynamo.config.patch(_SETTINGS),
         mock.patch.object(pgo, "_CODE_STATE", memory.states),
         mock.patch.object(convert_frame, "has_tensor_in_frame", return_value=True),
-        mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None),  # it parses files
+        mock.patch.object(symbolic_convert, "get_funcname", return_value=None),  # it parses files
         wrapping(PyCodegen, "make_function_with_closure", _make_closure),
         watch.installed(),
     ):

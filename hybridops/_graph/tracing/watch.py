@@ -72,6 +72,8 @@ class Watch:
         self.identified: dict[int, weakref.ref[Any]] = {}
         self.gone: list[object] = []
         self.has_attention = False
+        # Whether the code has asked if it is being traced.
+        self._has_asked = False
 
     def _call_module(self, usual: Any, variable: Any, *arguments: Any) -> Any:
         module = variable.value
@@ -114,7 +116,12 @@ class Watch:
         proxy = usual(tracer, kind, *args, **kwargs)
         self.has_attention |= "attention" in getattr(proxy.node.target, "__name__", "")
         proxy.node.meta["module"] = self._modules[-1] if self._modules else ""
+        proxy.node.meta["knows_of_tracing"] = self._has_asked
         return proxy
+
+    def _call_torch(self, usual: Any, variable: Any, *arguments: Any) -> Any:
+        self._has_asked |= variable.value is torch.compiler.is_compiling
+        return usual(variable, *arguments)
 
     def _record_sizes(self, usual: Any, frame: Any, name: str, tensor: Tensor) -> Any:
         """Dynamo makes a size symbolic once it has seen two values of it."""
@@ -180,6 +187,7 @@ class Watch:
                     self._inline,
                 ),
                 (output_graph.SubgraphTracer, "create_proxy", self._add_node),
+                (variables.TorchInGraphFunctionVariable, "call_function", self._call_torch),
                 (builder, "record_automatic_dynamic", self._record_sizes),
                 (CheckFunctionManager, "id_ref", self._identify),
                 (GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", self._guard_hooks),
