@@ -95,7 +95,9 @@ def is_view(node: Any) -> bool:
     """Whether its result may share memory with its first argument."""
     if (kind := kind_of(node)) is operator.getitem:
         return is_view(node.args[0])
-    return kind in ("_unsafe_view", pin, window) or (type(kind) is str and node.target.is_view)
+    if type(kind) is str and node.target.is_view:
+        return isinstance(node.args[0], Node)  # and not a number
+    return kind in ("_unsafe_view", pin, window)
 
 
 def root_of(node: Any) -> Node:

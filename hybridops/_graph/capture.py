@@ -237,6 +237,15 @@ def _writes_past_autograd(node: Node) -> bool:
     return bool(is_written and source.meta["example_value"].requires_grad)
 
 
+def _check_effects(graph: Graph, inputs: int) -> None:
+    """Forward runs them all, so none may need a tangent."""
+    late = set(graph.find_nodes(op="placeholder")[inputs:])
+    for node in (each for each in graph.nodes if not late.isdisjoint(each.all_input_nodes)):
+        if node.meta["has_effect"]:
+            raise NotCaptured("its backward draws random numbers")
+        late.add(node)
+
+
 def capture(
     stock: GraphModule, inputs: Sequence[Any], lowerings: Sequence[Lowering]
 ) -> tuple[Graph, Signature]:
@@ -269,20 +278,21 @@ def capture(
         raise NotCaptured(
             "it changes an input that shares memory, or has effects that keep an order"
         )
-    changes = metadata.input_info
+    changes, updated = metadata.input_info, metadata.mutated_inp_runtime_indices
     if any(each.mutates_metadata or each.mutates_storage_metadata for each in changes):
         raise NotCaptured("it changes the sizes or the memory of an input in place")
+    if any(inputs[place].is_leaf and inputs[place].requires_grad for place in updated):
+        raise NotCaptured("it changes a weight in place, as an embedding with `max_norm` does")
 
     end = graph.output_node()
     described, made = end.meta["desc"], list(outputs_of(graph))
-    count = len(metadata.mutated_inp_runtime_indices) + metadata.num_outputs
-    count += metadata.num_intermediate_bases
+    count = len(updated) + metadata.num_outputs + metadata.num_intermediate_bases
     outputs, gradients = made[:count], made[count:]
     mutated = frozenset(place for place, each in enumerate(changes) if each.mutates_data)
     hidden = frozenset(place for place in mutated if changes[place].mutations_hidden_from_autograd)
     signature = Signature(
         metadata.num_outputs,
-        metadata.mutated_inp_runtime_indices,
+        updated,
         mutated,
         mutated - hidden,
         hidden,
@@ -293,6 +303,7 @@ def capture(
     end.args = ((outputs, gradients),)
     for node in graph.nodes:
         _annotate(node, joint.graph_module, bool(tangents))
+    _check_effects(graph, len(inputs))
     graph.set_codegen(torch.fx.graph.CodeGen())
     return graph, signature
 

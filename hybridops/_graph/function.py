@@ -22,6 +22,10 @@ _FREED = (
     "Trying to backward through the graph a second time, but the first backward has freed what "
     "this compiled graph saved. Pass retain_graph=True to the first one."
 )
+_TRACED_FUNCTION = (
+    "torch.compile has traced an autograd Function, which then has no second derivative. "
+    "For create_graph=True, use hybridops.patch instead."
+)
 
 
 def is_steady(x: Any) -> bool:
@@ -186,6 +190,8 @@ class HybridopsGraph(torch.autograd.Function):
         if is_unusual or operators.composes_backward():
             if ctx.again is None:
                 raise RuntimeError(_FREED)
+            if torch.is_grad_enabled() and "autograd_function_apply" in compiled.stock.code:
+                raise RuntimeError(_TRACED_FUNCTION)
             handed = [each for place, each in saved.items() if place >= ctx.count]
             return compiled.for_autograd(ctx.again.gradients(handed, tangents))
         program, reads = compiled.backward(

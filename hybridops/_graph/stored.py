@@ -66,7 +66,10 @@ def _describe(given: Any, places: dict[Node, int]) -> Any:
 
 
 def _name_of(target: Any) -> str:
-    if isinstance(target, str):
+    if isinstance(target, str):  # a method, which someone may have replaced
+        home = getattr(getattr(Tensor, target, None), "__module__", None) or "torch"
+        if home.partition(".")[0] != "torch":
+            raise _Unstorable
         return target
     if name := fakes.name_of_op(target):
         return name

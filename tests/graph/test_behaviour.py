@@ -282,6 +282,22 @@ def test_an_autograd_function_inside_it(launches):
 
     assert_as_eager(lambda x: Rounding.apply(x * 4).sin(), leaf(9))
     assert launches
+    y = compiled(lambda x: Rounding.apply(x).sin())(x := leaf(9))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def test_a_backward_that_draws_numbers():
+    class Noisy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.round()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient + torch.randn_like(gradient)
+
+    assert_as_eager(lambda x: Noisy.apply(x).sin(), leaf(9), backend="hybridops")
 
 
 def test_our_own_ops_inside_it(launches):

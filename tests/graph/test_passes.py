@@ -143,8 +143,8 @@ def test_channels_last_lasts_through_a_group_norm():
         second=nn.Conv2d(8, 4, 3, bias=False),
     )
     forward, backward = work_of(model, leaf(2, 4, 8, 8, layout=LAST))
-    # Stock does not keep the bias for backward, so the program keeps a copy of it.
-    assert forward == "fused convolution _modulated_forward convolution"
+    # Stock keeps neither bias for backward, so the program keeps copies of them.
+    assert forward == "fused fused convolution _modulated_forward convolution"
     assert backward.startswith("convolution_backward _modulated_backward")
 
 
@@ -155,9 +155,15 @@ def test_a_residual_block():
         norm=nn.BatchNorm2d(8),
     )
     assert work_of(model, leaf(2, 8, 4, 4, layout=LAST)) == [
-        "convolution _modulated_forward _foreach_add_",
+        "fused convolution _modulated_forward _foreach_add_",
         "_modulated_backward convolution_backward fused",
     ]
+
+
+def test_the_biases_are_copied_in_one_launch():
+    layers = nn.Sequential(*(e for _ in range(3) for e in (nn.GroupNorm(2, 8), nn.SiLU())))
+    forward, _ = work_of(layers.to(DEVICE), leaf(2, 8, 4, 4))
+    assert forward == "cast_each" + " _modulated_forward" * 3
 
 
 def test_a_group_norm_with_a_scale_and_a_shift():
@@ -174,7 +180,7 @@ def test_a_group_norm_with_a_scale_and_a_shift():
 def test_a_norm_and_a_pool(training):
     model = Module(lambda m, x: F.max_pool2d(m.norm(x).relu(), 3, 2, 1), norm=nn.BatchNorm2d(8))
     forward, backward = work_of(model.train(training), leaf(2, 8, 8, 8, layout=LAST))
-    assert (forward.split()[0], backward) == ("_forward", "_backward")
+    assert (forward.split()[:2], backward) == (["fused", "_forward"], "_backward")
 
 
 def test_a_global_average_is_a_sum():

@@ -1,5 +1,6 @@
 """What people do with a model every day, and a captured graph could get wrong."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -173,6 +174,7 @@ CHANGES = {
     "a helper method": lambda _, patch: patch.setattr(
         nn.Conv2d, "_conv_forward", lambda _, x, weight, bias: F.conv2d(x, -weight, bias, 1, 1)
     ),
+    "a tensor's method": lambda _, patch: patch.setattr(torch.Tensor, "relu", lambda x: x.tanh()),
     "torch's function": lambda _, patch: patch.setattr(
         F, "linear", lambda x, weight, bias: x @ weight.t() - bias
     ),
@@ -238,7 +240,23 @@ def _logging(x):
     return x
 
 
+class _Cubing(torch.autograd.Function):
+    """Its backward reads a variable, and draws numbers."""
+
+    rate = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0] ** 2 * (_Cubing.rate + torch.rand_like(gradient))
+
+
 STEPS = {
+    "a complex number": lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * 1j, s=x.shape[2:]) + x,
     "a write through data": _through_data,
     "new data": _new_data,
     "a message": _logging,
@@ -264,6 +282,63 @@ def test_a_step_inside_forward(programs, name, recwarn, capfd):
     assert len(programs) >= 2 * CALLS
     assert not [each for each in recwarn if "dynamo" in f"{each.filename} {each.message}".lower()]
     assert not capfd.readouterr().err
+
+
+def test_a_backward_of_the_users_own(programs, monkeypatch):
+    def penalised(model):
+        for rate in range(CALLS):
+            y = model(x := image().requires_grad_())
+            monkeypatch.setattr(_Cubing, "rate", rate)
+            grad(y.sum(), x, create_graph=True)[0].square().sum().backward()
+            yield gradients(model)
+
+    assert_as_stock(penalised, lambda: Small(lambda x: _Cubing.apply(x.tanh())))
+    assert len(programs) >= CALLS
+
+
+def _with_a_cache():
+    table = functools.lru_cache(lambda side: torch.randn(side, device=DEVICE))
+    return Small(lambda x: x + table(x.shape[-1]))
+
+
+def _with_a_queue():
+    recent = collections.deque(maxlen=2)
+    return Small(lambda x: (recent.append(x.detach()), x + sum(recent))[1])
+
+
+def _with_a_bounded_embedding():
+    model, rows = Small(), torch.tensor([1, 2, 2, 0], device=DEVICE)
+    model.between = Doing(lambda x: x + model.table(rows))
+    model.table = nn.Embedding(3, 4, max_norm=0.5)
+    return model
+
+
+@pytest.mark.parametrize("make", [_with_a_cache, _with_a_queue, _with_a_bounded_embedding])
+def test_a_state_that_forward_keeps(programs, make):
+    assert_as_stock(lambda m: [*training(m), *training(m)], make)
+    assert len(programs) >= 2 * CALLS
+
+
+def test_biases_change_between_forward_and_backward(programs):
+    def make():
+        depthwise = nn.Conv2d(4, 4, 3, padding=1, groups=4)
+        norms = nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, affine=True)
+        return nn.Sequential(*(e for layer in (depthwise, *norms) for e in (layer, nn.SiLU())))
+
+    @torch.no_grad()
+    def shift(model):
+        for layer in model[::2]:
+            layer.bias.add_(1)
+
+    def shifting(model):
+        for _ in range(CALLS):
+            y = model(image())
+            shift(model)
+            y.square().sum().backward()
+            yield gradients(model)
+
+    assert_as_stock(shifting, make)
+    assert len(programs) == CALLS
 
 
 @pytest.mark.parametrize("way", [lambda w: w.data, torch.Tensor.detach, lambda w: w])

@@ -57,8 +57,10 @@ def _depends_on_strides(node: Node) -> bool:
 
 
 def _saved_by_stock(graph: Graph) -> set[Node]:
+    """Our ops also keep their bias, from which they can recompute an activation."""
     later = (each for each in graph.nodes if each.meta.get("is_backward") and not is_view(each))
-    return {root_of(each) for node in later for each in node.all_input_nodes}
+    read = ((node, each) for node in later for each in node.all_input_nodes)
+    return {root_of(each) for node, each in read if each is not node.kwargs.get("bias")}
 
 
 def pin_strides(graph: Graph, inputs: int, takes_any_strides: Callable[[Node], bool]) -> None:

@@ -1,5 +1,6 @@
 """Where Dynamo would silently differ from eager Python, this ends the graph or adds a guard."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import exc, output_graph, pgo, symbolic_convert, variables
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
-from torch._dynamo.variables import builder, higher_order_ops, misc, user_defined
+from torch._dynamo.variables import builder, functions, higher_order_ops, misc, user_defined
 
 from hybridops._graph.tracing import handlers
 from hybridops._ops.sync_norm import ranks
@@ -52,6 +53,20 @@ def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
         yield
 
 
+def _apply_function(usual: Any, *arguments: Any) -> Any:
+    """A traced backward would read its variables too early, and have no second derivative."""
+    if torch.is_grad_enabled():
+        _end_graph("an autograd Function has a backward of its own")
+    return usual(*arguments)
+
+
+def _wrap_sequence(usual: Any, maker: Any, sequence: Any) -> Any:
+    """An older Dynamo forgets the limit."""
+    if isinstance(sequence, collections.deque) and sequence.maxlen is not None:
+        _end_graph("it uses a deque of limited length")
+    return usual(maker, sequence)
+
+
 class Watch:
     """For one trace of a method of `owner`, or of a function.
 
@@ -74,6 +89,8 @@ class Watch:
         self.has_attention = False
         # Whether the code has asked if it is being traced.
         self._has_asked = False
+        # How many of the functions that are being traced have an `lru_cache`.
+        self._caches = 0
 
     def _call_module(self, usual: Any, variable: Any, *arguments: Any) -> Any:
         module = variable.value
@@ -108,12 +125,16 @@ class Watch:
 
     def _add_node(self, usual: Any, tracer: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
         frame = tracer.output_graph.current_tx if kind.startswith("call") else None
+        if frame is not None and self._caches:
+            _end_graph("a function keeps its tensors in a cache")
         while frame is not None:
             is_caught = handlers.catches(frame.f_code, frame.current_instruction.offset)
             if is_caught and not tracer.output_graph.should_exit:
                 _end_graph(_CATCHES)
             frame = frame.parent
         proxy = usual(tracer, kind, *args, **kwargs)
+        if kind == "call_method" and hasattr(Tensor, name := proxy.node.target):
+            self.members[Tensor, name] = getattr(Tensor, name)
         self.has_attention |= "attention" in getattr(proxy.node.target, "__name__", "")
         proxy.node.meta["module"] = self._modules[-1] if self._modules else ""
         proxy.node.meta["knows_of_tracing"] = self._has_asked
@@ -122,6 +143,14 @@ class Watch:
     def _call_torch(self, usual: Any, variable: Any, *arguments: Any) -> Any:
         self._has_asked |= variable.value is torch.compiler.is_compiling
         return usual(variable, *arguments)
+
+    def _call_wrapped(self, usual: Any, variable: Any, *arguments: Any) -> Any:
+        """Dynamo looks through a cache."""
+        self._caches += (is_cached := hasattr(variable.wrapper_obj, "cache_info"))
+        try:
+            return usual(variable, *arguments)
+        finally:
+            self._caches -= is_cached
 
     def _record_sizes(self, usual: Any, frame: Any, name: str, tensor: Tensor) -> Any:
         """Dynamo makes a size symbolic once it has seen two values of it."""
@@ -188,6 +217,9 @@ class Watch:
                 ),
                 (output_graph.SubgraphTracer, "create_proxy", self._add_node),
                 (variables.TorchInGraphFunctionVariable, "call_function", self._call_torch),
+                (functions.WrapperUserFunctionVariable, "call_function", self._call_wrapped),
+                (misc.AutogradFunctionVariable, "call_apply", _apply_function),
+                (builder.VariableBuilder, "wrap_listlike", _wrap_sequence),
                 (builder, "record_automatic_dynamic", self._record_sizes),
                 (CheckFunctionManager, "id_ref", self._identify),
                 (GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", self._guard_hooks),
