@@ -17,8 +17,10 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._guards import detect_fake_mode
+from torch._subclasses import fake_tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import CheckpointPolicy
@@ -34,6 +36,11 @@ _RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 _NO_SETTINGS = (
     *(torch.amp._enter_autocast, torch.amp._exit_autocast),  # type: ignore[attr-defined]
     *(torch._C._set_grad_enabled, torch._C._log_api_usage_once),
+)
+_NEEDING_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
 )
 print_formula: Callable[[Any], str] = PythonPrinter().doprint
 
@@ -267,9 +274,12 @@ def capture(
         stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
         stack.enter_context(_keeping_resizes())
         stack.enter_context(_keeping_effects())
-        joint = aot_export_joint_with_descriptors(
-            stack, _lowered(stock, lowerings), tuple(inputs), **options
-        )
+        try:
+            joint = aot_export_joint_with_descriptors(
+                stack, _lowered(stock, lowerings), tuple(inputs), **options
+            )
+        except _NEEDING_VALUES:
+            raise NotCaptured("its backward looks at a tensor's values") from None
     graph, metadata = joint.graph_module.graph, joint._aot_state.fw_metadata
 
     given = [each.meta["desc"] for each in graph.find_nodes(op="placeholder")]

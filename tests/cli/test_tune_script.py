@@ -178,6 +178,21 @@ def test_a_program_is_tuned_though_it_was_interrupted(tuning, capsys, monkeypatc
     assert len(list(filter(cache.is_current, archive.entries()))) == 3
 
 
+PATCHED = """
+import torch, hybridops
+step = hybridops.patch(lambda x: (x * 1.25 + 3).sin())
+assert hybridops.patch_report(step, torch.ones(77, device="cuda")).sites[0].kernel
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_a_programs_graphs_go_into_the_cache(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    assert main(["tune", "--backend=cuda", "--", sys.executable, "-c", PATCHED]) == 0
+    run_python(f"from hybridops._graph import stages; stages.build = None{PATCHED}")
+
+
 def test_the_table_and_an_interruption(capsys, monkeypatch):
     def finish(job, level):
         if job == "second":

@@ -287,6 +287,16 @@ def test_an_autograd_function_inside_it(launches):
         torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
+def test_a_backward_that_looks_at_values():
+    @torch.library.custom_op("tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    doubled.register_fake(torch.empty_like)
+    doubled.register_autograd(lambda _, gradient: gradient * gradient.tolist()[0])
+    assert_as_eager(lambda x: doubled(x).sin(), leaf(9), backend="hybridops")
+
+
 def test_a_backward_that_draws_numbers():
     class Noisy(torch.autograd.Function):
         @staticmethod
