@@ -10,7 +10,7 @@ from hybridops._cli import main, tune_command
 from hybridops._runtime import executable
 from hybridops.tune import archive, cache, collector, entry, script, search, spec
 from hybridops.tune.plan_search import PlanSearch
-from parity import DEVICE, INDEX, ROOT, start_python
+from parity import DEVICE, INDEX, ROOT, run_python, start_python
 from problems import PROBLEM
 
 FILE = """\
