@@ -33,6 +33,9 @@ CASES: dict[str, dict[str, Any]] = {
     "efficientnet-b0": {"name": "efficientnet_b0"},
     "mobilenet-v3": {"name": "timm/mobilenetv3_large_100"},
     "convnext-tiny": {"name": "timm/convnext_tiny", "batch": 128},
+    "resnet50-1": {"name": "resnet50", "batch": 1, "channels_last": False, "inference": True},
+    "bert-finetune": {"name": "bert"},
+    "minilm-embed": {"name": "minilm"},
 } | {
     name: {"name": name}
     for name in (
@@ -43,12 +46,15 @@ CASES: dict[str, dict[str, Any]] = {
         "sd-unet",
         "ddpm",
         "wan-decoder",
+        "flux",
     )
 }
+# The host sets their pace, so torch.compile is better with its CUDA graphs.
+WITH_GRAPHS = "resnet50-16", "resnet50-1", "bert-finetune", "minilm-embed"
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
     "patched": hybridops.patch,
-    "compiled": lambda model: torch.compile(model, dynamic=False),
+    "compiled": lambda model: torch.compile(model, dynamic=False, mode=_held["mode"]),
 }
 
 # What one contender's process holds.
@@ -58,6 +64,7 @@ _held: dict[str, Any] = {}
 def _build(name: str, cache: str, tunes: bool) -> str:
     os.environ["HYBRIDOPS_AUTOTUNE"] = str(int(tunes))
     os.environ.update({each: os.path.join(cache, each) for each in start.CACHES})
+    _held["mode"] = "reduce-overhead" if name in WITH_GRAPHS else None
     _held["case"] = zoo.build(**CASES[name])
     return torch.cuda.get_device_name()
 

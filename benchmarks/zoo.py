@@ -115,6 +115,37 @@ def _dit(batch: int = 64) -> Case:
     return Case(model, (torch.randn(batch, 4, 32, 32), labels, labels), channels_last=False)
 
 
+def _padded_tokens(batch: int) -> tuple[Tensor, Tensor]:
+    """Half of the sequences have 128 tokens, and the others 96."""
+    lengths = 128 - 32 * (torch.arange(batch) % 2)
+    return torch.randint(30000, (batch, 128)), (torch.arange(128) < lengths[:, None]).long()
+
+
+def _bert(batch: int = 32) -> Case:
+    import transformers
+
+    model = transformers.BertForSequenceClassification(transformers.BertConfig())
+    return Case(model, _padded_tokens(batch), channels_last=False)
+
+
+def _minilm(batch: int = 32) -> Case:
+    import transformers
+
+    config = transformers.BertConfig(num_hidden_layers=6, hidden_size=384, intermediate_size=1536)
+    model = transformers.BertModel(config).bfloat16().eval()
+    return Case(model, _padded_tokens(batch), channels_last=False)
+
+
+def _flux(batch: int = 1) -> Case:
+    import diffusers
+
+    model = diffusers.FluxTransformer2DModel(num_layers=2, num_single_layers=4).bfloat16().eval()
+    patches, words = torch.randn(batch, 4096, 64), torch.randn(batch, 512, 4096)
+    given = (each.bfloat16() for each in (patches, words, torch.randn(batch, 768)))
+    places = torch.randint(64, (4096, 3)).float(), torch.zeros(512, 3)
+    return Case(model, (*given, torch.full((batch,), 0.5), *places), channels_last=False)
+
+
 def _stage(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     layers = nn.Sequential()
     for width, step in ((inputs, stride), (outputs, 1)):
@@ -176,6 +207,9 @@ NAMED: dict[str, Callable[..., Case]] = {
     "llama": _llama,
     "llama-token": _llama_token,
     "dit": _dit,
+    "bert": _bert,
+    "minilm": _minilm,
+    "flux": _flux,
     "unet3d": _unet3d,
     "detection-fpn": _detection_fpn,
 }

@@ -120,6 +120,12 @@ def sites_of(compiled: Compiled, prefix: str) -> Iterator[PatchSite]:
     return (_site(each, prefix) for each in _calls_of(compiled) if each.is_ours and each.steps)
 
 
+def norms_in(compiled: Compiled, prefix: str) -> Iterator[str]:
+    """The names of the modules whose norms are ours. One kernel may have several."""
+    steps = (step for call in _calls_of(compiled) if call.is_ours for step in call.steps.items())
+    return (_name(step, prefix) for step, word in steps if word.endswith("_norm"))
+
+
 def left_in(compiled: Compiled) -> Iterator[str]:
     """The names of PyTorch's ops."""
     calls = (each.node for each in _calls_of(compiled) if not each.is_ours)

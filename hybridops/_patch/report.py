@@ -29,7 +29,7 @@ class _Findings:
                 self.modules.setdefault(id(module), (name, module))
         self.sites: list[PatchSite] = []
         self.graphs: list[PatchGraph] = []
-        self.left = collections.Counter[str]()
+        self.left, self.norms = collections.Counter[str](), set[str]()
         # By name, the modules that ran their stock code, and why.
         self.stock: dict[str, str] = {}
 
@@ -53,6 +53,7 @@ class _Findings:
         for piece in pieces:
             own = [*calls.sites_of(piece, name)]
             self.sites += own
+            self.norms.update(calls.norms_in(piece, name))
             self.left.update(calls.left_in(piece))
             cut = "a gradient must be whole there, or ready early for DDP"
             end = (choice.reason or "the call returns") if piece is pieces[-1] else cut
@@ -68,7 +69,7 @@ class _Findings:
 
     def missed(self, reason: str) -> Iterator[PatchSite]:
         """One for each norm without a kernel, and for each other module that ran its stock code."""
-        done, stock = {each.name for each in self.sites}, dict(self.stock)
+        done, stock = {each.name for each in self.sites} | self.norms, dict(self.stock)
         for name, module in self.modules.values():
             op = next((op for kind, op in _NORMS.items() if isinstance(module, kind)), None)
             if op and name not in done:
@@ -78,7 +79,7 @@ class _Findings:
 
     def others(self, listed: tuple[PatchSite, ...]) -> tuple[tuple[str, int], ...]:
         """A convolution is among them, even if its bias is ours."""
-        names = {
+        names = self.norms | {
             each.name for each in listed if each.fused[:1] != ("bias",) and each.op != "linear"
         }
         counts = collections.Counter(

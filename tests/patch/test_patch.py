@@ -269,6 +269,13 @@ def test_the_report(exact):
     assert {site.reason for site in unpatched.sites} == {"the model is not patched"}
 
 
+def test_two_norms_in_one_kernel_are_both_ours(kernels):
+    model = hybridops.patch(nn.Sequential(nn.LayerNorm(8), nn.LayerNorm(8)).to(DEVICE))
+    report = hybridops.patch_report(model, torch.randn(4, 8, device=DEVICE))
+    assert [(each.kernel, each.fused) for each in report.sites] == [(True, ("layer_norm",))]
+    assert not report.others
+
+
 def test_the_report_tells_why_it_was_captured_again(exact):
     _, patched, x = exact
     patched(x)

@@ -183,6 +183,7 @@ def partition(
         if node in exposed and is_tensor(node):
             start = node.next if node.op != "placeholder" else placeholders[-1].next
             kept[place] = graphs.insert_copy(start, node, sizes.order_of(value(node)))
+            kept[place].meta["source"] = None  # no line of the user's asks for it
     # Whatever is saved is computed before any input changes. The casts of inputs come first of all.
     needed = ancestors([*needed, *kept])
     first = {each for each in kept if kind_of(each) is graphs.cast and each.args[0] in unchanged}
