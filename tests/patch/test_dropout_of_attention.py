@@ -12,7 +12,8 @@ from parity import DEVICE
 from routines import assert_as_stock
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("full_precision")]
-NARROW = {"any": None, "no-cudnn": [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]}
+OTHERS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+NARROW = {"any": None, "no-cudnn": OTHERS}
 
 
 @pytest.fixture(params=["float32", *(pytest.param(e, marks=pytest.mark.gpu) for e in NARROW)])
