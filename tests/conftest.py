@@ -206,17 +206,16 @@ def _fresh_dispatcher():
 
 
 @pytest.fixture(autouse=True)
-def _without_faults_of_the_backend(request, monkeypatch):
-    """PyTorch's ops would run the graph, and give the right result all the same."""
+def backend_faults(monkeypatch):
+    """None may be left at the end. PyTorch's ops would give the right result all the same."""
     faults, once = [], log.once
 
     def noting(message, *level):
         faults.extend([message] * ("could not compile" in message))
         once(message, *level)
 
-    if "a_fault_of_ours" not in request.node.name:
-        monkeypatch.setattr(log, "once", noting)
-    yield
+    monkeypatch.setattr(log, "once", noting)
+    yield faults
     assert not faults, faults[0]
 
 

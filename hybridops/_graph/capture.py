@@ -249,7 +249,7 @@ def _check_effects(graph: Graph, inputs: int) -> None:
     late = set(graph.find_nodes(op="placeholder")[inputs:])
     for node in (each for each in graph.nodes if not late.isdisjoint(each.all_input_nodes)):
         if node.meta["has_effect"]:
-            raise NotCaptured("its backward draws random numbers")
+            raise NotCaptured("its backward has an effect, such as a random draw")
         late.add(node)
 
 

@@ -152,11 +152,13 @@ def test_an_input_that_an_earlier_graph_made_is_not_held():
 
 
 @pytest.mark.parametrize("stage", ["partition", "LOWERINGS"])
-def test_a_fault_of_ours_leaves_the_graph_to_pytorch(monkeypatch, caplog, launches, stage):
+def test_a_fault_of_ours_leaves_the_graph_to_pytorch(
+    monkeypatch, caplog, launches, backend_faults, stage
+):
     monkeypatch.setattr(stages, stage, None)
     x = leaf(4)
     torch.testing.assert_close(compiled(lambda x: x.tanh(), backend="hybridops")(x), x.tanh())
-    assert "could not compile" in caplog.text
+    assert backend_faults.pop() in caplog.text
     assert not launches
 
 
@@ -270,16 +272,17 @@ def test_a_checkpoint_inside_it_with_dropout_and_statistics():
     assert_as_eager(Checkpointed(), leaf(2, 4, 6, 6))
 
 
+class Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 0.5
+
+
 def test_an_autograd_function_inside_it(launches):
-    class Rounding(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.round()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient * 0.5
-
     assert_as_eager(lambda x: Rounding.apply(x * 4).sin(), leaf(9))
     assert launches
     y = compiled(lambda x: Rounding.apply(x).sin())(x := leaf(9))
@@ -298,11 +301,7 @@ def test_a_backward_that_looks_at_values():
 
 
 def test_a_backward_that_draws_numbers():
-    class Noisy(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.round()
-
+    class Noisy(Rounding):
         @staticmethod
         def backward(ctx, gradient):
             return gradient + torch.randn_like(gradient)

@@ -57,18 +57,17 @@ def compose(
     return x.clone() if y is x else y
 
 
-def _for_kernels(tensors: Tensors, dtype: torch.dtype) -> tuple[Tensors, str] | None:
-    """The tensors as the kernels read them, and the setting; or None, if no kernel takes them."""
+def _run(tensors: Tensors, numbers: Numbers, activation: str | None, dtype: torch.dtype) -> Tensor:
+    """For checked arguments that broadcast to x."""
     setting, x = dispatcher.kernel_setting(tensors[0]), dense(tensors[0])
     fits = x.numel() > 0 and dtype in dispatcher.DTYPES
     if setting is None or not fits or fold(x, not x.is_contiguous(), *tensors[1:3]) is None:
-        return None
-    scale, shift, residual, residual_scale = (
-        None if t is None else readable(t) for t in tensors[1:]
-    )
+        return compose(tensors, numbers, activation, dtype)
+    scale, shift, residual = (None if t is None else readable(t) for t in tensors[1:4])
     if residual is not None and residual.shape != x.shape:
         residual = residual.expand(x.shape)
-    return (x, scale, shift, residual, residual_scale), setting
+    y = op.on_kernels((x, scale, shift, residual, None), numbers, activation, dtype, setting)
+    return strides.in_order_of(tensors[0], y)
 
 
 @replayed
@@ -102,7 +101,4 @@ def scale_shift(
     for name, each in (("scale", scale), ("shift", shift), ("residual", residual)):
         shape = shape if each is None else _grown(shape, name, each)
     whole = x if shape == list(x.shape) else x.expand(shape).contiguous()
-    given = whole, scale, shift, residual, None
-    if (found := _for_kernels(given, options[2])) is None:
-        return compose(given, *options)
-    return strides.in_order_of(whole, op.on_kernels(found[0], *options, found[1]))
+    return _run((whole, scale, shift, residual, None), *options)
