@@ -33,6 +33,8 @@ struct Extents {
   Index group_size;     // in channels
   Index plane;          // ragged: the elements of a run
   Index spatial;        // crossed: the positions of one sample
+  Index x_gap;          // not planar: the vectors that x leaves out after each position
+  Index grad_y_gap;     // the same for the gradient
   Index elements;       // of the tensor
   Index inverse_run;    // (2^32 - 1) / run
   float2* partials;     // [channel][member]
@@ -119,7 +121,7 @@ struct Walk {
   Index first_channel;  // counted through all domains
   int width;            // the last slab of a domain may be narrow
   int steps = 0;
-  Index origin, first_position;
+  Index origin, first_position, first_row;
 
   __device__ Walk(const Extents<Index>& extents, Index slab, Index member) {
     const Index slabs_per_domain = (extents.channels + Shape::width - 1) / Shape::width;
@@ -139,13 +141,15 @@ struct Walk {
     } else if constexpr (Config::planar) {
       origin = (channel + Shape::column()) * extents.run + (Config::one_run ? first_position : 0);
     } else {
-      const Index position = domain * extents.positions + first_position;
-      origin = (position * extents.channels + channel) / Config::vector + Shape::column();
+      first_row = domain * extents.positions + first_position;
+      origin = (first_row * extents.channels + channel) / Config::vector + Shape::column();
     }
   }
 
-  __device__ auto place(const Extents<Index>& extents, int step) const {
+  // The place in a `stream` of the Pass, which may have a gap, or else in a dense tensor.
+  __device__ auto place(const Extents<Index>& extents, int step, int stream = -1) const {
     using Whole = WholePlace<Data, Offset>;
+    const Index gap = stream == 0 ? extents.x_gap : stream == 1 ? extents.grad_y_gap : 0;
     const Index stride = Config::lanes * (Config::cyclic ? extents.team : 1);
     const Index position = first_position + Index(step) * stride;
     if constexpr (Config::ragged) {
@@ -155,9 +159,11 @@ struct Walk {
                                        extents.elements);
     } else if constexpr (Config::crossed) {
       const Index rows = Index(step) / side * (side * stride) + Index(step) % side;
-      return Whole{Offset(origin + rows * (extents.channels / Config::vector))};
+      return Whole{
+          Offset(origin + first_row * gap + rows * (extents.channels / Config::vector + gap))};
     } else if constexpr (!Config::planar) {
-      return Whole{Offset(origin + Index(step) * (extents.channels / Config::vector * stride))};
+      return Whole{Offset(origin + first_row * gap +
+                          Index(step) * ((extents.channels / Config::vector + gap) * stride))};
     } else if constexpr (Config::one_run) {
       return Whole{Offset(origin) + Offset(step) * Offset(stride)};
     } else {
@@ -183,7 +189,7 @@ struct Walk {
     if (step < 0 || step >= steps) return;
     const Index line = square_at(extents, step) + Shape::lane() % side * (extents.spatial / side);
     prefetch_to_l2(planar + line * side);
-    if (rows) place(extents, step + Shape::column() % side).prefetch(rows);
+    if (rows) place(extents, step + Shape::column() % side, 0).prefetch(rows);
   }
 
   // That square, as one vector for each position.
@@ -345,12 +351,12 @@ class Half {
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       if (i >= count) continue;
-      const auto place = walk.place(pass.arguments, first + i);
 #pragma unroll
       for (int stream = 0; stream < Pass::streams - Config::crossed; ++stream) {
+        const auto place = walk.place(pass.arguments, first + i, stream);
         items[i].data[stream] = place.template load<last_use>(pass.source(stream));
       }
-      pass.template load_rest<applying>(items[i], place);
+      pass.template load_rest<applying>(items[i], walk.place(pass.arguments, first + i));
     }
     // The gradient is the last stream.
     if constexpr (Config::crossed) {

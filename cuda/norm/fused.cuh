@@ -109,7 +109,8 @@ class Fused {
     for_steps(walk, batch, [&](int i, auto place) {
 #pragma unroll
       for (int stream = 0; stream < streams; ++stream) {
-        place.fetch(within(slots, i, stream), pass.source(stream));
+        walk.place(arguments, batch * unroll + i, stream)
+            .fetch(within(slots, i, stream), pass.source(stream));
       }
       if constexpr (Pass::reads_mask)
         place.fetch_byte(mask_word(batch, i), arguments.mask, arguments.elements);
@@ -224,7 +225,7 @@ class Fused {
       for (int step = 0; step < min(int(arguments.ahead), next.steps); ++step) {
 #pragma unroll
         for (int stream = 0; stream < streams; ++stream) {
-          next.place(arguments, step).prefetch(pass.source(stream));
+          next.place(arguments, step, stream).prefetch(pass.source(stream));
         }
       }
     }

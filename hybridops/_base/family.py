@@ -34,8 +34,11 @@ class Family:
     # What a graph gives to its ops: before autograd, and in the graph of both directions.
     lowerings: Sequence[Lowering] = ()
     patterns: Sequence[Pattern] = ()
-    # The functions behind its ops that take any strides, and keep a channels-last layout.
-    any_strides: Sequence[Callable[..., Any]] = ()
+    # The kinds of call that take any strides, and keep a channels-last layout: the functions behind
+    # its ops, and those of ATen's ops that its patterns look for.
+    any_strides: Sequence[Callable[..., Any] | str] = ()
+    # Those of these functions that read their x in place, if `gap_of` finds it a slice.
+    read_slices: Sequence[Callable[..., Any]] = ()
     # For the benchmark and the shipped tables.
     workloads: Sequence[Workload] = ()
     # Small calls of its ops, as lines of a workload file. The contract suite runs over these.

@@ -21,6 +21,7 @@ aten: Any = torch.ops.aten
 RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"})
 PERMUTATIONS = frozenset({"permute", "transpose", "t"})
 REARRANGEMENTS = RESHAPES | PERMUTATIONS
+CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 # The notes on a node that pass to one that is made for it.
 _INHERITED = "checkpoint", "is_backward", "source"
 

@@ -77,8 +77,8 @@ class Pattern(NamedTuple):
     looks: Call
     holds: Callable[[Found], object]
     replace: Callable[[Found], None]
-    # 0 takes PyTorch's ops apart, 1 joins ours with their neighbours, 2 ends their forms, and 3
-    # takes what is left.
+    # 0 takes PyTorch's ops apart or replaces them, before any layout is chosen. 1 joins ours with
+    # their neighbours, 2 ends their forms, and 3 takes what is left.
     stage: int = 1
 
     def apply(self, node: Node) -> bool:

@@ -186,6 +186,16 @@ def runs_of(tensor: Tensor, channels_last: bool) -> tuple[int, int] | None:
     return run, pitch
 
 
+def gap_of(x: Tensor) -> int:
+    """For a slice of the channels of a channels-last tensor, the values after each position that
+    it leaves out. That is 0 for any other tensor, and unless both counts are multiples of 8.
+    """
+    if x.dim() < 3 or is_dense(x) or all(size == 1 for size in x.shape[2:]):
+        return 0
+    run, pitch = runs_of(x, True) or (0, 0)
+    return pitch - run if x.shape[1] == run < pitch and not (run % 8 or pitch % 8) else 0
+
+
 def dense(x: Tensor) -> Tensor:
     """x if it is contiguous or channels-last; otherwise a copy, in the nearer of the two."""
     return x if is_dense(x) else in_layout(x, leans_channels_last(x))

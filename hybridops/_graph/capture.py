@@ -27,10 +27,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from hybridops._base.graphs import aten, outputs_of, value
 from hybridops._base.patterns import Lowering
-from hybridops._base.tensors import is_strided
+from hybridops._base.tensors import empty_in_layout, is_strided, leans_channels_last
 from hybridops._graph.decompositions import DECOMPOSITIONS
 from hybridops._runtime.override import use_backend
-from hybridops._runtime.torch_private import PLAIN_TENSORS, is_fake, without_autocast
+from hybridops._runtime.torch_private import (
+    PLAIN_TENSORS,
+    is_fake,
+    suggest_memory_format,
+    without_autocast,
+)
 
 _RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 _NO_SETTINGS = (
@@ -138,7 +143,14 @@ def _lowered(
 
 def _resize(op: Any, x: Tensor, size: Any, *options: Any) -> Any:
     *flags, factors = options
-    return op(x, upsample_compute_output_size(x.shape, size, factors), *flags, *factors or ())
+    y = op(x, upsample_compute_output_size(x.shape, size, factors), *flags, *factors or ())
+    # For few channels, torch's forecast has another layout than its kernel gives.
+    return y.contiguous(memory_format=suggest_memory_format(x))
+
+
+def _resize_backward(gradient: Tensor, _: Any, shape: Any, *options: Any, **named: Any) -> Tensor:
+    """Torch's own forecast takes no symbolic size."""
+    return empty_in_layout(gradient, shape, gradient.dim() > 3 and leans_channels_last(gradient))
 
 
 @contextlib.contextmanager
@@ -147,13 +159,17 @@ def _keeping_resizes() -> Iterator[None]:
     names = (name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names())
     packets = [getattr(aten, n[:-4]) for n in names if "upsample_" in n and n.endswith(".vec")]
     keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
-    before = {op: op.py_kernels for each in packets for op in (each.default, each.vec)}
+    backwards = [getattr(aten, f"{each.__name__}_backward").default for each in packets]
+    forwards = [op for each in packets for op in (each.default, each.vec)]
+    before = {op: op.py_kernels for op in (*forwards, *backwards)}
     try:
         for op, kernels in before.items():
             op.py_kernels = {key: each for key, each in kernels.items() if key not in keys}
             op._dispatch_cache.clear()
         for each in packets:
             each.vec.py_kernels |= dict.fromkeys(keys, functools.partial(_resize, each.default))
+        for op in backwards:
+            op.py_kernels.setdefault(torch._C.DispatchKey.Meta, _resize_backward)
         yield
     finally:
         for op, kernels in before.items():

@@ -19,11 +19,13 @@ from hybridops._graph.fusion.groups import fuse
 from hybridops._graph.passes import arrivals, assembly, pins
 from hybridops._graph.passes.batching import batch_casts
 from hybridops._graph.passes.canonical import canonicalize
+from hybridops._graph.passes.convolutions import pin_convolutions
 from hybridops._graph.passes.in_place import update_in_place
 from hybridops._graph.passes.layout import choose_layouts
 from hybridops._graph.passes.partition import ancestors, extract, partition
-from hybridops._graph.passes.patterns import apply_patterns
+from hybridops._graph.passes.patterns import apply_patterns, replace_torchs_ops
 from hybridops._graph.passes.simplify import simplify
+from hybridops._graph.passes.stacking import stack_formulas
 from hybridops._graph.showing import show
 from hybridops._graph.symbols import Symbols
 from hybridops._ops.registry import FAMILIES
@@ -33,8 +35,10 @@ LOWERINGS = [attention.LOWERING, *(e for family in FAMILIES.values() for e in fa
 _PATTERNS = [each for family in FAMILIES.values() for each in family.patterns]
 _ANY_STRIDES = {
     operator.getitem,
+    *("cat", "constant_pad_nd"),
     *(each for family in FAMILIES.values() for each in family.any_strides),
 }
+_SLICE_READERS = {each for family in FAMILIES.values() for each in family.read_slices}
 
 
 class Built(NamedTuple):
@@ -122,14 +126,18 @@ def build(stock: GraphModule, inputs: Sequence[Any], device: torch.device) -> Bu
     reached = [sources.get(each, frozenset()) for each in outputs_of(graph)[1]]
     mutated = {placeholders[place] for place in signature.mutated}
     steady = {placeholders[i]: i for i, each in enumerate(inputs) if is_steady(each)}
+    parameters = {placeholders[i] for i, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
 
     with capture.forecasting(graph):
         for rewrite, *options in (
             (canonicalize, symbols),
+            (replace_torchs_ops, _PATTERNS),
             (pins.pin_strides, count, _takes_any_strides),
+            (pin_convolutions,),
             (choose_layouts, mutated, assembly.can_assemble),
             (simplify,),
             (apply_patterns, _PATTERNS),
+            (stack_formulas, mutated),
             (pins.separate_outputs,),
         ):
             rewrite(graph, *options)
@@ -138,10 +146,10 @@ def build(stock: GraphModule, inputs: Sequence[Any], device: torch.device) -> Bu
             _order_kernels(graph, setting)
         needed = ancestors(nodes_in(outputs_of(graph)[1]))
         changing = {each.args[0] for each in graph.nodes if kind_of(each) == "copy_"}
-        forward, backward = partition(graph, count, mutated, steady)
+        forward, backward = partition(graph, count, mutated, steady, parameters)
         update_in_place(forward)
         for title, each in (("forward", forward), ("backward", backward)):
-            assembly.write_in_place(each)
+            assembly.write_in_place(each, _SLICE_READERS)
             batch_casts(each)
             show(title, each)
 

@@ -5,8 +5,8 @@ import importlib
 from hybridops._base.family import FAMILIES as FAMILIES
 
 _NAMES = (
-    *("norm", "sync_norm", "merge", "pool", "layout", "convolution", "fold"),
-    *("depthwise", "depthwise2d", "scale_shift", "upsample", "layer_norm"),
+    *("norm", "sync_norm", "merge", "pool", "layout", "convolution", "fold", "weights", "unfold"),
+    *("depthwise", "depthwise2d", "scale_shift", "upsample", "resample", "layer_norm"),
     *("causal", "decode", "last_tokens"),
     *("gemm", "reparameterize", "bernoulli", "pointwise"),
 )

@@ -57,7 +57,8 @@ def _is_work(node: Node) -> bool:
 def _calls_of(compiled: Compiled) -> list[_Call]:
     steps, calls = [*compiled.stock.graph.nodes], []
     for node in filter(_is_work, compiled.forward.graph.nodes):
-        call = _Call(node, "setting" in node.kwargs or node.name.startswith("folded"))
+        is_op = "setting" in node.kwargs and not node.name.startswith(("convolve", "turn"))
+        call = _Call(node, is_op or node.name.startswith("folded"))
         for place, kind in node.meta.get("sources", [(node.meta.get("source"), None)]):
             if place is not None and _computes(step := steps[place]):
                 is_part = kind and _word(step).startswith(_LIBRARIES)
@@ -100,9 +101,12 @@ def _site(call: _Call, prefix: str) -> PatchSite:
     steps = sorted(call.steps)
     main = next((each for each in steps if call.steps[each] in _OPS), None)
     op: Any = main and _OPS[call.steps[main]]
+    if "rule" in call.node.kwargs:
+        op = main and call.steps[main]
     if "fusion" not in call.node.meta and call.steps[steps[0]].startswith("conv"):
         is_folded = call.node.name.startswith("folded")
-        main, op = (main, op) if is_folded else (steps[0], f"depthwise_{call.steps[steps[0]]}")
+        own = main or steps[0], op or call.steps[steps[0]]
+        main, op = own if is_folded else (steps[0], f"depthwise_{call.steps[steps[0]]}")
     elif main is None and "fusion" not in call.node.meta:
         main, op = steps[0], call.steps[steps[0]]
     before = [call.steps[each] for each in steps if main and each < main]
@@ -129,4 +133,5 @@ def norms_in(compiled: Compiled, prefix: str) -> Iterator[str]:
 def left_in(compiled: Compiled) -> Iterator[str]:
     """The names of PyTorch's ops."""
     calls = (each.node for each in _calls_of(compiled) if not each.is_ours)
-    return (kind for kind in map(graphs.kind_of, calls) if isinstance(kind, str))
+    kinds = ("convolution" if e.name.startswith("convolve") else graphs.kind_of(e) for e in calls)
+    return (kind for kind in kinds if isinstance(kind, str))

@@ -79,11 +79,17 @@ def _layers_in(module: nn.Module) -> int:
     return sum(any(True for _ in each.parameters(False)) for each in module.modules())
 
 
+def _would_turn(module: nn.Module) -> bool:
+    """Whether its graph would turn its input channels-last, and its result back."""
+    shapes = (_shape(each) for each in module.parameters() if each.is_contiguous())
+    return any(each and len(each) > 2 and each[1] > 1 and each[2:].numel() > 1 for each in shapes)
+
+
 def _repeats(module: nn.Module) -> Iterator[int]:
     children = {structure_of(each): each for each in module.children()}
     counts = collections.Counter(map(structure_of, module.children()))
     for structure, child in children.items():
-        yield (counts[structure] - 1) * _layers_in(child)
+        yield 0 if _would_turn(child) else (counts[structure] - 1) * _layers_in(child)
         yield from _repeats(child)
 
 

@@ -32,7 +32,9 @@ _WORKSPACE_ALIGNMENT = 256
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """Copying to a 16-byte boundary costs less than narrow accesses would."""
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+    if tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 class Runnable(abc.ABC):

@@ -5,16 +5,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from compiling import assert_as_eager, calls_in, compiled, shown
+from compiling import assert_as_eager, calls_in, compiled, shown, work_of
 from hybridops._graph.passes import assembly
+from hybridops._ops.convolution import folding
 from hybridops._ops.convolution import patterns as convolutions
 from hybridops._ops.gemm import patterns as products
 from parity import DEVICE
 
 pytestmark = pytest.mark.usefixtures("kernels", "full_precision")
 LAST = torch.channels_last
-FREE = {"view", "_unsafe_view", "t", "transpose", "permute", "unsqueeze", "squeeze", "expand"}
-FREE |= {"slice", "split", "window", "allocate", "assembled"}
 
 
 def leaf(*shape, layout=torch.contiguous_format, **options):
@@ -23,14 +22,6 @@ def leaf(*shape, layout=torch.contiguous_format, **options):
         .contiguous(memory_format=layout)
         .requires_grad_()
     )
-
-
-def work_of(function, *inputs, **options):
-    """The calls of each direction that launch something. The results must be eager's."""
-    with shown() as graphs:
-        assert_as_eager(function, *inputs, **options)
-    texts = (graphs.get(f"{each}, fused", "") for each in ("forward", "backward"))
-    return [" ".join(each for each in calls_in(text) if each not in FREE) for text in texts]
 
 
 class Module(nn.Module):
@@ -50,7 +41,7 @@ def _at_any_size(monkeypatch):
     for module, name in (
         (assembly, "_LEAST"),
         (products, "_LEAST"),
-        (convolutions, "_LEAST_FOLDED"),
+        (folding, "_LEAST"),
         (convolutions, "_LEAST_ADDED"),
     ):
         monkeypatch.setattr(module, name, 0)

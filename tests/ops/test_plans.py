@@ -188,6 +188,9 @@ def test_kernels_compile(name, architecture):
         "decode_step",
         "last_tokens_gather",
         "fold_norm",
+        "resample_gather",
+        "weights_turn",
+        "unfold_windows",
     }
 
 

@@ -111,3 +111,15 @@ def calls_in(text):
     """The names of the functions that a graph calls, but for those that only name a result."""
     names = (line.partition(" = ")[2].partition("(")[0] for line in text.splitlines())
     return [each for each in names if each not in ("", "getitem", "pin")]
+
+
+FREE = {"view", "_unsafe_view", "t", "transpose", "permute", "unsqueeze", "squeeze", "expand"}
+FREE |= {"slice", "split", "window", "allocate", "assembled"}
+
+
+def work_of(function, *inputs, **options):
+    """The calls of each direction that launch something. The results must be eager's."""
+    with shown() as graphs:
+        assert_as_eager(function, *inputs, **options)
+    texts = (graphs.get(f"{each}, fused", "") for each in ("forward", "backward"))
+    return [" ".join(each for each in calls_in(text) if each not in FREE) for text in texts]

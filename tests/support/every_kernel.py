@@ -21,6 +21,7 @@ TRAITS = (
     *("has_prologue", "slope", "writes_mask", "window_x", "measures", "selects", "job", "taps"),
     *("crossed", "biased", "spreads", "kind", "prefetches", "halves"),
     *("channels_last", "input_run", "strip", "packed", "stack", "first"),
+    *("is_max", "is_forward", "variant", "is_ragged", "to_last"),
 )
 
 
@@ -72,6 +73,7 @@ def traits_of(plan):
         )
         taken = {each.name for each in launch.kernel.parameters}
         yield kind, "totals" in taken, "population" in taken
+        yield kind, "x_gap" in taken, constants.get("meeting")
         yield kind, "any group", constants.get("group") == 0 and constants["per_sample"]
         yield kind, "whole warps", constants.get("lanes", 0) % 96 == 0
         yield kind, "held", bool(constants.get("held"))

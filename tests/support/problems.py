@@ -24,9 +24,12 @@ from hybridops._ops.pointwise.expression import Expression, Instruction, Result
 from hybridops._ops.pointwise.problem import arrange
 from hybridops._ops.pool.problem import PoolProblem, Window
 from hybridops._ops.reparameterize.problem import ReparameterizeProblem
+from hybridops._ops.resample.problem import ResampleProblem, Rule
 from hybridops._ops.scale_shift.problem import ScaleShiftProblem
 from hybridops._ops.sync_norm.problem import SyncNormProblem
+from hybridops._ops.unfold.problem import UnfoldProblem
 from hybridops._ops.upsample.problem import UpsampleProblem
+from hybridops._ops.weights.problem import WeightsProblem
 from hybridops._runtime import backends
 from hybridops.tune import bench
 from parity import GPUS
@@ -123,6 +126,53 @@ def pointwise_problems():
     yield arrange(by_rows, shape, [whole, shared, whole], (1,), (), aligned)
 
 
+def resample_problems():
+    """Each rule in both directions, from a slice of the channels, and into either layout."""
+    window = (3, 2, 1, 1), (5, 3, 2, 1)
+    rules = (
+        Rule("window", False, True, window),
+        Rule("window", True, False, (window[0], (2, 3, 1, 2))),
+        Rule("adaptive"),
+        Rule("adaptive", True),
+        Rule("nearest", factors=(None, None)),
+        Rule("linear", factors=(None, None)),
+        Rule("linear", variant=True, factors=(None, None)),
+    )
+    for number, rule in enumerate(rules):
+        planes, is_last = ((13, 20), (7, 7) if number < 4 else (29, 11)), number % 2 == 0
+        for direction, (height, width) in zip(("forward", "backward"), planes, strict=True):
+            strides = height * width * 32, 1, width * 32, 32
+            dtypes, winners = (torch.bfloat16, torch.float32), is_last if rule.is_max else None
+            sizes = 3, 24 if is_last else 21, *planes
+            yield ResampleProblem(direction, rule, *sizes, strides, True, *dtypes, is_last, winners)
+
+
+def weights_problems():
+    half, wide = torch.bfloat16, torch.float32
+    yield WeightsProblem("forward", (40, 3, 17), (32, 8, 24), 9, wide, half)
+    yield WeightsProblem("backward", (40, 3), (32, 12), 11, half, wide)
+    yield WeightsProblem("forward", (5,), (6,), 27, half, half)
+
+
+def unfold_problems():
+    windows = (1, 1, 0, 1), (3, 2, 1, 1), (5, 3, 4, 2)
+    yield UnfoldProblem(
+        "forward", (2, 3, 9, 31), (837, 1, 93, 3), windows[1:], 48, True, torch.bfloat16
+    )
+    yield UnfoldProblem(
+        "forward", (1, 8, 2, 5, 6), (0, 60, 30, 6, 1), windows, 120, False, torch.float32
+    )
+
+
+def sliced_problems():
+    """Norms whose x and gradient are slices of the channels."""
+    for mode in ("train", "eval", 4):
+        forward, backward = norm_problems(
+            (3, 24, 30, 30), torch.bfloat16, "channels_last", mode, activation="relu"
+        )
+        yield from (forward._replace(x_gap=8), backward._replace(x_gap=16, grad_y_gap=40))
+
+
 def pool_problems(shape, dtype=torch.float32, layout=None, window=(2, 2, 0), mode="train", **more):
     square = Window(*(each for each in window for _ in range(2)))
     shared = *shape, layout == "channels_last", dtype, square, mode == "eval"
@@ -171,6 +221,7 @@ def kernel_problems():
         )
     problems += [*elementwise_problems(), *layer_norm_problems(), *depthwise2d_problems()]
     problems += [*sequence_problems(), *pointwise_problems()]
+    problems += [*resample_problems(), *weights_problems(), *unfold_problems(), *sliced_problems()]
     crossing = modulated_problems((3, 48, 24, 24), torch.bfloat16, "channels_last", 4)[1]
     problems.append(crossing._replace(crossed=True))
     problems.append(FoldProblem("forward", 24, 99, torch.bfloat16, *[torch.float32] * 2, True))

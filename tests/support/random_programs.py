@@ -51,6 +51,10 @@ LAYERS = """
     F.conv2d({x}, {new[4 c 3 3]}, {new[4]}, padding=1); F.conv2d({x}, {new[c c 1 1]}) + {x}
     F.conv2d({x}, {new[c 1 3 3]}, {new[c]}, padding=1, groups={x}.shape[1]); F.avg_pool2d({x}, 2)
     F.conv1d({x}, {new[c 1 3]}, padding=2, groups={x}.shape[1])[..., :-2]
+    F.conv1d({x}, {new[8 c 3]}, {new[8]}, 2, 1); F.conv_transpose1d({x}, {new[c 8 4]}, None, 2)
+    F.conv_transpose2d({x}, {new[c 4 2 2]}, {new[4]}, 2); F.conv2d({x}, {new[16 c 2 3]}).relu()
+    F.conv3d({x}[:, :, None], {new[8 c 1 3 3]}, padding=(0, 1, 1)); F.adaptive_avg_pool2d({x}, 3)
+    F.interpolate({x}, (5, 7), mode="bilinear"); torch.cat([torch.cat([{x}, -{x}], 1), {x}], 1)
     F.interpolate({x}, scale_factor=2.0); F.adaptive_avg_pool2d({x}, 1) * {x}
     F.max_pool2d(F.pad({x}, (1, 1), value=-9.0), (1, 2), 3)[..., :1]
     F.group_norm({x} + {new[c 1 1]}, 1, eps=0.1) * {new[c 1 1]} + {new[c 1 1]}

@@ -134,3 +134,8 @@ def meet_at(counter: tl.tensor, programs: tl.tensor) -> None:
     while arrived < programs:
         arrived = tl.atomic_add(counter, 0, sem="acquire")
     tl.debug_barrier()
+
+
+@triton.constexpr_function
+def item(values: tuple[int, ...], place: int) -> int:
+    return values[place]

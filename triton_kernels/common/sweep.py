@@ -60,6 +60,16 @@ def area_of(
 
 
 @triton.jit
+def with_gap(area: "Area", gap: tl.tensor, config: tl.constexpr) -> "Area":
+    """The same area in a tensor that leaves out so many vectors after each position, if any."""
+    first, last, start, end, origin, channels, run = area
+    if gap is not None:
+        origin = origin // channels * (channels + gap * config.vector)
+        channels += gap * config.vector
+    return first, last, start, end, origin, channels, run
+
+
+@triton.jit
 def locate(
     area: "Area", start: tl.tensor, length: tl.constexpr, stride: tl.constexpr, config: tl.constexpr
 ) -> "Pair":

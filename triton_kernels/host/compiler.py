@@ -67,17 +67,23 @@ def _parameters(source: str) -> dict[str, list[str]]:
 
 
 def _module(kernel: Kernel) -> str:
-    """The printed `evaluate`, and an entry point that gives it to the hand-written kernel."""
+    """Any printed `evaluate`, and an entry point that gathers the arrays among the parameters."""
     names = [each.name for each in kernel.parameters]
 
     def argument(name: str) -> str:
         items = "".join(f"{each}, " for each in names if re.fullmatch(rf"{name}_\d+", each))
-        return name if name in (*names, "evaluate", "config") else f"({items})"
+        return (
+            name
+            if name in (*names, "evaluate", "config")
+            else f"({items})"
+            if items or kernel.text
+            else "None"
+        )
 
     arguments = ", ".join(map(argument, _parameters(kernel.source)[kernel.name]))
     return "\n".join(
         [
-            kernel.text,
+            kernel.text or "import triton\nimport triton.language as tl",
             f"from hybridops.triton_kernels.{kernel.source}.kernels import {kernel.name} as run",
             "@triton.jit",
             f"def {kernel.name}({', '.join(names)}, config: tl.constexpr):",
@@ -89,7 +95,8 @@ def _module(kernel: Kernel) -> str:
 def order_of(kernel: Kernel) -> Order:
     # A launch passes arguments by position, where the interpreter would go by name.
     names = [each.name for each in kernel.parameters]
-    taken = names if kernel.text else _parameters(kernel.source)[kernel.name]
+    has_arrays = any(name.endswith("_0") for name in names)
+    taken = names if has_arrays else _parameters(kernel.source)[kernel.name]
     if names != [name for name in taken if name in names]:
         raise BackendError(f"the arguments of {kernel.name} are not in its order: {names}")
     # Fused multiply-adds are not the default of every Triton. Printed text keeps denormals.
@@ -108,7 +115,7 @@ def order_of(kernel: Kernel) -> Order:
         (name, Type(str(v).removeprefix("torch.")) if isinstance(v, torch.dtype) else v)
         for name, v in (*kernel.constants, ("threads", kernel.threads))
     ]
-    module = kernel.text and _module(kernel)
+    module = _module(kernel) if has_arrays else ""
     return Order(kernel.source, kernel.name, types, wide, constants, options, module)
 
 

@@ -16,7 +16,7 @@ class Type(NamedTuple):
 class Order(NamedTuple):
     """`wide` names the pointers that start on a 16-byte boundary.
 
-    A printed kernel has a `module` of its own: the source of its expression and its entry point.
+    A kernel that takes arrays has a `module` of its own, with its entry point and any expression.
     """
 
     source: str

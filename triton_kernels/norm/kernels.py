@@ -32,6 +32,7 @@ from hybridops.triton_kernels.common.sweep import (
     take_seat,
     to_channels,
     visits,
+    with_gap,
     write,
     write_mask,
     zero_tile,
@@ -271,6 +272,7 @@ def norm_forward(
     counters: tl.tensor,
     eps: tl.tensor,
     momentum: tl.tensor,
+    x_gap: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
     run: tl.tensor,
@@ -303,17 +305,18 @@ def norm_forward(
             config,
         )
 
+        in_x = with_gap(area, x_gap, config)
         if config.stage == "fused":
             group = first // config.group + tl.arange(0, config.tile_groups)
             whole = group < (first + width) // config.group
             old = load_running(running_mean, running_var, group, only_if(whole, member == 0))
         if config.stage != "apply":
             if config.holds:
-                places, inside = locate(area, area[2], config.long_tile, 1, config)
+                places, inside = locate(in_x, area[2], config.long_tile, 1, config)
                 held = through(prologue, read(x, places, inside, config.streaming), config)
                 mean, squares = held_moments(held, inside, area, config)
             else:
-                mean, squares = reduce_moments(x, prologue, area, config)
+                mean, squares = reduce_moments(x, prologue, in_x, config)
             if config.biased:
                 mean += added
             store_pairs(partials, channel * team + member, mean, squares, present)
@@ -351,7 +354,7 @@ def norm_forward(
             else:
                 for ahead in span(area[2], area[3], config.long_tile, num_stages=config.stages):
                     start = mirrored(ahead, area, config)
-                    place, valid = locate(area, start, config.long_tile, 1, config)
+                    place, valid = locate(in_x, start, config.long_tile, 1, config)
                     value = through(prologue, read(x, place, valid, config.streaming), config)
                     write_output(value, affine, residual, y, mask, area, start, config)
 
@@ -414,7 +417,7 @@ def read_gradient(
     residual: tl.tensor,
     mask: tl.tensor,
     affine: "Area",
-    area: "Area",
+    areas: "Area",
     start: tl.tensor,
     length: tl.constexpr,
     spatial: tl.tensor,
@@ -423,10 +426,11 @@ def read_gradient(
 ) -> "Area":
     """A tile's offsets, validity, raw and centred input, and gradient before the activation."""
     mean, scale, shift, prologue = affine
+    area, in_x, in_gradient = areas
     offset, valid = locate(area, start, length, 1, config)
-    raw = read(x, offset, valid, last_use)
+    raw = read(x, locate(in_x, start, length, 1, config)[0], valid, last_use)
     centred = through(prologue, raw, config) - mean
-    gradient = read_incoming(grad_y, area, start, length, spatial, last_use, config)
+    gradient = read_incoming(grad_y, in_gradient, start, length, spatial, last_use, config)
     if config.slope == "mask":
         gradient = gate(read_mask(mask, area, start, length, config), gradient, config.activation)
     elif config.activation != "none":
@@ -503,6 +507,8 @@ def norm_backward(
     population: tl.tensor,
     counters: tl.tensor,
     spatial: tl.tensor,
+    x_gap: tl.tensor,
+    grad_y_gap: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
     run: tl.tensor,
@@ -540,6 +546,7 @@ def norm_backward(
             config,
         )
         affine = spread(mean, config), spread(gain, config), spread(lift, config), prologue
+        areas = area, with_gap(area, x_gap, config), with_gap(area, grad_y_gap, config)
 
         if config.stage != "apply":
             plains, projections = zero_tile(config), zero_tile(config)
@@ -551,7 +558,7 @@ def norm_backward(
                         residual,
                         mask,
                         affine,
-                        area,
+                        areas,
                         start + i * config.tile_positions,
                         config.tile_positions,
                         spatial,
@@ -597,7 +604,7 @@ def norm_backward(
                     residual,
                     mask,
                     affine,
-                    area,
+                    areas,
                     place,
                     config.long_tile,
                     spatial,

@@ -3,10 +3,13 @@
 a, b = g * 2, g * 3           whole = allocate([8])
 y = cat([a, b])         ->    a, b = write(g * 2, whole[:4]), write(g * 3, whole[4:])
                               y = assembled(whole, a, b)
+
+A piece that is itself assembled lies inside the whole, if its other readers can take it there. So
+all layers of a DenseNet's block read one tensor.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,7 +17,8 @@ from torch.fx import Graph, Node
 
 from hybridops._base import graphs, sizes
 from hybridops._base.graphs import insert, kind_of, value, window
-from hybridops._graph.fusion.calls import allocate, is_covered, write
+from hybridops._base.tensors import gap_of
+from hybridops._graph.fusion.calls import allocate, is_covered, is_fusible, write
 
 # Each piece may take a launch, where PyTorch takes one or two for all. In bytes for each piece.
 _LEAST = 1 << 19
@@ -120,34 +124,49 @@ def can_assemble(node: Node) -> bool:
     return _pieces(node) is not None
 
 
-def _write_pieces(place: Node, node: Node, whole: Node, origin: Sequence[Any]) -> Iterator[Node]:
-    like = value(whole)
+def _can_lie_inside(part: Any, outer: Node, like: Tensor, readers: Collection[Any]) -> bool:
+    """Whether it may be assembled right there, where it would be `like` this."""
+    if not (isinstance(part, Node) and value(part).dtype == like.dtype and can_assemble(part)):
+        return False
+
+    def reads_it_there(user: Node) -> bool:
+        is_ours = kind_of(user) in readers and user.kwargs["x"] is part and gap_of(like)
+        return bool(is_ours or user.op == "output" or is_fusible(user))
+
+    is_once = graphs.nodes_in(outer.args).count(part) == 1
+    return is_once and all(each is outer or reads_it_there(each) for each in part.users)
+
+
+def _assemble(node: Node, whole: Node, origin: Sequence[Any], readers: Collection[Any]) -> Node:
+    """Writes its pieces into the whole, and leaves its users with a view of that."""
+    written = []
     for source, start, shape, inside in _pieces(node) or ():
         start = [a + b for a, b in zip(origin, start, strict=True)]
-        is_only_for_this = isinstance(source, Node) and graphs.only_user(source) is node
-        if (
-            is_only_for_this
-            and not inside
-            and value(source).dtype == like.dtype
-            and can_assemble(source)
-        ):
-            yield from _write_pieces(place, source, whole, start)
+        target = insert(node, window, whole, start, list(shape))
+        if not inside and _can_lie_inside(source, node, value(target), readers):
+            written.append(_assemble(source, whole, start, readers))
+            graphs.erase_unused(target)
             continue
-        target = insert(place, window, whole, start, list(shape))
         if not isinstance(source, Node):
-            source = graphs.insert_filled(place, value(target), source)
+            source = graphs.insert_filled(node, value(target), source)
         elif inside:
-            source = insert(place, window, source, list(inside), list(shape))
-        yield insert(place, write, source, target, like=value(target))
+            source = insert(node, window, source, list(inside), list(shape))
+        written.append(insert(node, write, source, target, like=value(target)))
+    view = done = insert(node, assembled, whole, *written, like=value(whole))
+    if not sizes.are_same(value(node).shape, value(whole).shape):
+        view = insert(node, window, done, list(origin), list(value(node).shape))
+    node.replace_all_uses_with(view)
+    graphs.erase_unused(node)
+    return done
 
 
-def write_in_place(graph: Graph) -> None:
+def write_in_place(graph: Graph, readers: Collection[Any]) -> None:
+    """The `readers` are the functions that read a slice of channels in place."""
     # The outermost comes first, and takes in those that it is made of.
-    for node in reversed(graph.nodes):
-        if can_assemble(node):
+    for node in reversed([*graph.nodes]):
+        if node.users and can_assemble(node):
             like = value(node)
             options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
             whole = insert(node, allocate, list(like.shape), sizes.order_of(like), **options)
-            pieces = _write_pieces(node, node, whole, [0] * like.dim())
-            node.replace_all_uses_with(insert(node, assembled, whole, *pieces, like=value(whole)))
-            graphs.erase_unused(node)
+            _assemble(node, whole, [0] * like.dim(), readers)
+            min(whole.users).prepend(whole)

@@ -88,6 +88,17 @@ def _respelled(node: Node) -> Any:
     return None
 
 
+def _continue_cats(graph: Graph) -> None:
+    """cat([a, b, c]) becomes cat([ab, c]), if an earlier ab = cat([a, b]) is there."""
+    earlier: dict[Any, Node] = {}
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        (*others, last), dim = graphs.arguments(node)[0], node.args[1:]
+        kind = dim, value(node).dtype, node.meta.get("checkpoint"), node.meta.get("is_backward")
+        if start := earlier.get((kind, *others)):
+            node.update_arg(0, [start, last])
+        earlier[kind, *others, last] = node
+
+
 def _call_directly(node: Node) -> None:
     """A program calls the function behind one of our ops, which names its arguments and always
     gives a tuple.
@@ -122,3 +133,4 @@ def canonicalize(graph: Graph, symbols: Symbols) -> None:
         elif node.meta["is_sized"] and (same := _respelled(node)):
             node.replace_all_uses_with(same)
     graphs.erase_unused(*graph.nodes)
+    _continue_cats(graph)

@@ -11,9 +11,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from hybridops._base import graphs, sizes
 from hybridops._base.graphs import is_tensor, kind_of, value
+from hybridops._base.tensors import empty_in_layout
 from hybridops._graph.fusion.calls import is_elementwise
 from hybridops._runtime.torch_private import share_memory
 
@@ -108,6 +110,10 @@ def _reforecast(node: Node) -> None:
         graphs.evaluate(node)
 
 
+def _channels_last(like: Any) -> Any:
+    return like if like is None or like.dim() < 3 else empty_in_layout(like, like.shape, True)
+
+
 def choose_layouts(
     graph: Graph, mutated: Collection[Node], is_ours_to_lay_out: Callable[[Node], bool]
 ) -> None:
@@ -133,7 +139,9 @@ def choose_layouts(
             if not node.meta["is_binding"] and sizes.lie_alike(before, value(source)):
                 node.replace_all_uses_with(source)
             continue
-        if order := _preferred(node, is_ours_to_lay_out):
+        if node.meta.get("is_turned"):
+            node.meta["val"] = map_aggregate(before, _channels_last)
+        elif order := _preferred(node, is_ours_to_lay_out):
             node.meta["val"] = graphs.in_order(before, order)
         elif node in stale and kind not in (None, "copy_"):
             _reforecast(node)

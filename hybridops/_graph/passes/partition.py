@@ -102,9 +102,18 @@ def _is_in_checkpoint(node: Node) -> bool:
 
 
 def _cut(
-    wanted: list[Node], late: set[Node], in_memory: set[Node], exposed: Collection[Node]
+    wanted: list[Node],
+    late: set[Node],
+    in_memory: set[Node],
+    exposed: Collection[Node],
+    parameters: Collection[Node],
 ) -> list[Node]:
     """What to save, so that the `late` nodes can have the `wanted` values."""
+
+    def is_repeated(node: Node) -> bool:
+        """A parameter in another layout would take memory that stock does not."""
+        source = node.args[0] if kind_of(node) is graphs.copy else None
+        return (source in parameters and source not in exposed) or _is_in_checkpoint(node)
 
     def is_repeatable(node: Node) -> bool:
         if is_view(node) or kind_of(node) is graphs.filled or node.op == "get_attr":
@@ -116,7 +125,7 @@ def _cut(
         is_read_in_place = all(
             (is_elementwise(e) and kind_of(e) != "eq") or kind_of(e) == "sum" for e in readers
         )
-        return _is_in_checkpoint(node) or (
+        return is_repeated(node) or (
             is_elementwise(node) and node not in in_memory and is_read_in_place
         )
 
@@ -127,7 +136,7 @@ def _cut(
         size = sizes.example_bytes(value(node)) if is_tensor(node) else 0
         is_there = node in in_memory or not is_elementwise(node)
         crossings = 3 if node in exposed else 1 if is_there else 2
-        return {"capacity": _DEAR if _is_in_checkpoint(node) else 1 + size * crossings}
+        return {"capacity": _DEAR if is_repeated(node) else 1 + size * crossings}
 
     network = networkx.DiGraph()
     network.add_nodes_from(["forward", "backward"])
@@ -147,7 +156,11 @@ def _cut(
 
 
 def partition(
-    graph: Graph, inputs: int, mutated: Collection[Node], steady: Collection[Node]
+    graph: Graph,
+    inputs: int,
+    mutated: Collection[Node],
+    steady: Collection[Node],
+    parameters: Collection[Node],
 ) -> Parts:
     """The inputs that are `steady` will not change before backward."""
     _split_off_masks(graph)
@@ -175,7 +188,7 @@ def partition(
     exposed = exposed.difference(steady).union(mutated)
 
     wanted = [each for node in sorted(late) for each in node.all_input_nodes] + nodes_in(gradients)
-    saved = _cut([each for each in wanted if each in early], late, in_memory, exposed)
+    saved = _cut([each for each in wanted if each in early], late, in_memory, exposed, parameters)
     backward = extract([*saved, *tangents], sorted(late), gradients)
 
     kept, unchanged = list(saved), set(given).difference(mutated)

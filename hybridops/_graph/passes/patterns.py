@@ -26,8 +26,13 @@ def _apply_once(graph: Graph, patterns: Sequence[Pattern]) -> bool:
     return has_changed
 
 
+def replace_torchs_ops(graph: Graph, patterns: Sequence[Pattern]) -> None:
+    """Stage 0, which comes before the layouts are chosen."""
+    _apply_once(graph, [each for each in patterns if each.stage == 0])
+
+
 def apply_patterns(graph: Graph, patterns: Sequence[Pattern]) -> None:
     """Those of a later `stage` come only once the earlier ones are done."""
-    for stage in sorted({each.stage for each in patterns}):
+    for stage in sorted({each.stage for each in patterns} - {0}):
         while _apply_once(graph, [each for each in patterns if each.stage == stage]):
             simplify(graph)

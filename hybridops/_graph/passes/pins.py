@@ -16,8 +16,6 @@ from torch.fx import Graph, Node, map_arg
 
 from hybridops._base import graphs, sizes
 from hybridops._base.graphs import insert, is_tensor, is_view, kind_of, root_of, value
-from hybridops._base.tensors import empty_in_layout
-from hybridops._runtime.torch_private import suggest_memory_format
 
 # The views that can be taken of any strides, if need be after a copy.
 _PLAIN_VIEWS = graphs.REARRANGEMENTS | {
@@ -28,25 +26,15 @@ _PLAIN_VIEWS = graphs.REARRANGEMENTS | {
     "split_with_sizes",
     "unbind",
 }
+# Convolutions get pins of their own.
+_UNPINNED = {*_PLAIN_VIEWS, *graphs.CONVOLUTIONS, graphs.pin, "copy_"}
 
 
-def _insert_pin(place: Node, node: Node, like: torch.Tensor, is_binding: bool) -> Node:
+def insert_pin(place: Node, node: Node, like: torch.Tensor, is_binding: bool) -> Node:
     """One that `is_binding` is checked again when the program runs."""
     made = insert(place, graphs.pin, node, list(like.stride()), like=like)
     made.meta["is_binding"] = is_binding
     return made
-
-
-def _pin_convolution(node: Node, count: int) -> None:
-    """PyTorch would copy these into one layout by itself, slowly, and again in backward."""
-    x, weight = map(value, node.args[count - 2 : count])
-    is_last = any(suggest_memory_format(each) != torch.contiguous_format for each in (x, weight))
-    for place, argument in enumerate(node.args[:count]):
-        assert isinstance(argument, Node)
-        given = value(argument)
-        if argument.meta.get("is_sized", True):
-            like = empty_in_layout(given, given.shape, is_last)
-            node.update_arg(place, _insert_pin(node, argument, like, is_binding=False))
 
 
 def _depends_on_strides(node: Node) -> bool:
@@ -82,7 +70,7 @@ def pin_strides(graph: Graph, inputs: int, takes_any_strides: Callable[[Node], b
             if root in given or not is_plain or (is_output and root.op == "placeholder"):
                 return node
             if node not in made and node is root:
-                made[node] = _insert_pin(place, node, value(node), is_binding)
+                made[node] = insert_pin(place, node, value(node), is_binding)
                 made[node].meta |= {"is_output": is_output, "is_saved_by_stock": node in saved}
             elif node not in made:
                 arguments = pinned(node.args[0]), *node.args[1:]
@@ -99,11 +87,7 @@ def pin_strides(graph: Graph, inputs: int, takes_any_strides: Callable[[Node], b
             node.args = (
                 tuple(map_arg(each, pinning(node, True, is_output=True)) for each in outputs),
             )
-        elif kind in ("convolution", "convolution_backward"):
-            _pin_convolution(node, 2 + (kind != "convolution"))
-        elif kind and not (
-            kind in _PLAIN_VIEWS or kind in (graphs.pin, "copy_") or takes_any_strides(node)
-        ):
+        elif kind and not (kind in _UNPINNED or takes_any_strides(node)):
             pinned = pinning(node, _depends_on_strides(node))
             node.args, node.kwargs = map_arg((node.args, node.kwargs), pinned)
     graphs.erase_unused(*graph.nodes)

@@ -1,24 +1,19 @@
 """The routes by which cuDNN can run a transposed convolution, and the choice among them."""
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hybridops._base.plan import Operand
 from hybridops._base.tensors import autocast, memory_format
-from hybridops._dispatch import dispatcher, operators
+from hybridops._dispatch import operators
 from hybridops._ops.convolution import switches
 from hybridops._ops.convolution.problem import ConvolutionProblem, Geometry, Sizes
+from hybridops._ops.convolution.search import Contest, RouteSearch
 from hybridops._ops.gemm.products import allows_tf32
-from hybridops._ops.gemm.reference import TOLERANCE
 from hybridops._ops.layout.op import convert
-from hybridops._runtime.backends import Candidate
-from hybridops.tune import search, trial
-from hybridops.tune.entry import Findings
 
 
 class Route(NamedTuple):
@@ -64,46 +59,21 @@ def _arrange(
     return convert(x, route.channels_last, setting), weight, geometry
 
 
-class _Choice(NamedTuple):
-    candidate: Candidate
+class _Search(RouteSearch):
+    """Times each route with the changes of layout that it brings."""
 
+    def routes(self) -> list[Route]:
+        return routes(*self.problem[:3])
 
-class _RouteSearch(search.Search[ConvolutionProblem]):
-    """Times each route with the changes of layout that it brings, on scratch tensors."""
-
-    def __init__(self, problem: ConvolutionProblem, setting: str, index: int) -> None:
-        super().__init__(problem, setting, index)
-        self._routes = {Candidate("cudnn", route): route for route in routes(*problem[:3])}
-        self.backends, self.likely = [setting], self.harmless(self._routes)
-
-    def load(self, candidate: Candidate) -> _Choice:
-        return _Choice(candidate)
-
-    def scratch_bytes(self) -> int:
-        shape, weight, geometry, dtype = self.problem[:4]
+    def elements(self) -> Iterable[int]:
+        shape, weight, geometry = self.problem[:3]
         growth = math.prod(geometry.stride) * weight[1] * geometry.groups / shape[1]
-        sizes = math.prod(shape), math.ceil(math.prod(shape) * growth), math.prod(weight)
-        return trial.scratch_bytes(Operand(dtype, each) for each in sizes * 2)
+        return (math.prod(shape), math.ceil(math.prod(shape) * growth), math.prod(weight)) * 2
 
-    def measure(self, level: str, hurried: bool, seed: int) -> Findings:
-        problem, generator = self.problem, torch.Generator("cuda").manual_seed(seed)
-        layout = memory_format(problem.channels_last)
-        x, weight = (
-            torch.empty(shape, dtype=problem.dtype, device="cuda", memory_format=layout)
-            for shape in (problem.shape, problem.weight)
-        )
-        tensors = x.normal_(generator=generator), weight.normal_(generator=generator)
-        calls = {c: functools.partial(self._run, self._routes[c], *tensors) for c in self.offered}
-        with switches.set_to(*problem.switches):
-            # An error here is one that the call itself is about to raise.
-            stock = torch.convolution(x, weight, None, *problem.geometry)
-            expected = trial.Expectation(stock, max(trial.tolerance_for(x.dtype), TOLERANCE))
-            del stock
-
-            def fault(candidate: Candidate) -> str | None:
-                return None if expected.is_met_by(calls[candidate]()) else trial.WRONG
-
-            return self.race(calls, fault, level, hurried)
+    def contest(self, normal: Callable[..., Tensor]) -> Contest:
+        x, weight = (normal(each, self.problem.channels_last) for each in self.problem[:2])
+        stock = torch.convolution(x, weight, None, *self.problem.geometry)
+        return Contest(lambda route: self._run(route, x, weight), stock)
 
     def _run(self, route: Route, x: Tensor, weight: Tensor) -> Tensor:
         """Without autograd, whose saved scratch tensors would confuse an enclosing checkpoint."""
@@ -141,9 +111,7 @@ def _choose(x: Tensor, weight: Tensor, geometry: Geometry, setting: str) -> Rout
         switches.version(),
         switches.current(),
     )
-    route: Route = dispatcher.decide(
-        problem, setting, x.get_device(), _RouteSearch
-    ).candidate.config
+    route: Route = _Search.decide(problem, setting, x)
     return route
 
 

@@ -6,27 +6,20 @@ gx = gx + other                         gb = sum(g)
                                         gx = product(g, w, addend=other)     if it is 1 by 1
 """
 
-from typing import Any
-
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from hybridops._base import graphs, sizes
-from hybridops._base.graphs import aten, insert, kind_of, only_user, result, value
+from hybridops._base.graphs import aten, insert, only_user, result, value
 from hybridops._base.patterns import Call, Found, Pattern, first_result
-from hybridops._base.tensors import is_in_layout
 from hybridops._ops.common.patterns import is_like, is_readable
-from hybridops._ops.convolution import normalized
-from hybridops._ops.convolution.problem import Geometry
+from hybridops._ops.convolution.calls import WANTED, geometry_of, is_plain_2d, stop_wanting
 from hybridops._ops.gemm.patterns import insert_product
-from hybridops._ops.norm import patterns as norms
 
-# The places of the arguments of `convolution`. In its backward, each lies one further on.
-_X, _WEIGHT, _BIAS, _PADDING, _TRANSPOSED, _WANTED = 0, 1, 2, 4, 6, 10
-# In elements of the result: from where a fold, and a product for a gradient, gain.
-_LEAST_FOLDED, _LEAST_ADDED = 1 << 21, 1 << 20
-_MOST = 1 << 31
+# The places of the arguments of `convolution`.
+_X, _BIAS, _PADDING, _TRANSPOSED = 0, 2, 4, 6
+# In elements of the result: from where a product for a gradient gains.
+_LEAST_ADDED = 1 << 20
 
 
 def _has_bias(found: Found) -> bool:
@@ -51,15 +44,7 @@ def _split_bias_gradient(found: Found) -> None:
     total = insert(backward, aten.sum.dim_IntList, gradient, [0, *range(2, value(gradient).dim())])
     own = result(backward, 2)
     own.replace_all_uses_with(total)
-    _stop_wanting(backward, own)
-
-
-def _stop_wanting(backward: Node, gradient: Node) -> None:
-    wanted: Any = backward.args[_WANTED]
-    backward.update_arg(
-        _WANTED, [each and place != gradient.args[1] for place, each in enumerate(wanted)]
-    )
-    graphs.erase_unused(gradient)
+    stop_wanting(backward, own)
 
 
 def _padding(found: Found) -> list[int] | None:
@@ -94,21 +79,10 @@ def _take_padding(found: Found) -> None:
     graphs.erase_unused(found.pad)
 
 
-def _geometry(arguments: Any) -> Geometry:
-    stride, padding, dilation, transposed, output_padding, groups = arguments
-    pairs: Any = ((*each, *each)[-2:] for each in (stride, padding, dilation))
-    return Geometry(*pairs, transposed, tuple(output_padding), groups)  # type: ignore[call-arg]
-
-
-def _is_plain_2d(x: Tensor, geometry: Geometry) -> bool:
-    is_last = x.dim() == 4 and is_in_layout(x, True) and not x.is_contiguous()
-    return is_last and geometry.groups == 1 and not geometry.transposed and is_readable(x)
-
-
 def _is_pointwise_gradient(found: Found) -> bool:
     gradient, _, weight = map(value, found.backward.args[:3])
-    geometry = _geometry(found.backward.args[4:_WANTED])
-    if not (_is_plain_2d(gradient, geometry) and geometry[:2] == ((1, 1), (0, 0))):
+    geometry = geometry_of(found.backward)
+    if not (is_plain_2d(gradient, geometry) and geometry[:2] == ((1, 1), (0, 0))):
         return False
     is_aligned = sizes.are_same(weight.shape[2:], (1, 1)) and not any(
         sizes.example(n) % 8 for n in weight.shape[:2]
@@ -138,56 +112,7 @@ def _add_in_product(found: Found) -> None:
     image = insert(found.root, aten.view.default, whole, [batch, *plane, channels])
     graphs.replace(found.root, insert(found.root, aten.permute.default, image, [0, 3, 1, 2]))
     found.root.graph.erase_node(found.root)
-    _stop_wanting(found.backward, found.own)
-
-
-def _layer_before(norm: Any) -> Any:
-    """The arguments of a Layer, if it is a BatchNorm in evaluation after a convolution alone."""
-    options, convolution = norm.kwargs, norm.kwargs["x"]
-    tensors = [options[name] for name in ("running_mean", "running_var", "weight", "bias")]
-    if not (
-        options["frozen"]
-        and len(norm.users) == 1
-        and all(tensors)
-        and norms.lacks(norm, "input_bias")
-    ):
-        return None
-    if kind_of(convolution) != "convolution" or not only_user(convolution):
-        return None
-    (x, weight), geometry = convolution.args[:2], _geometry(convolution.args[3:])
-    counts = [sizes.example_count(value(each)) for each in (convolution, x)]
-    fits = counts[0] >= _LEAST_FOLDED and max(counts) < _MOST and _is_plain_2d(value(x), geometry)
-    is_alike = len({value(each).dtype for each in tensors}) == 1
-    return (x, weight, tuple(geometry), (*tensors, options["eps"])) if fits and is_alike else None
-
-
-def folded(layer: Any, shortcut: Any, residual: Tensor | None) -> Tensor:
-    """A convolution, a BatchNorm in evaluation, any add and a ReLU, by the faster route."""
-
-    def as_layer(x: Tensor, weight: Tensor, geometry: Any, norm: Any) -> normalized.Layer:
-        return normalized.Layer(
-            x.contiguous(memory_format=torch.channels_last), weight, Geometry(*geometry), norm
-        )
-
-    return normalized.run(as_layer(*layer), shortcut and as_layer(*shortcut), residual)
-
-
-def _shortcut_of(norm: Node) -> Any:
-    """The Layer that makes its residual, if there is one."""
-    names = next(norms.NORM.matches(norm.kwargs["residual"]), None)
-    is_plain = (
-        names and only_user(names["y"]) and norms.lacks(names["norm"], "residual", "activation")
-    )
-    return _layer_before(names["norm"]) if names and is_plain else None
-
-
-def _fold(found: Found) -> None:
-    norm, y, shortcut = found.root, result(found.root, 0), _shortcut_of(found.root)
-    residual = None if shortcut else norm.kwargs["residual"]
-    y.replace_all_uses_with(
-        insert(norm, folded, _layer_before(norm), shortcut, residual, like=value(y))
-    )
-    graphs.erase_unused(y)
+    stop_wanting(found.backward, found.own)
 
 
 _BACKWARD = Call("convolution_backward", name="backward")
@@ -196,7 +121,7 @@ PATTERNS = (
     Pattern(
         "gradient of a bias",
         _BACKWARD,
-        lambda found: found.root.args[_WANTED][2] and is_readable(value(found.root.args[0])),
+        lambda found: found.root.args[WANTED][2] and is_readable(value(found.root.args[0])),
         _split_bias_gradient,
         stage=0,
     ),
@@ -208,12 +133,5 @@ PATTERNS = (
         Call("add", first_result(_BACKWARD, name="own"), "other"),
         _is_pointwise_gradient,
         _add_in_product,
-    ),
-    Pattern(
-        "folded norm",
-        Call(norms.FORWARD),
-        lambda found: found.root.kwargs["activation"] == "relu" and _layer_before(found.root),
-        _fold,
-        stage=2,
     ),
 )

@@ -144,4 +144,5 @@ FAMILY = Family(
     lowerings=lowerings.LOWERINGS,
     patterns=patterns.PATTERNS,
     any_strides=(patterns.FORWARD, patterns.BACKWARD),
+    read_slices=(patterns.FORWARD, patterns.BACKWARD),
 )

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from hybridops._base.activations import activate, gate, is_gate
-from hybridops._base.tensors import contiguous, dense, dtype_of, in_layout, laid_out_like, new_like
+from hybridops._base.tensors import (
+    contiguous,
+    dense,
+    dtype_of,
+    gap_of,
+    in_layout,
+    laid_out_like,
+    new_like,
+)
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
 from hybridops._ops.common import gradients, masks
@@ -57,7 +65,7 @@ def _problem(
     before = None if prologue is None else prologue.activation or "none"
     options = activation, residual, slope, before, *factors.described(taken, channels)
     fields: tuple[Any, ...] = *sizes, not x.is_contiguous(), frozen, *dtypes, *options
-    return NormProblem(direction, *fields)
+    return NormProblem(direction, *fields)._replace(x_gap=gap_of(x))
 
 
 def forward(
@@ -78,7 +86,7 @@ def forward(
     prologue: Prologue | None = None,
     given: Factors = NO_FACTORS,
 ) -> Results:
-    x = dense(x)
+    x = x if gap_of(x) else dense(x)
     y = torch.empty_like(x)
     statistics = x.new_empty(
         (x.shape[0] * groups if groups else x.shape[1], 2), dtype=torch.float32
@@ -128,7 +136,7 @@ def backward(
     """The gradients of x, weight, bias and residual; then of the prologue's weight and bias, or of
     the factors.
     """
-    x, slope = dense(x), slope_from(mask, residual)
+    x, slope = x if gap_of(x) else dense(x), slope_from(mask, residual)
     residual = None if residual is None else laid_out_like(residual, x)
     found = (
         torch.empty_like(x),
@@ -138,14 +146,18 @@ def backward(
     )
     options = groups, frozen, activation, for_residual
     taken = factors.for_kernels(given or NO_FACTORS, groups, x.shape[1], "backward")
-    grad_y, crossed = gradients.for_sweep(grad_y, not x.is_contiguous(), setting)
     problem = _problem("backward", x, weight, bias, None, *options, slope, prologue, taken)
+    if problem.channels_last and (gap := gap_of(grad_y)):
+        problem = problem._replace(grad_y_gap=gap)
+    else:
+        grad_y, crossed = gradients.for_sweep(grad_y, problem.channels_last, setting)
+        problem = problem._replace(crossed=crossed)
     inputs = x, contiguous(weight), contiguous(bias), residual, statistics, mask
     earlier = prologue[:3] if prologue else ()
     more = [new_like(each) for each in earlier[1:]]
     of_factors = Factors(*map(new_like, taken))
     extras = *earlier, *more, *factors.present(taken), *factors.present(of_factors)
-    dispatcher.run(problem._replace(crossed=crossed), setting, (*inputs, grad_y, *found, *extras))
+    dispatcher.run(problem, setting, (*inputs, grad_y, *found, *extras))
     if given is None:
         return *found, *more
     of_bias = of_factors.input_bias

@@ -34,7 +34,9 @@ class NormProblem(NamedTuple):
 
     A GroupNorm may have an `input_bias` before it, and a `scale` and a `shift` after it. A forward
     BatchNorm may have an `input_bias` for each channel, which changes only its statistics. In a
-    `crossed` backward, the incoming gradient is contiguous though x is channels-last.
+    `crossed` backward, the incoming gradient is contiguous though x is channels-last. Where x or
+    that gradient is a slice of a channels-last tensor, a `gap` of so many values follows each
+    position.
     """
 
     direction: Literal["forward", "backward"]
@@ -56,6 +58,13 @@ class NormProblem(NamedTuple):
     scale: Factor | None = None
     shift: Factor | None = None
     crossed: bool = False
+    x_gap: int = 0
+    grad_y_gap: int = 0
+
+    @property
+    def gaps(self) -> dict[str, int]:
+        """By the operand's name, for those that have one."""
+        return {name: n for name, n in (("x", self.x_gap), ("grad_y", self.grad_y_gap)) if n}
 
     @property
     def factors(self) -> dict[str, Factor]:
@@ -95,6 +104,7 @@ class NormProblem(NamedTuple):
     def bucket(self) -> dict[str, Any]:
         view = view_of(self)
         kind = {"planar": view.planar, "folded": view.folded, "wide": view.vector_bytes == 16}
+        kind |= {f"{name}_gap": True for name in self.gaps}
         if self.channels_last and not self.groups:
             return kind | coarsely(batch=1, spatial=self.batch * self.spatial)
         return kind | coarsely(batch=self.batch, spatial=self.spatial)
@@ -102,6 +112,10 @@ class NormProblem(NamedTuple):
     def operands(self) -> dict[str, Operand | None]:
         def full(role: Role, present: bool = True) -> Operand | None:
             return Operand(self.dtype, self.elements, role, wide=True) if present else None
+
+        def sliced(name: str) -> Operand:
+            between = (self.batch * self.spatial - 1) * self.gaps.get(name, 0)
+            return Operand(self.dtype, self.elements + between, wide=True)
 
         def per_channel(dtype: torch.dtype | None, role: Role = "input") -> Operand | None:
             return None if dtype is None else Operand(dtype, self.channels, role)
@@ -111,7 +125,7 @@ class NormProblem(NamedTuple):
         mask = Operand(torch.uint8, divide_up(self.elements, 8), saved, wide=True)
         statistics = Operand(torch.float32, 2 * self.statistics, saved)
         shared = {
-            "x": full("input"),
+            "x": sliced("x"),
             "weight": per_channel(self.weight),
             "bias": per_channel(self.bias),
             "residual": full(
@@ -146,7 +160,7 @@ class NormProblem(NamedTuple):
         return (
             shared
             | {
-                "grad_y": full("input"),
+                "grad_y": sliced("grad_y"),
                 "grad_x": full("output"),
                 "grad_weight": per_channel(self.weight, "output"),
                 "grad_bias": per_channel(self.bias, "output"),

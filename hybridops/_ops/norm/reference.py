@@ -176,5 +176,7 @@ def _backward(operands: Operands) -> dict[str, Tensor]:
 def expected(
     problem: NormProblem, given: Mapping[str, Tensor], **scalars: float
 ) -> dict[str, Tensor]:
-    operands = Operands(problem, given)
+    rows = problem.batch * problem.spatial, problem.channels
+    slices = {n: given[n].as_strided(rows, (rows[1] + gap, 1)) for n, gap in problem.gaps.items()}
+    operands = Operands(problem, {**given, **slices})
     return _forward(operands, **scalars) if problem.direction == "forward" else _backward(operands)

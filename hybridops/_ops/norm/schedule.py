@@ -233,6 +233,7 @@ def extents(problem: NormProblem, view: View, tile: Tile, team: int) -> dict[str
     found: dict[str, str | int] = {"plane": view.plane} if view.plane else {}
     if view.crossed:
         found["spatial"] = problem.spatial
+    found |= {f"{name}_gap": gap // view.vector for name, gap in problem.gaps.items()}
     return found | {
         "channels": view.channels,
         "positions": view.positions,

@@ -82,4 +82,5 @@ FAMILY = Family(
     ),
     lowerings=patterns.LOWERINGS,
     patterns=patterns.PATTERNS,
+    any_strides=patterns.KINDS,
 )

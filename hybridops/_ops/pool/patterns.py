@@ -140,6 +140,8 @@ def _global_average(stock: Tensor, input: Tensor, output_size: Any) -> Tensor | 
     return mean.permute([order.index(dim) for dim in range(4)])
 
 
+# PyTorch's own keep a channels-last layout too.
+KINDS = _POOL, f"{_POOL}_backward"
 LOWERINGS = (Lowering((F.adaptive_avg_pool2d,), _global_average),)
 PATTERNS = (
     Pattern("norm and pool", Call(_POOL, norms.NORM), _can_join, _join),

@@ -1,0 +1,11 @@
+"""The launch of the CUDA kernel that unfolds."""
+
+from hybridops._base.plan import Device, Plan, assemble
+from hybridops._ops.unfold.problem import UnfoldConfig, UnfoldProblem, step
+from hybridops._ops.unfold.problem import configs as configs
+
+
+def plan(problem: UnfoldProblem, config: UnfoldConfig, device: Device) -> Plan:
+    made = step(problem, config)
+    made.constants["Element"] = problem.dtype
+    return assemble("cuda", problem, [made], {})

@@ -1,0 +1,11 @@
+"""The Triton backend's configurations and plans for pools and resizes."""
+
+from hybridops._base.plan import Device, Plan
+from hybridops._ops.resample import schedule
+from hybridops._ops.resample.problem import ResampleProblem
+from hybridops._ops.resample.schedule import ResampleConfig
+from hybridops._ops.resample.schedule import configs as configs
+
+
+def plan(problem: ResampleProblem, config: ResampleConfig, device: Device) -> Plan:
+    return schedule.plan("triton", problem, config)
