@@ -168,6 +168,14 @@ def insert(
     return node
 
 
+def delay(node: Node, place: Node) -> None:
+    """Unless it comes after that place already, it moves there, and its users move with it."""
+    if node < place:
+        place.append(node)
+        for user in tuple(node.users):
+            delay(user, node)
+
+
 def result(node: Node, place: int) -> Node:
     """One of the results of a call that has several."""
     for user in node.users:

@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import CheckpointPolicy
 
+from hybridops._base import sizes
 from hybridops._base.graphs import aten, outputs_of, value
 from hybridops._base.patterns import Lowering
 from hybridops._base.tensors import empty_in_layout, is_strided, leans_channels_last
@@ -223,10 +224,10 @@ def _annotate(node: Node, module: GraphModule, has_backward: bool) -> None:
 
 
 def _aliases(
-    stock: GraphModule, metadata: Any, outputs: list[Any], inputs: int
+    stock: GraphModule, metadata: Any, outputs: list[Any], tensors: Sequence[Any]
 ) -> dict[int, Alias]:
     """Also puts the geometry of each in its place among the outputs."""
-    found, first = {}, len(metadata.mutated_inp_runtime_indices)
+    found, first, inputs = {}, len(metadata.mutated_inp_runtime_indices), len(tensors)
     given = [each.meta.get("example_value") for each in stock.graph.find_nodes(op="placeholder")]
     starts = {
         "is_input": 0,
@@ -241,13 +242,16 @@ def _aliases(
         found[first + number] = Alias(place := start + output.base_idx, output.requires_grad)
         if place < inputs:  # only Dynamo has seen the input change in place
             view, base = outputs_of(stock.graph)[number].meta["example_value"], given[place]
+            if not sizes.lie_alike(base, tensors[place]):  # Dynamo's forecast before a cut was off
+                view, base = results_of(stock, tensors, ())[number], tensors[place]
         else:
             view, base = value(outputs[first + number]), value(outputs[place - inputs])
         if view.dtype != base.dtype or view.is_conj() or view.is_neg():
             raise NotCaptured("it returns a view that reads its base in another way")
         geometry = [*view.shape], [*view.stride()], view.storage_offset() - base.storage_offset()
         outputs[first + number] = None if output.output_type.name == "is_input" else geometry
-    return found
+    # A base may be a view itself, and must then be made first.
+    return dict(sorted(found.items(), key=lambda each: each[1].base - inputs in found))
 
 
 def _writes_past_autograd(node: Node) -> bool:
@@ -322,7 +326,7 @@ def capture(
         mutated,
         mutated - hidden,
         hidden,
-        _aliases(stock, metadata, outputs, len(inputs)),
+        _aliases(stock, metadata, outputs, inputs),
         [described.index(each.output) for each in tangents],
         metadata.grad_enabled_mutation,
     )

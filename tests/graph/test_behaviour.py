@@ -436,3 +436,24 @@ def test_a_resize_of_what_a_view_has_changed():
         return F.interpolate(y, scale_factor=2.0)
 
     assert_as_eager(grow, leaf(8, 9))
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_view_of_a_feature_whose_strides_dynamo_gets_wrong(is_changed):
+    def function(x):
+        feature = F.interpolate(F.group_norm(x, 1), scale_factor=2.0, mode="bilinear")
+        other = feature + 1
+        row = other.select(2, 1).mT
+        return feature, other, row.sub_(1) if is_changed else row, other * 2
+
+    x = torch.randn(2, 3, 4, 5, device=DEVICE).contiguous(memory_format=torch.channels_last)
+    assert_as_eager(function, x.requires_grad_())
+
+
+def test_a_view_of_a_result_that_is_a_view_too():
+    def function(x):
+        first = x.sin().unsqueeze(2)
+        second = (1 - first.exp()).transpose(3, 2)
+        return (second.detach() * second).contiguous() / 3, first, second
+
+    assert_as_eager(function, torch.randn(2, 3, 4, device=DEVICE, requires_grad=True))

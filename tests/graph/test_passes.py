@@ -167,6 +167,14 @@ def test_a_group_norm_with_a_scale_and_a_shift():
     assert backward.startswith("_modulated_backward")
 
 
+def test_the_gradients_of_a_norms_factors_may_be_cast():
+    def function(x, time, scale, shift):
+        return F.group_norm(x + time, 1) * scale + shift
+
+    factors = [leaf(3, 1, 1, dtype=torch.float16) for _ in range(3)]
+    assert_as_eager(function, leaf(2, 3, 8, 2), *factors, tolerance=2e-3)
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_a_norm_and_a_pool(training):
     model = Module(lambda m, x: F.max_pool2d(m.norm(x).relu(), 3, 2, 1), norm=nn.BatchNorm2d(8))

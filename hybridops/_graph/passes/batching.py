@@ -60,7 +60,7 @@ def _is_early(node: Node, source: Node) -> bool:
 
 
 def _is_late(node: Node, source: Node) -> bool:
-    """Whether only the output waits for it, whose pins come last. Its source must stay as it is."""
+    """Whether only the output waits for it. Its source must stay as it is."""
     are_pins = all(
         kind_of(each) is graphs.pin and each.meta.get("is_output") for each in node.users
     )
@@ -87,21 +87,14 @@ def _kind(node: Node) -> _Kind | None:
         {x.dtype, y.dtype} <= {*FLOATS},
     )
     if sizes.lie_alike(x, y):
-        is_small = 2 * min(x.nbytes, y.nbytes) <= _MOST_BYTES
+        is_small = 2 * _bytes(node) <= _MOST_BYTES
         return kind if is_small and (are_floats or x.dtype == y.dtype) else None
     turned = kind_of_weight(x.shape) if are_floats and is_dense(x) and is_dense(y) else None
     return kind._replace(turned=turned, channels_last=x.is_contiguous()) if turned else None
 
 
 def _bytes(node: Node) -> int:
-    return int(min(value(node).nbytes, value(_source(node)).nbytes))
-
-
-def _move_to_the_end(node: Node) -> None:
-    if node.op != "output":
-        node.graph.output_node().prepend(node)
-        for user in tuple(node.users):
-            _move_to_the_end(user)
+    return min(sizes.example_bytes(value(each)) for each in (node, _source(node)))
 
 
 def _launch_together(batch: Sequence[Node], kind: _Kind) -> None:
@@ -112,8 +105,7 @@ def _launch_together(batch: Sequence[Node], kind: _Kind) -> None:
     for number, node in enumerate(batch):
         own = insert(call.next, operator.getitem, call, number, like=value(node))
         for user in node.replace_all_uses_with(own):
-            if kind.is_late:
-                _move_to_the_end(user)
+            graphs.delay(user, own)
     graphs.erase_unused(*batch)
 
 

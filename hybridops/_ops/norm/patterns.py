@@ -154,8 +154,7 @@ def _redirect(sums: list[Node], backward: Node, name: str) -> None:
     """They take the gradient that the norm's backward has summed for this factor."""
     gradient = result(backward, GRADIENTS[name])
     for each in sums:
-        if each < gradient:
-            gradient.append(each)
+        graphs.delay(each, gradient)
         rank = value(each.args[0]).dim()
         shape = [1] * (rank - value(gradient).dim()) + [*value(gradient).shape]
         each.update_arg(0, insert(each, aten.view.default, gradient, shape))
