@@ -47,11 +47,10 @@ def main() -> None:
 
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    plain = torchvision.models.resnet50().to(device, memory_format=torch.channels_last)
+    plain = torchvision.models.resnet50().to(device)
     patched = hybridops.patch(copy.deepcopy(plain))
 
     images = torch.randn(options.batch, 3, options.size, options.size, device=device)
-    images = images.contiguous(memory_format=torch.channels_last)
     batch = [images, torch.randint(1000, (options.batch,), device=device)]
     with torch.autocast(device, torch.bfloat16, enabled=images.is_cuda):
         print(hybridops.patch_report(patched, images))

@@ -59,8 +59,7 @@ def main() -> None:
     latents = torch.randn(shape, device=device, dtype=dtype)
     expected = decode("eager", vae, latents)
 
-    # The convolutions are faster channels-last, a layout that PyTorch's GroupNorm undoes.
-    vae = hybridops.patch(vae).to(memory_format=torch.channels_last)
+    vae = hybridops.patch(vae)
     images = decode("patched", vae, latents)
     gap = (images - expected).norm() / expected.norm()
     print(f"with the roundings of {dtype}, the images differ by {gap:.2%}")

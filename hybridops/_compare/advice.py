@@ -7,7 +7,6 @@ from torch import Tensor
 
 from hybridops._patch.report_text import PatchReport
 
-_LAYOUTS = {4: "channels_last", 5: "channels_last_3d"}
 _SEE_REPORT = "hybridops.patch_report tells where each graph ends."
 # By a part of the op's name. The first that matches counts.
 _REASONS = {
@@ -24,14 +23,6 @@ _OURS = {
     "upsample_nearest": ("upsample_nearest",),
 }
 _ARITHMETIC = {"add", "mul", "div", "sum", "relu", "clamp_min", "threshold", "silu", "gelu"}
-
-
-def _layout_advice(weights: Sequence[Tensor]) -> str:
-    for each in weights:
-        layout = _LAYOUTS.get(each.dim())
-        if layout and not each.is_contiguous(memory_format=getattr(torch, layout)):
-            return f"Try model.to(memory_format=torch.{layout})."
-    return ""
 
 
 def _precision_advice(weights: Sequence[Tensor], device: torch.device) -> str:
@@ -51,13 +42,12 @@ def explain(
     if "depthwise" in op:
         return "Our depthwise kernels do not take its window, or its dimensions.", ""
     if "conv" in op:
-        advice = _layout_advice(weights) or _precision_advice(weights, device)
-        return "Dense convolutions stay on cuDNN.", advice
+        return "Dense convolutions stay on cuDNN.", _precision_advice(weights, device)
     if op.endswith("mm"):
         return "Matrix products stay on cuBLAS.", _precision_advice(weights, device)
     for parts, reason in _REASONS.items():
         if any(part in op for part in parts):
-            return reason, _layout_advice(weights) if op == "copy_" else ""
+            return reason, ""
     if ours or op.removesuffix("_").removesuffix("_backward") in _ARITHMETIC:
         return "It lies outside the captured graphs, or autograd added it.", _SEE_REPORT
     return "hybridops has no kernel for it.", ""

@@ -81,8 +81,8 @@ def _layers_in(module: nn.Module) -> int:
 
 def _would_turn(module: nn.Module) -> bool:
     """Whether its graph would turn its input channels-last, and its result back."""
-    shapes = (_shape(each) for each in module.parameters() if each.is_contiguous())
-    return any(each and len(each) > 2 and each[1] > 1 and each[2:].numel() > 1 for each in shapes)
+    filters = (each for each in module.parameters() if len(_shape(each) or ()) > 2)
+    return any(w.is_contiguous() and 1 < w.shape[1] < w.shape[1:].numel() for w in filters)
 
 
 def _repeats(module: nn.Module) -> Iterator[int]:

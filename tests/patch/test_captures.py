@@ -90,11 +90,14 @@ def test_a_module_that_would_be_captured_for_ever_gives_way_to_its_parts(traced,
     assert "count" in stock.reason
 
 
+def deep():
+    return nn.Sequential(*(Unit() for _ in range(4))).to(memory_format=torch.channels_last)
+
+
 def test_a_deep_model_is_captured_as_one_block(traced, programs, monkeypatch):
     monkeypatch.setattr(cases, "_DEEP", 4)
     monkeypatch.setattr("hybridops._graph.cuda_graphs.pace.Pace.is_the_hosts", lambda _: False)
-    make = lambda: nn.Sequential(*(Unit() for _ in range(4)))  # noqa: E731
-    assert_as_stock(lambda model: [model(image().requires_grad_()) for _ in range(3)], make)
+    assert_as_stock(lambda model: [model(image().requires_grad_()) for _ in range(3)], deep)
     # On a GPU, the first two calls tell who sets the pace.
     assert (traced, len(programs)) == (["Unit"], 4 if DEVICE == "cuda" else 12)
 
@@ -103,8 +106,7 @@ def test_a_deep_model_is_captured_as_one_block(traced, programs, monkeypatch):
 def test_a_deep_model_that_waits_for_the_host_is_captured_whole(traced, monkeypatch):
     monkeypatch.setattr(cases, "_DEEP", 4)
     monkeypatch.setattr("hybridops._graph.cuda_graphs.pace.Pace.is_the_hosts", lambda _: True)
-    make = lambda: nn.Sequential(*(Unit() for _ in range(4)))  # noqa: E731
-    assert_as_stock(lambda model: [model(image()) for _ in range(4)], make)
+    assert_as_stock(lambda model: [model(image()) for _ in range(4)], deep)
     assert traced == ["Sequential"]
 
 

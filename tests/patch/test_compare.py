@@ -148,8 +148,6 @@ def test_it_tells_why_an_op_is_left_and_what_to_try(monkeypatch):
 
     monkeypatch.setattr(function, "_LISTED", 99)
     model = Net()
-    assert "torch.channels_last" in advice_for("conv")
-    model.to(memory_format=torch.channels_last)
     assert "torch.autocast" in advice_for("conv")
     with hybridops.use_backend("torch"):
         assert "At norm, the backend is torch" in advice_for("batch_norm")

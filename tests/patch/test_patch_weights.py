@@ -47,7 +47,7 @@ def test_the_kernels_give_stocks_results(backend, launches, make):
     for name in names:
         torch.testing.assert_close(found[name], due[name], atol=1e-3, rtol=1e-4)
     assert launches
-    assert_ran(launches, backend, directions=())
+    assert_ran(launches, backend, directions=["forward"] * (make is detr))  # its resizes
     norms = [site.kernel for site in sites if site.op == "layer_norm"]
     assert len(norms) > 20
     assert all(norms)
