@@ -97,7 +97,8 @@ def deep():
 def test_a_deep_model_is_captured_as_one_block(traced, programs, monkeypatch):
     monkeypatch.setattr(cases, "_DEEP", 4)
     monkeypatch.setattr("hybridops._graph.cuda_graphs.pace.Pace.is_the_hosts", lambda _: False)
-    assert_as_stock(lambda model: [model(image().requires_grad_()) for _ in range(3)], deep)
+    x = image().contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert_as_stock(lambda model: [model(x) for _ in range(3)], deep)
     # On a GPU, the first two calls tell who sets the pace.
     assert (traced, len(programs)) == (["Unit"], 4 if DEVICE == "cuda" else 12)
 
