@@ -81,6 +81,16 @@ def test_all_weights_take_one_launch_and_so_do_their_gradients(backend, launches
     assert [(e.direction, len(e.filters)) for e in ours] == [("forward", 3), ("backward", 3)]
 
 
+def test_a_gradient_in_the_other_layout_is_turned_by_our_kernel(launches):
+    layer = nn.Conv2d(16, 16, 3).to(DEVICE, torch.bfloat16, memory_format=torch.channels_last)
+    x, ours = in_layout(normal(2, 16, 9, 9, dtype=torch.bfloat16), True), compiled(layer)
+    for is_last in (True, False) * 3:
+        gradient = in_layout(normal(2, 16, 7, 7, dtype=torch.bfloat16), is_last)
+        found, due = (torch.autograd.grad(f(x), layer.weight, gradient) for f in (ours, layer))
+        assert_near(found, due, 0.01)
+    assert "layout" in families(launches)
+
+
 def test_a_turned_weight_is_not_kept_for_backward():
     layer = nn.Conv2d(16, 16, 3, bias=False).to(DEVICE, torch.bfloat16)
     y = compiled(layer)(normal(4, 16, 9, 9, dtype=torch.bfloat16).requires_grad_())

@@ -62,7 +62,9 @@ def test_as_torchs(name, layout, backend, launches):
 @pytest.mark.parametrize("name", CASES)
 def test_every_candidate_at_a_large_size(name, backend, launches, monkeypatch):
     (_, _, *plane), function = CASES[name]
-    x = image((3, 40, *(n * 7 + 1 for n in plane)), LAYOUTS[len(name) % 2], torch.bfloat16)
+    x = image(
+        (3, 40 - len(name) % 3, *(n * 7 + 1 for n in plane)), LAYOUTS[len(name) % 2], torch.bfloat16
+    )
     ours, expected = compiled(lambda x: function(x.float())), due(function, x)
     for _ in each_candidate(monkeypatch, launches, backend):
         torch.testing.assert_close(step(ours, [x])[0], expected[0], atol=1e-4, rtol=1e-4)

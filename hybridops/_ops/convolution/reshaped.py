@@ -142,7 +142,7 @@ def _weight_gradient(
     if route != _PLAIN:
         values = math.prod(shape[1:]) if route == _PRODUCT else shape[1] * shape[-1]
         found = found[..., :values].reshape(shape[0], *shape[2:], shape[1])
-    return found.movedim(-1, 1)
+    return found.contiguous().movedim(-1, 1)
 
 
 class _Search(RouteSearch):

@@ -15,6 +15,7 @@ from hybridops._base.patterns import Call, Found, Pattern
 from hybridops._ops.convolution import reshaped
 from hybridops._ops.convolution.calls import WANTED, geometry_of, operands_of, stop_wanting
 from hybridops._ops.convolution.problem import Job
+from hybridops._ops.layout.op import arranged
 
 
 def _is_a_line(found: Found) -> bool:
@@ -89,8 +90,21 @@ def _route_gradient(found: Found) -> None:
     stop_wanting(node, old)
 
 
+def _reads_a_tangent(found: Found) -> bool:
+    return bool(found.root.meta.get("is_turned")) and found.gradient.op == "placeholder"
+
+
+def _arrange_tangent(found: Found) -> None:
+    """It may come in the other layout, and PyTorch's own copy for that is slow."""
+    like = value(found.gradient)
+    made = insert(found.root, arranged, found.gradient, True, like=like, setting="auto")
+    found.root.update_arg(0, made)
+
+
+_BACKWARD = Call("convolution_backward", "gradient")
 PATTERNS = (
+    Pattern("tangent", _BACKWARD, _reads_a_tangent, _arrange_tangent, stage=3),
     Pattern("line", Call(tuple(graphs.CONVOLUTIONS)), _is_a_line, _as_image, stage=3),
     Pattern("route", Call("convolution"), _has_routes, _route, stage=3),
-    Pattern("route back", Call("convolution_backward"), _has_routes, _route_gradient, stage=3),
+    Pattern("route back", _BACKWARD, _has_routes, _route_gradient, stage=3),
 )

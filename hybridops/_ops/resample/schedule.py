@@ -5,7 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybridops._base.plan import Device, Plan, Step, assemble, by_name, divide_up, widest_in
+from hybridops._base.plan import (
+    Device,
+    Plan,
+    Step,
+    assemble,
+    by_name,
+    divide_up,
+    power_of_two_above,
+    widest_in,
+)
 from hybridops._ops.resample.problem import ResampleProblem, Sizes
 
 _KINDS = "window", "adaptive", "nearest", "linear"
@@ -25,7 +34,8 @@ class ResampleConfig(NamedTuple):
 
 def configs(problem: ResampleProblem, device: Device) -> list[ResampleConfig]:
     channels, positions = problem.channels, problem.batch * math.prod(problem.planes[1])
-    widest = widest_in(channels, 8) if problem.leads_last else 8 if channels > 4 else 4
+    has_runs = problem.leads_last and channels % 2 == 0
+    widest = widest_in(channels, 8) if has_runs else min(power_of_two_above(channels), 8)
     vectors = [min(widest, each) for each in (8, 4, 2)]
     vectors = vectors if positions * channels >= _FEW * widest else vectors[::-1]
     return [ResampleConfig(128, each) for each in dict.fromkeys(vectors)]
