@@ -10,6 +10,7 @@ from hybridops._ops import registry as _registry  # noqa: F401
 from hybridops._ops.bernoulli.op import bernoulli_nll
 from hybridops._ops.depthwise.op import depthwise_conv1d
 from hybridops._ops.depthwise2d.function import depthwise_conv2d
+from hybridops._ops.entropy.op import cross_entropy
 from hybridops._ops.gemm.op import linear, pointwise_conv1d
 from hybridops._ops.layer_norm.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from hybridops._ops.norm.batch_norm import batch_norm
@@ -33,6 +34,7 @@ __all__ = [
     "batch_norm_pool_group_norm",
     "bernoulli_nll",
     "compare",
+    "cross_entropy",
     "depthwise_conv1d",
     "depthwise_conv2d",
     "finish_tuning",

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from hybridops._base import log
-from hybridops._graph import attention, capture, cuts, stages, stored
+from hybridops._graph import capture, cuts, masks, stages, stored
 from hybridops._graph.cuda_graphs.launcher import Launcher
 from hybridops._graph.function import Backward, Compiled
 from hybridops._graph.fusion.calls import runs_kernels
@@ -57,8 +57,8 @@ def compile_or_raise(
 ) -> Callable[..., Any]:
     """With `bucket_bytes`, the gradients of about so many bytes of parameters arrive together."""
     try:
-        attention.drop_empty_masks(stock)
-        if attention.may_draw_otherwise(stock):
+        masks.drop_masks(stock)
+        if masks.may_draw_otherwise(stock):
             raise capture.NotCaptured("a mask that it builds might change attention's dropout")
         cuts.drop_idle_dropout(stock)
         if (pieces := cuts.cut(stock, bucket_bytes)) is None:

@@ -8,7 +8,7 @@ _NAMES = (
     *("norm", "sync_norm", "merge", "pool", "layout", "convolution", "fold", "weights", "unfold"),
     *("depthwise", "depthwise2d", "scale_shift", "upsample", "resample", "layer_norm"),
     *("causal", "decode", "last_tokens"),
-    *("gemm", "reparameterize", "bernoulli", "pointwise"),
+    *("gemm", "reparameterize", "bernoulli", "entropy", "pointwise"),
 )
 
 for _name in _NAMES:

@@ -17,6 +17,7 @@ from hybridops._runtime.torch_private import share_memory
 _OPS = {
     **{name: name for name in ("batch_norm", "group_norm", "instance_norm", "layer_norm")},
     **{name: name for name in ("rms_norm", "normalize", "softmax", "log_softmax", "max_pool2d")},
+    "cross_entropy": "cross_entropy",
     "interpolate": "upsample_nearest",
 }
 _LIBRARIES = "conv", "linear", "matmul", "mm", "bmm", "addmm"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hybridops._base.activations import Activation, name_of
 from hybridops._ops.depthwise2d.function import Size, depthwise_conv2d
+from hybridops._ops.entropy.op import cross_entropy
 from hybridops._ops.layer_norm.functions import layer_norm, rms_norm
 from hybridops._ops.norm.batch_norm import State, batch_norm
 from hybridops._ops.norm.group_norm import check_groups, group_norm
@@ -30,6 +31,7 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "ConvTransposeNormPool2d",
+    "CrossEntropyLoss",
     "DepthwiseConv2d",
     "DepthwiseSeparableBlock1d",
     "GroupNorm",
@@ -182,6 +184,19 @@ class DepthwiseConv2d(_Activated, torch.nn.Conv2d):
         options: dict[str, Any] = {"stride": self.stride, "padding": self.padding}
         options |= {"dilation": self.dilation, "activation": self.activation}
         return depthwise_conv2d(x, self.weight, self.bias, **options)
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss` for class indices, with `softcap=` and a result in float32."""
+
+    def __init__(self, *args: Any, softcap: float | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.softcap = softcap
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        options: dict[str, Any] = {"ignore_index": self.ignore_index, "reduction": self.reduction}
+        options |= {"label_smoothing": self.label_smoothing, "softcap": self.softcap}
+        return cross_entropy(input, target, self.weight, **options)
 
 
 class ConvTransposeNormPool2d(torch.nn.Module):

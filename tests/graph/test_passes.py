@@ -296,6 +296,27 @@ def test_a_mask_that_allows_everything_is_dropped(first, is_dropped):
     assert ("arange" not in graphs["forward"]) == is_dropped
 
 
+@pytest.mark.parametrize(
+    ("change", "is_dropped"),
+    [
+        (lambda mask, x: mask, True),
+        (lambda mask, x: mask.triu(-2), False),
+        (lambda mask, x: mask[-1:], False),
+        (lambda mask, x: mask & (x[0, 0, :, :1] < 9), False),
+        (lambda mask, x: (mask[0].fill_(True), mask)[1], False),
+    ],
+)
+def test_a_mask_that_is_only_causal_is_dropped(change, is_dropped):
+    def attend(x):
+        places = torch.arange(8, device=x.device)
+        mask = change(places[None] <= places[:, None], x)
+        return F.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+
+    with shown() as graphs:
+        assert_as_eager(attend, leaf(2, 2, 8, 8))
+    assert ("arange" not in graphs["forward"]) == is_dropped
+
+
 def test_autocasts_weights_are_cast_in_one_launch():
     def forward(model, x):
         with torch.autocast(DEVICE, torch.bfloat16):

@@ -191,6 +191,7 @@ def test_kernels_compile(name, architecture):
         "resample_gather",
         "weights_turn",
         "unfold_windows",
+        "entropy_backward",
     }
 
 

@@ -75,7 +75,7 @@ def test_the_hash_of_a_family_covers_what_it_launches(backend):
         (
             "cuda/common/activation.cuh",
             {"norm", "sync_norm", "pool", "depthwise", "bernoulli", "scale_shift"}
-            | {"layer_norm", "depthwise2d", "causal", "decode", "pointwise"},
+            | {"layer_norm", "depthwise2d", "causal", "decode", "pointwise", "entropy"},
         ),
         ("_ops/norm/op.py", set()),
     ],

@@ -14,6 +14,7 @@ from hybridops._ops.decode.problem import DecodeProblem
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.depthwise2d.problem import Window as Taps
+from hybridops._ops.entropy.problem import EntropyProblem
 from hybridops._ops.fold.problem import FoldProblem
 from hybridops._ops.last_tokens.problem import LastTokensProblem
 from hybridops._ops.layer_norm.problem import LayerNormProblem
@@ -215,6 +216,7 @@ def kernel_problems():
         problems.append(
             BernoulliProblem(direction, 2, 99_999, *dtypes[1:], (True, True), (backward,) * 2)
         )
+        problems.append(EntropyProblem(direction, 7, 9999, torch.bfloat16, True, True, True))
         sizes = 9, 4096, 4096, 8192, 16
         problems.append(
             ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)

@@ -1,0 +1,11 @@
+"""The launches of the CUDA kernels of the cross-entropy."""
+
+from hybridops._base.plan import Device, Plan, assemble
+from hybridops._ops.entropy.problem import EntropyConfig, EntropyProblem, step
+from hybridops._ops.entropy.problem import configs as configs
+
+
+def plan(problem: EntropyProblem, config: EntropyConfig, device: Device) -> Plan:
+    made = step(problem, config)
+    made.constants["Element"] = problem.dtype
+    return assemble("cuda", problem, [made], {})
