@@ -180,6 +180,8 @@ def force_candidate(monkeypatch, backend, rank):
 
 def each_candidate(monkeypatch, launches, backend, directions=("forward", "backward")):
     """Yields once for each rank, while every problem takes its candidate of that rank."""
+    if backend == "auto":
+        pytest.skip("auto has no candidates of its own")
     for rank in itertools.count():
         exhausted = force_candidate(monkeypatch, backend, rank)
         with hybridops.use_backend(backend):

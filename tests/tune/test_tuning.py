@@ -122,7 +122,7 @@ def told(caplog, monkeypatch):
     return caplog
 
 
-def test_a_wrong_and_very_fast_candidate_never_wins(broken, told):
+def test_a_wrong_and_very_fast_candidate_never_wins(broken, told, backend_faults):
     broken += ["stops short", "trusts the workspace"]
     broken += ["does not compile", "does not launch"] * (DEVICE == "cuda")
     searching = PlanSearch(PROBLEM, "triton", INDEX)
@@ -133,6 +133,7 @@ def test_a_wrong_and_very_fast_candidate_never_wins(broken, told):
         assert (fault if fault.startswith("does") else "does not match the reference") in reason
     assert [each.levelname for each in told.records].count("WARNING") == 2
     assert searching.recall(may_tune=True)[0].candidate == searching.offered[0]
+    backend_faults.clear()  # one was meant not to compile
 
 
 def test_a_trial_poisons_the_workspace(monkeypatch):
