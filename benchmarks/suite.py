@@ -34,6 +34,9 @@ CASES: dict[str, dict[str, Any]] = {
     "mobilenet-v3": {"name": "timm/mobilenetv3_large_100"},
     "convnext-tiny": {"name": "timm/convnext_tiny", "batch": 128},
     "resnet50-1": {"name": "resnet50", "batch": 1, "channels_last": False, "inference": True},
+    "resnet50-plain": {"name": "resnet50", "batch": 128, "channels_last": False},
+    "densenet121": {"name": "densenet121", "batch": 128},
+    "sd-unet-2": {"name": "sd-unet", "batch": 2, "channels_last": False},
     "bert-finetune": {"name": "bert"},
     "minilm-embed": {"name": "minilm"},
 } | {
@@ -47,10 +50,12 @@ CASES: dict[str, dict[str, Any]] = {
         "ddpm",
         "wan-decoder",
         "flux",
+        "darknet",
+        "vocoder",
     )
 }
 # The host sets their pace, so torch.compile is better with its CUDA graphs.
-WITH_GRAPHS = "resnet50-16", "resnet50-1", "bert-finetune", "minilm-embed"
+WITH_GRAPHS = "resnet50-16", "resnet50-1", "sd-unet-2", "bert-finetune", "minilm-embed"
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
     "patched": hybridops.patch,

@@ -189,6 +189,21 @@ def _detection_fpn(batch: int = 8) -> Case:
     return Case(model, (torch.randn(batch, 3, 800, 1216),))
 
 
+def _darknet(batch: int = 32) -> Case:
+    import timm
+
+    images = torch.randn(batch, 3, 640, 640)
+    return Case(timm.create_model("cs3darknet_m"), (images,), channels_last=False)
+
+
+def _vocoder(batch: int = 16) -> Case:
+    import transformers
+
+    config = transformers.SpeechT5HifiGanConfig(initializer_range=0.04)
+    model = transformers.SpeechT5HifiGan(config).bfloat16().eval()
+    return Case(model, (torch.randn(batch, 800, 80).bfloat16(),), channels_last=False)
+
+
 def _classifier(name: str, batch: int = 256) -> Case:
     if name.startswith("timm/"):
         from timm import create_model
@@ -212,6 +227,8 @@ NAMED: dict[str, Callable[..., Case]] = {
     "flux": _flux,
     "unet3d": _unet3d,
     "detection-fpn": _detection_fpn,
+    "darknet": _darknet,
+    "vocoder": _vocoder,
 }
 
 
