@@ -255,6 +255,17 @@ def test_a_cat_that_is_returned_or_convolved_has_memory_of_its_own():
     assert len({each.untyped_storage().data_ptr() for each in results}) == 4
 
 
+def test_a_returned_cat_may_change_although_its_start_is_saved():
+    def function(a, b):
+        first = torch.cat([a, b], 1)
+        return torch.cat([first, F.batch_norm(first, None, None, training=True).sin()], 1)
+
+    inputs, found = [in_layout(normal(2, 8, 4, 4), True).requires_grad_() for _ in "ab"], []
+    for each in (compiled(function), function):
+        found.append(torch.autograd.grad(each(*inputs).mul_(3).square().sum(), inputs))
+    assert_near(*found, 1e-4)
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_the_factors_of_frozen_norms_take_one_kernel(trains):
     def function(x, *weights):

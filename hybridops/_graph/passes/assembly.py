@@ -22,6 +22,8 @@ from hybridops._graph.fusion.calls import allocate, is_covered, is_fusible, writ
 
 # Each piece may take a launch, where PyTorch takes one or two for all. In bytes for each piece.
 _LEAST = 1 << 19
+# Among the readers of a slice: it may be saved for backward.
+_SAVING = "saving"
 
 
 class _Piece(NamedTuple):
@@ -131,7 +133,7 @@ def _can_lie_inside(part: Any, outer: Node, like: Tensor, readers: Collection[An
 
     def reads_it_there(user: Node) -> bool:
         is_ours = kind_of(user) in readers and user.kwargs["x"] is part and gap_of(like)
-        return bool(is_ours or user.op == "output" or is_fusible(user))
+        return bool(is_ours or (user.op == "output" and _SAVING in readers) or is_fusible(user))
 
     is_once = graphs.nodes_in(outer.args).count(part) == 1
     return is_once and all(each is outer or reads_it_there(each) for each in part.users)
@@ -162,11 +164,15 @@ def _assemble(node: Node, whole: Node, origin: Sequence[Any], readers: Collectio
 
 def write_in_place(graph: Graph, readers: Collection[Any]) -> None:
     """The `readers` are the functions that read a slice of channels in place."""
+    pins = graph.find_nodes(op="call_function", target=graphs.pin)
+    # The user may change these in place, so nothing that is saved may lie inside one.
+    returned = {graphs.root_of(each) for each in pins if each.meta.get("is_output")}
     # The outermost comes first, and takes in those that it is made of.
     for node in reversed([*graph.nodes]):
         if node.users and can_assemble(node):
             like = value(node)
             options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
             whole = insert(node, allocate, list(like.shape), sizes.order_of(like), **options)
-            _assemble(node, whole, [0] * like.dim(), readers)
+            allowed = readers if node in returned else {*readers, _SAVING}
+            _assemble(node, whole, [0] * like.dim(), allowed)
             min(whole.users).prepend(whole)
