@@ -121,7 +121,7 @@ def _view(base: Tensor, geometry: Any, requires_grad: bool) -> Tensor:
         return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
-def _save(ctx: Any, values: Sequence[Any]) -> None:
+def _save(ctx: Any, values: Sequence[Any], has_several_results: bool) -> None:
     tensors = [each if isinstance(each, Tensor) else None for each in values]
     ctx.others = {place: each for place, each in enumerate(values) if tensors[place] is None}
     # A hook may give a tensor back in another layout, and a mask follows the one that it had.
@@ -129,6 +129,7 @@ def _save(ctx: Any, values: Sequence[Any]) -> None:
     ctx.strides = (
         {i: e.stride() for i, e in enumerate(tensors) if e is not None} if has_hooks else {}
     )
+    ctx.versions = [*map(_version, tensors)] if has_several_results and not has_hooks else None
     ctx.save_for_backward(*tensors)
 
 
@@ -138,7 +139,14 @@ def _saved(ctx: Any) -> dict[int, Any]:
         return {
             place: each for place, (each, version) in ctx.left.items() if _version(each) == version
         }
-    found: dict[int, Any] = dict(enumerate(ctx.saved_tensors)) | ctx.others
+    try:
+        found: dict[int, Any] = dict(enumerate(ctx.saved_tensors)) | ctx.others
+    except RuntimeError:
+        if ctx.versions is None:
+            raise
+        # One has changed in place. That does no harm if only an unused result's gradient reads it.
+        pairs = enumerate(zip(torch_private.saved_unchecked(ctx), ctx.versions, strict=True))
+        found = {place: x for place, (x, due) in pairs if _version(x) == due} | ctx.others
     for place, strides in ctx.strides.items():
         if found[place].stride() != strides and 0 not in strides:
             found[place] = graphs.pin(found[place], strides)
@@ -169,7 +177,7 @@ class HybridopsGraph(torch.autograd.Function):
             if not is_steady(x):  # which no guard tells
                 saved = [each.clone() if each is x else each for each in saved]
         ctx.call, ctx.count, ctx.left = call[:3], len(saved), None
-        _save(ctx, [*saved, *ctx.again.hand_over()])
+        _save(ctx, [*saved, *ctx.again.hand_over()], len(signature.differentiable) > 1)
         # A view that a Function returns could not be changed in place.
         outputs = [each.detach() if isinstance(each, Tensor) else each for each in outputs]
         again.made_at = [*map(_version, outputs)]
@@ -182,10 +190,10 @@ class HybridopsGraph(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> Any:
         compiled, setting, symbols = ctx.call
         tangents = [incoming[place] for place in compiled.signature.differentiable]
-        saved = _saved(ctx)
         arrived = [each for each in tangents if each is not None]
         if not arrived:
             return (None,) * len(ctx.needs_input_grad)
+        saved = _saved(ctx)
         is_unusual = operators.is_traced(*arrived) or any(each.is_sparse for each in arrived)
         if is_unusual or operators.composes_backward():
             if ctx.again is None:
@@ -198,6 +206,8 @@ class HybridopsGraph(torch.autograd.Function):
             frozenset(i for i, each in enumerate(tangents) if each is None)
         )
         if not reads <= saved.keys():
+            if ctx.left is None:
+                _ = ctx.saved_tensors  # which raises for the one that has changed
             raise RuntimeError(_FREED)
         ticket, ctx.ticket = ctx.ticket, None
         with torch_private.without_autocast(), override.use_backend(setting):

@@ -67,6 +67,11 @@ def clone_each(tensors: list[Tensor]) -> Sequence[Tensor]:
     return [each.clone() for each in tensors]
 
 
+def saved_unchecked(ctx: Any) -> list[Tensor | None]:
+    """What an autograd Function has saved without hooks, even if it has changed since."""
+    return [each.data for each in ctx._raw_saved_tensors]
+
+
 def is_lazy_zero(tensor: Tensor) -> bool:
     """Autograd makes such zeros, with a null pointer."""
     return tensor._is_zerotensor()

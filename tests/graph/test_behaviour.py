@@ -457,3 +457,23 @@ def test_a_view_of_a_result_that_is_a_view_too():
         return (second.detach() * second).contiguous() / 3, first, second
 
     assert_as_eager(function, torch.randn(2, 3, 4, device=DEVICE, requires_grad=True))
+
+
+def test_what_only_an_unused_result_needs_may_change():
+    def function(x, y):
+        return x.sin(), y.cos()
+
+    x, y = (torch.randn(5, device=DEVICE, requires_grad=True) for _ in "xy")
+    first, second = compiled(function)(changing := x * 1, y)
+    changing.relu_()
+    (found,) = torch.autograd.grad(second.sum(), y, retain_graph=True)
+    torch.testing.assert_close(found, -y.sin())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        first.sum().backward()
+
+
+def test_a_graph_that_no_gradient_reaches_does_not_look_at_what_it_saved():
+    x = torch.randn(5, device=DEVICE, requires_grad=True)
+    unused = compiled(lambda x: x.sin())(changing := x * 1)
+    _, used = compiled(lambda a, b: (a * 2, b * 3))(unused, changing.relu_())
+    torch.testing.assert_close(torch.autograd.grad(used.sum(), x)[0], 3.0 * (x > 0))

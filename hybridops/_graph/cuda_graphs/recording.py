@@ -83,8 +83,9 @@ class Recording:
 
     def fits(self, call: BackwardCall | None, saved: dict[int, Any]) -> bool:
         """A parameter may have got other memory since forward."""
-        is_same = call is not None and call == self._backward_call
-        return is_same and all(saved[i].data_ptr() == at for i, at in self._addresses.items())
+        if call is None or call != self._backward_call or self._addresses.keys() - saved.keys():
+            return False
+        return all(saved[i].data_ptr() == at for i, at in self._addresses.items())
 
     def take_saved(self, saved: dict[int, Any]) -> None:
         """Fills in what is in the pool, for a backward that is not replayed."""
