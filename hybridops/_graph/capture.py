@@ -157,10 +157,11 @@ def _resize_backward(gradient: Tensor, _: Any, shape: Any, *options: Any, **name
 @contextlib.contextmanager
 def _keeping_resizes() -> Iterator[None]:
     """Torch would trace them as gathers, for Inductor to fuse. Their own kernels are far faster."""
-    names = (name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names())
-    packets = [getattr(aten, n[:-4]) for n in names if "upsample_" in n and n.endswith(".vec")]
+    known = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    names = [name for space, _, name in known if space == "aten" and "upsample_" in name]
+    packets = [getattr(aten, each[:-4]) for each in names if each.endswith(".vec")]
     keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
-    backwards = [getattr(aten, f"{each.__name__}_backward").default for each in packets]
+    backwards = [getattr(aten, each).default for each in names if each.endswith("_backward")]
     forwards = [op for each in packets for op in (each.default, each.vec)]
     before = {op: op.py_kernels for op in (*forwards, *backwards)}
     try:
