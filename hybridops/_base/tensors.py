@@ -146,12 +146,14 @@ def in_layout(x: Tensor, channels_last: bool) -> Tensor:
     return x if _is_channels_last(x) else x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def empty_in_layout(x: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    """With the dtype and the device of x."""
+def empty_in_layout(
+    x: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
+) -> Tensor:
+    """With the device of x, and by default its dtype."""
     if not channels_last:
-        return x.new_empty(shape)
+        return x.new_empty(shape, dtype=dtype or x.dtype)
     order = 0, *range(2, len(shape)), 1
-    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+    return torch.empty_permuted(shape, order, dtype=dtype or x.dtype, device=x.device)
 
 
 def leans_channels_last(x: Tensor) -> bool:

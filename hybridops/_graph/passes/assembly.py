@@ -22,8 +22,6 @@ from hybridops._graph.fusion.calls import allocate, is_covered, is_fusible, writ
 
 # Each piece may take a launch, where PyTorch takes one or two for all. In bytes for each piece.
 _LEAST = 1 << 19
-# Among the readers of a slice: it may be saved for backward.
-_SAVING = "saving"
 
 
 class _Piece(NamedTuple):
@@ -126,27 +124,36 @@ def can_assemble(node: Node) -> bool:
     return _pieces(node) is not None
 
 
-def _can_lie_inside(part: Any, outer: Node, like: Tensor, readers: Collection[Any]) -> bool:
-    """Whether it may be assembled right there, where it would be `like` this."""
-    if not (isinstance(part, Node) and value(part).dtype == like.dtype and can_assemble(part)):
-        return False
+class _Whole(NamedTuple):
+    """The `readers` take a slice of it in place. The user may change one that `is_returned`."""
 
-    def reads_it_there(user: Node) -> bool:
-        is_ours = kind_of(user) in readers and user.kwargs["x"] is part and gap_of(like)
-        return bool(is_ours or (user.op == "output" and _SAVING in readers) or is_fusible(user))
+    node: Node
+    readers: Collection[Any]
+    is_returned: bool
 
-    is_once = graphs.nodes_in(outer.args).count(part) == 1
-    return is_once and all(each is outer or reads_it_there(each) for each in part.users)
+    def can_hold(self, part: Any, outer: Node, like: Tensor) -> bool:
+        """Whether the part may be assembled right there, where it would be `like` this."""
+        if not (isinstance(part, Node) and value(part).dtype == like.dtype and can_assemble(part)):
+            return False
+
+        def reads_it_there(user: Node) -> bool:
+            if user.op == "output":  # it is saved for backward
+                return not self.is_returned
+            is_ours = kind_of(user) in self.readers and user.kwargs["x"] is part and gap_of(like)
+            return bool(is_ours or is_fusible(user))
+
+        is_once = graphs.nodes_in(outer.args).count(part) == 1
+        return is_once and all(each is outer or reads_it_there(each) for each in part.users)
 
 
-def _assemble(node: Node, whole: Node, origin: Sequence[Any], readers: Collection[Any]) -> Node:
+def _assemble(node: Node, home: _Whole, origin: Sequence[Any]) -> Node:
     """Writes its pieces into the whole, and leaves its users with a view of that."""
-    written = []
+    written, whole = [], home.node
     for source, start, shape, inside in _pieces(node) or ():
         start = [a + b for a, b in zip(origin, start, strict=True)]
         target = insert(node, window, whole, start, list(shape))
-        if not inside and _can_lie_inside(source, node, value(target), readers):
-            written.append(_assemble(source, whole, start, readers))
+        if not inside and home.can_hold(source, node, value(target)):
+            written.append(_assemble(source, home, start))
             graphs.erase_unused(target)
             continue
         if not isinstance(source, Node):
@@ -165,7 +172,6 @@ def _assemble(node: Node, whole: Node, origin: Sequence[Any], readers: Collectio
 def write_in_place(graph: Graph, readers: Collection[Any]) -> None:
     """The `readers` are the functions that read a slice of channels in place."""
     pins = graph.find_nodes(op="call_function", target=graphs.pin)
-    # The user may change these in place, so nothing that is saved may lie inside one.
     returned = {graphs.root_of(each) for each in pins if each.meta.get("is_output")}
     # The outermost comes first, and takes in those that it is made of.
     for node in reversed([*graph.nodes]):
@@ -173,6 +179,5 @@ def write_in_place(graph: Graph, readers: Collection[Any]) -> None:
             like = value(node)
             options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
             whole = insert(node, allocate, list(like.shape), sizes.order_of(like), **options)
-            allowed = readers if node in returned else {*readers, _SAVING}
-            _assemble(node, whole, [0] * like.dim(), allowed)
+            _assemble(node, _Whole(whole, readers, node in returned), [0] * like.dim())
             min(whole.users).prepend(whole)

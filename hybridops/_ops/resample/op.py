@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from hybridops._base.tensors import dense, leans_channels_last
+from hybridops._base.tensors import dense, empty_in_layout, leans_channels_last
 from hybridops._dispatch import dispatcher
 from hybridops._dispatch.operators import Results
 from hybridops._ops.resample.problem import ResampleProblem, Rule
@@ -14,8 +14,7 @@ from hybridops._runtime.torch_private import is_fake
 
 
 def _allocate(x: Tensor, plane: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
-    order = (0, *range(2, x.dim()), 1) if channels_last else (*range(x.dim()),)
-    return torch.empty_permuted((*x.shape[:2], *plane), order, dtype=dtype, device=x.device)
+    return empty_in_layout(x, (*x.shape[:2], *plane), channels_last, dtype)
 
 
 def _run(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hybridops._base.tensors import in_layout
+from hybridops._base.tensors import empty_in_layout, in_layout
 from hybridops._dispatch import dispatcher
 from hybridops._ops.weights.problem import WeightsProblem, channels_in_a_thread
 
@@ -23,11 +23,7 @@ def turn(
 ) -> tuple[Tensor, ...]:
     """From the other layout into this one. The tensors have one dtype, and are of one kind."""
     first, sources = tensors[0], [in_layout(each, not channels_last) for each in tensors]
-    orders = ((0, *range(2, x.dim()), 1) if channels_last else (*range(x.dim()),) for x in tensors)
-    results = tuple(
-        torch.empty_permuted(x.shape, order, dtype=dtype, device=x.device)
-        for x, order in zip(tensors, orders, strict=True)
-    )
+    results = tuple(empty_in_layout(x, x.shape, channels_last, dtype) for x in tensors)
     filters, channels = (tuple(each.shape[dim] for each in tensors) for dim in (0, 1))
     taps = math.prod(first.shape[2:])
     problem = WeightsProblem(
