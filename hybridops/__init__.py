@@ -10,6 +10,7 @@ from hybridops._ops import registry as _registry  # noqa: F401
 from hybridops._ops.bernoulli.op import bernoulli_nll
 from hybridops._ops.depthwise.op import depthwise_conv1d
 from hybridops._ops.depthwise2d.function import depthwise_conv2d
+from hybridops._ops.entropy.linear import linear_cross_entropy
 from hybridops._ops.entropy.op import cross_entropy
 from hybridops._ops.gemm.op import linear, pointwise_conv1d
 from hybridops._ops.layer_norm.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -17,6 +18,7 @@ from hybridops._ops.norm.batch_norm import batch_norm
 from hybridops._ops.norm.group_norm import group_norm
 from hybridops._ops.norm.instance_norm import instance_norm
 from hybridops._ops.pointwise.gated import gated, glu
+from hybridops._ops.pointwise.rotary import rope
 from hybridops._ops.pool.functions import batch_norm_max_pool2d, batch_norm_pool_group_norm
 from hybridops._ops.reparameterize.op import reparameterize
 from hybridops._ops.scale_shift.function import scale_shift
@@ -44,12 +46,14 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "nn",
     "patch",
     "patch_report",
     "pointwise_conv1d",
     "reparameterize",
     "rms_norm",
+    "rope",
     "scale_shift",
     "unpatch",
     "upsample_nearest",

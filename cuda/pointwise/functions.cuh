@@ -3,6 +3,8 @@
 
 #include "common/activation.cuh"
 
+using float32 = float;
+
 template <class T>
 constexpr bool is_narrow = same_type<T, bfloat16> || same_type<T, float16>;
 

@@ -27,6 +27,8 @@ _WORDS = {
     "input": "at.template input<{number}>()",
     "scalar": "at.scalar({number})",
     "cast": "cast<{type}>({0})",
+    "unpack": "Run<{type}, 2>::from_word({0})[{number}]",
+    "pack": "Run<{number}, 2>::word({0}, {1})",
     "reduction": "at.template reduction<{number}>({0})",
     "line": "  const {type} {name} = {value};",
 }

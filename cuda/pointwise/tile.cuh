@@ -68,6 +68,14 @@ struct Run {
       return packed;
     }
   }
+
+  // A pair of floats that are neighbours in memory is read and written as one integer.
+  using Word = typename Pick<sizeof(T) == 4, List<int, long long>>::Type;
+  __device__ static Run from_word(Word word) { return {reinterpret_cast<const Raw&>(word)}; }
+  __device__ static Word word(float first, float second) {
+    const Run both = pack({first, second});
+    return reinterpret_cast<const Word&>(both.raw);
+  }
 };
 
 template <class Config>
@@ -77,6 +85,8 @@ struct PointwiseArguments {
   float scalars[Config::scalar_count + 1];
   // Sizes count patches. Operands with the same strides share a layout.
   Index sizes[Config::rank], strides[Config::stride_count];
+  // The second side of an operand's pairs is an operand too, which starts so many elements later.
+  Index shifts[Config::operands];
   Index along, over, across, team, pitch;
 };
 
@@ -124,7 +134,7 @@ struct Operand {
   }
 
   __device__ static T* patch(const Arguments& arguments, Index along, Index over) {
-    return static_cast<T*>(arguments.tensors[k]) +
+    return static_cast<T*>(arguments.tensors[k]) + (Config::shifted[k] ? arguments.shifts[k] : 0) +
            (offset<0, inner_along, Config::width>(arguments, along) +
             offset<Config::rank_along, inner_over, Config::height>(arguments, over));
   }

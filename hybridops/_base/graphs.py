@@ -39,6 +39,11 @@ def filled(shape: Sequence[int], order: Sequence[int], number: Any, **options: A
     return torch.empty_permuted(shape, [*order], **options).fill_(number)
 
 
+def pair(first: Tensor, second: Tensor) -> Tensor:
+    """A `cat` of two halves along the last dimension, which an expression computes together."""
+    return torch.cat((first, second), -1).contiguous()
+
+
 def window(x: Tensor, start: Sequence[int], shape: Sequence[int]) -> Tensor:
     """The view of this shape whose first element is at that place."""
     offset = sum(at * stride for at, stride in zip(start, x.stride(), strict=True))
@@ -225,6 +230,17 @@ def summed_dimensions(node: Node) -> tuple[int, ...]:
     rank, given = value(node.args[0]).dim(), node.args[1] if len(node.args) > 1 else None
     named: Any = given or range(rank)
     return tuple(sorted(each % rank for each in named)) if rank else ()
+
+
+def side_of(node: Any) -> int | None:
+    """0 or 1, if it is that half of the last dimension of a tensor."""
+    if getattr(node, "target", None) is not aten.slice.Tensor or len(node.args) != 4:
+        return None
+    (whole, _, start, _), half = node.args, sizes.formula(value(node).shape[-1])
+    is_fixed = type(half) is int and half > 0 and type(start) is int
+    if not (is_fixed and sizes.formula(value(whole).shape[-1]) == 2 * half):
+        return None
+    return {0: 0, half: 1, -half: 1}.get(start)
 
 
 def permutation_of(node: Any) -> list[int]:

@@ -1,15 +1,30 @@
-"""Lets attention run on the kernel of torch's that suits it."""
+"""Lets attention run on the kernel of torch's that suits it, and without copies of its keys."""
 
+import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
+from torch.fx import GraphModule, Node
 
-from hybridops._base import sizes
+from hybridops._base import graphs, sizes
 from hybridops._base.patterns import Lowering
 from hybridops._ops.common.patterns import like_stock
+from hybridops._runtime import torch_private
+
+_ALL = slice(None)
+_REPEATING = operator.getitem, "unsqueeze", "expand", "reshape", "flatten", "repeat_interleave"
+
+
+def _has_kernel(dtype: torch.dtype, *arguments: Any) -> bool:
+    """Whether flash or memory-efficient attention takes these. Autocast has yet to cast them."""
+    cast: list[Any] = [
+        x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments
+    ]
+    described = cuda.SDPAParams(*cast)
+    return cuda.can_use_flash_attention(described) or cuda.can_use_efficient_attention(described)
 
 
 def _attention(
@@ -30,13 +45,7 @@ def _attention(
     if is_fixed or dropout_p or not (query.is_cuda and cuda.cudnn_sdp_enabled()):
         return None
     arguments = query, key, value, attn_mask, 0.0, bool(is_causal)
-    # Autocast has yet to cast them.
-    cast = (
-        x.to(stock.dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments
-    )
-    given: list[Any] = [*cast, options.get("enable_gqa", False)]
-    described = cuda.SDPAParams(*given)
-    if not (cuda.can_use_flash_attention(described) or cuda.can_use_efficient_attention(described)):
+    if not _has_kernel(stock.dtype, *arguments, options.get("enable_gqa", False)):
         return None
     cuda.enable_cudnn_sdp(False)
     try:
@@ -46,4 +55,91 @@ def _attention(
     return like_stock(y, stock.dtype, sizes.order_of(stock))
 
 
-LOWERING = Lowering((F.scaled_dot_product_attention,), _attention)
+def _repeated(x: Tensor, query: Tensor) -> Tensor:
+    return x[:, :, None].expand(-1, -1, query.shape[1] // x.shape[1], -1, -1).flatten(1, 2)
+
+
+def grouped_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Each head of the key and the value serves several of the query."""
+    given = query, _repeated(key, query), _repeated(value, query)
+    return F.scaled_dot_product_attention(*given, **options)
+
+
+def _grouped(stock: Tensor, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """For a single query, the heads of a group can be its rows. Every kernel takes that."""
+    mask, is_causal = options.get("attn_mask"), bool(options.get("is_causal"))
+    is_shared = mask is None or mask.dim() < 3 or sizes.is_one(mask.shape[-3])
+    given = query, key, value
+    if sizes.is_one(query.shape[2]) and is_shared and not is_causal:
+        given = query[:, :, 0].unflatten(1, (key.shape[1], -1)), key, value
+    elif not query.is_cuda or _has_kernel(stock.dtype, *given, mask, 0.0, is_causal, True):
+        options["enable_gqa"] = True
+    else:
+        given = query, _repeated(key, query), _repeated(value, query)
+    y = _attention(stock, *given, **options)
+    y = F.scaled_dot_product_attention(*given, **options) if y is None else y
+    shape = *query.shape[:-1], value.shape[-1]
+    return like_stock(y.reshape(shape), stock.dtype, sizes.order_of(stock))
+
+
+def _before_repeating(node: Any) -> Node | None:
+    """The tensor of which it has each head several times in a row."""
+    steps = [node]
+    if node.target in ("repeat_interleave", torch.repeat_interleave):
+        if (node.kwargs.get("dim"), *node.args[2:])[-1] not in (1, -3):
+            return None
+        if isinstance((node.kwargs.get("repeats"), *node.args[1:2])[-1], Node):
+            return None
+    elif node.target in ("reshape", "flatten") and node.args[0].target == "expand":
+        steps += [node.args[0], widened := node.args[0].args[0]]
+        is_indexed = widened.target is operator.getitem and widened.args[1] in (
+            (_ALL, _ALL, None, _ALL, _ALL),
+            (_ALL, _ALL, None),
+        )
+        if not (is_indexed or (widened.target == "unsqueeze" and widened.args[1:] == (2,))):
+            return None
+    else:
+        return None
+    before, after = (each.meta["example_value"] for each in (steps[-1].args[0], node))
+    is_alike = before.dim() == after.dim() == 4 and sizes.are_fixed(before.shape[1], after.shape[1])
+    others = ([x.shape[0], *x.shape[2:]] for x in (before, after))
+    if not (is_alike and sizes.are_same(*others)) or torch_private.version_of(after):
+        return None
+    found: Node = steps[-1].args[0]
+    return found
+
+
+def _is_left_alone(source: Node, attention: Node) -> bool:
+    """Whether nothing between its copy and the attention could change it in place."""
+    memory, node = source.meta["example_value"], attention.prev
+    while torch_private.version_of(memory) and node is not source:
+        given = (each.meta.get("example_value") for each in node.all_input_nodes)
+        is_read = any(
+            isinstance(x, Tensor) and torch_private.share_memory(x, memory) for x in given
+        )
+        if is_read and node.target not in _REPEATING:
+            return False
+        node = node.prev
+    return True
+
+
+def group_heads(module: GraphModule) -> None:
+    """In Dynamo's graph. With dropout, another kernel might draw other numbers."""
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        if len(node.args) != 3 or node.kwargs.get("dropout_p") or node.kwargs.get("enable_gqa"):
+            continue
+        query, *repeated = graphs.arguments(node)
+        sources = [each for each in map(_before_repeating, repeated) if each]
+        if len(sources) < 2 or not all(_is_left_alone(each, node) for each in sources):
+            continue
+        q, k, v, *copies = (each.meta["example_value"] for each in (query, *sources, *repeated))
+        heads = {sizes.formula(each.shape[-3]) for each in (q, *copies) if each.dim() == 4}
+        if q.dim() == 4 and len(heads) == 1 and sizes.are_same(k.shape[:2], v.shape[:2]):
+            node.target, node.args = grouped_attention, (query, *sources)
+    module.recompile()
+
+
+LOWERINGS = (
+    Lowering((F.scaled_dot_product_attention,), _attention),
+    Lowering((grouped_attention,), _grouped),
+)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from hybridops._base import log
-from hybridops._graph import capture, cuts, masks, stages, stored
+from hybridops._graph import attention, capture, cuts, heads, masks, stages, stored
 from hybridops._graph.cuda_graphs.launcher import Launcher
 from hybridops._graph.function import Backward, Compiled
 from hybridops._graph.fusion.calls import runs_kernels
@@ -61,6 +61,8 @@ def compile_or_raise(
         if masks.may_draw_otherwise(stock):
             raise capture.NotCaptured("a mask that it builds might change attention's dropout")
         cuts.drop_idle_dropout(stock)
+        attention.group_heads(stock)
+        heads.fuse_heads(stock)
         if (pieces := cuts.cut(stock, bucket_bytes)) is None:
             return _compile(stock, inputs)
         return cuts.Pieces(pieces, inputs, _compile, stages.LOWERINGS)

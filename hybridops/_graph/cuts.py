@@ -5,9 +5,11 @@
     return y, h                 y = head(h)
 
 The gradient of `h` now holds the head's share, as in stock. Under DDP there is also a cut after
-each bucket of parameters, so that its all-reduce starts while backward goes on.
+each bucket of parameters, so that its all-reduce starts while backward goes on. A call that is
+marked `runs_eagerly` is a piece of its own, which is not compiled.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -70,10 +72,14 @@ def _starts_of_buckets(calls: Sequence[Node], bucket_bytes: int) -> Iterator[Nod
             yield node
 
 
-def _is_inside_a_context(calls: Sequence[Node], place: int) -> bool:
+def is_inside_a_context(node: Node) -> bool:
     """The pieces get autocast and the mode of gradients anew, but no other setting."""
-    before, after = calls[:place], calls[place:]
-    return all(any(map(capture.is_setting, each)) for each in (before, after))
+    settings = [e for e in node.graph.nodes if e.op.startswith("call") and capture.is_setting(e)]
+    return bool(settings) and settings[0] < node <= settings[-1]
+
+
+def _runs_eagerly(node: Node) -> bool:
+    return bool(node.meta.get("runs_eagerly"))
 
 
 def _unpack_tuples(graph: Graph, numbers: dict[Node, int]) -> None:
@@ -125,11 +131,13 @@ def cut(stock: GraphModule, bucket_bytes: int | None) -> GraphModule | None:
     """A graph that calls the pieces in turn, or None if it is one piece."""
     calls = [each for each in stock.graph.nodes if each.op.startswith("call")]
     starts = set(_readers_of_features(calls, nodes_in(outputs_of(stock.graph))))
-    if any(_is_inside_a_context(calls, calls.index(each)) for each in starts):
+    if any(map(is_inside_a_context, starts)):
         raise capture.NotCaptured("it returns a feature from inside a context manager")
     for node in _starts_of_buckets(calls, bucket_bytes) if bucket_bytes else ():
-        if not _is_inside_a_context(calls, calls.index(node)):
+        if not is_inside_a_context(node):
             starts.add(node)
+    starts.update(filter(_runs_eagerly, calls))
+    starts.update(node for before, node in itertools.pairwise(calls) if _runs_eagerly(before))
     numbers, number = {}, 0
     for node in stock.graph.nodes:
         numbers[node] = number = number + (node in starts or node.op == "output")
@@ -170,7 +178,8 @@ class Pieces:
                 if not all(isinstance(each, (Tensor, int, *SYMBOLIC)) for each in given):
                     raise capture.NotCaptured("an object would have to pass a cut in it")
                 is_single, grad_mode = _return_a_tuple(piece), torch.is_grad_enabled()
-                self.parts.append(compile_piece(piece, given))
+                is_eager = any(map(_runs_eagerly, piece.graph.nodes))
+                self.parts.append(piece if is_eager else compile_piece(piece, given))
                 torch.set_grad_enabled(grad_mode)
                 found = () if node is last else capture.results_of(piece, given, lowerings)
                 values[node] = found[0] if is_single and found else found
@@ -185,6 +194,8 @@ class Pieces:
 
 
 def _caller(part: Callable[..., Any], is_single: bool) -> Callable[..., Any]:
+    part = part.forward if isinstance(part, GraphModule) else part
+
     def piece(*inputs: Any) -> Any:
         return part(*inputs)[0] if is_single else part(*inputs)
 

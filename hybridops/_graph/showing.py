@@ -8,6 +8,9 @@ from torch.fx import Graph, Node
 from hybridops._base import sizes
 from hybridops._base.graphs import kind_of, value
 from hybridops._base.sources import BACKEND_FOLDERS
+from hybridops._ops.pointwise.expression import Expression
+from hybridops._ops.pointwise.op import Fusion
+from hybridops._ops.pointwise.pairs import for_both_sides
 from hybridops._runtime import backends
 
 logger = logging.getLogger("hybridops.graph")
@@ -40,12 +43,16 @@ def is_on() -> bool:
     return logger.isEnabledFor(logging.DEBUG)
 
 
+def _printable(fusion: Fusion) -> Expression:
+    """The strides may yet let a kernel read both sides of a pair at once."""
+    are_pairs = (any(fusion.paired in each for each in axes) for axes in fusion.operands)
+    return for_both_sides(fusion.expression, tuple("apart" if e else "single" for e in are_pairs))
+
+
 def show(title: str, graph: Graph) -> None:
     if is_on():
         logger.debug("%s:\n%s", title, text_of(graph))
-        kernels = {
-            each.meta["fusion"].expression: each for each in graph.nodes if "fusion" in each.meta
-        }
+        kernels = {_printable(e.meta["fusion"]): e for e in graph.nodes if "fusion" in e.meta}
         for expression, node in kernels.items():
             for name in BACKEND_FOLDERS:
                 text = backends.module(name, "pointwise.plans").printed(expression)

@@ -22,6 +22,7 @@ from hybridops._graph.passes.canonical import canonicalize
 from hybridops._graph.passes.convolutions import pin_convolutions
 from hybridops._graph.passes.in_place import update_in_place
 from hybridops._graph.passes.layout import choose_layouts
+from hybridops._graph.passes.pairs import pair_halves
 from hybridops._graph.passes.partition import ancestors, extract, partition
 from hybridops._graph.passes.patterns import apply_patterns, replace_torchs_ops
 from hybridops._graph.passes.simplify import simplify
@@ -31,7 +32,7 @@ from hybridops._graph.symbols import Symbols
 from hybridops._ops.registry import FAMILIES
 from hybridops._runtime import override
 
-LOWERINGS = [attention.LOWERING, *(e for family in FAMILIES.values() for e in family.lowerings)]
+LOWERINGS = [*attention.LOWERINGS, *(e for family in FAMILIES.values() for e in family.lowerings)]
 _PATTERNS = [each for family in FAMILIES.values() for each in family.patterns]
 _ANY_STRIDES = {
     operator.getitem,
@@ -131,6 +132,7 @@ def build(stock: GraphModule, inputs: Sequence[Any], device: torch.device) -> Bu
     with capture.forecasting(graph):
         for rewrite, *options in (
             (canonicalize, symbols),
+            (pair_halves,),
             (replace_torchs_ops, _PATTERNS),
             (pins.pin_strides, count, _takes_any_strides),
             (pin_convolutions,),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from hybridops._base import graphs
 from hybridops._graph.function import Compiled
@@ -123,6 +123,13 @@ def _site(call: _Call, prefix: str) -> PatchSite:
 def sites_of(compiled: Compiled, prefix: str) -> Iterator[PatchSite]:
     """`prefix` is the name of the module that was captured."""
     return (_site(each, prefix) for each in _calls_of(compiled) if each.is_ours and each.steps)
+
+
+def eager_sites_of(part: object, prefix: str) -> Iterator[PatchSite]:
+    """For a piece of a graph that is not compiled."""
+    for step in part.graph.nodes if isinstance(part, GraphModule) else ():
+        if op := step.meta.get("runs_eagerly"):
+            yield PatchSite(_name(step, prefix), op, True, (), "it runs between two graphs")
 
 
 def norms_in(compiled: Compiled, prefix: str) -> Iterator[str]:

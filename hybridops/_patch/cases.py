@@ -20,6 +20,8 @@ _MISSES = 50
 _MAX_CAPTURES, _MAX_UNUSED = 6, 3
 # In layers with parameters, beyond the first copy of each block.
 _DEEP = 128
+# A linear layer with so many outputs is likely to be the head of a language model.
+_VOCABULARY = 1 << 14
 
 
 @dataclass(eq=False)
@@ -97,3 +99,15 @@ def is_deep(module: nn.Module) -> bool:
     """Whether one capture of each kind of block would save most of a long wait."""
     repeats = sum(_repeats(module))
     return repeats > _DEEP and repeats > 0.7 * _layers_in(module)
+
+
+def bodies_in(module: nn.Module | None) -> set[int]:
+    """The identities of the deep parts of a language model that is being trained.
+
+    A graph ends at them. So the head and the loss, which take most memory, are captured at once.
+    """
+    parts = [*module.modules()][1:] if module is not None and torch.is_grad_enabled() else []
+    if not any(isinstance(each, nn.Linear) and each.out_features >= _VOCABULARY for each in parts):
+        return set()
+    called = (each for each in parts if not isinstance(each, nn.ModuleList | nn.ModuleDict))
+    return {id(each) for each in called if _layers_in(each) > _DEEP and is_deep(each)}

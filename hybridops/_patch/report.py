@@ -49,7 +49,9 @@ class _Findings:
         from hybridops._graph.function import Compiled  # these import Dynamo
         from hybridops._patch import calls
 
-        pieces = [each for each in getattr(graph, "parts", [graph]) if isinstance(each, Compiled)]
+        parts = getattr(graph, "parts", [graph])
+        self.sites += (site for each in parts for site in calls.eager_sites_of(each, name))
+        pieces = [each for each in parts if isinstance(each, Compiled)]
         for piece in pieces:
             own = [*calls.sites_of(piece, name)]
             self.sites += own

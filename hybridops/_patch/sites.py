@@ -106,10 +106,12 @@ class _Call(NamedTuple):
 class Site:
     """It lives as long as a module or a function that uses it, and its graphs go with it."""
 
-    def __init__(self, code: CodeType, name: str, is_root: bool, breaks: int = 0) -> None:
+    def __init__(
+        self, code: CodeType, name: str, is_root: bool, breaks: int = 0, resumes: bool = False
+    ) -> None:
         self._original, self._name, self._is_root, self._breaks = code, name, is_root, breaks
         # Dynamo keeps notes by a code's identity, and knows what follows a break by that.
-        self._code = code if breaks else code.replace()
+        self._code = code if resumes else code.replace()
         self._binder = arguments.binder_for(code)
         self._captures: list[Choice] = []
         # For calls that have no capture and will get none.
@@ -222,7 +224,8 @@ class Site:
         if case.keeps_recurring() or len(self._captures) >= _MAX_CAPTURES:
             reason = f"it would be captured again and again: {self._why_none_holds(call)}"
             return self._refuse(call, Choice(reason, PARTS))
-        if self.is_deep and not case.captures and (choice := self._by_pace(call, case)):
+        is_whole = self.is_deep and not (case.captures or cases.bodies_in(thread.owner))
+        if is_whole and (choice := self._by_pace(call, case)):
             return choice
         if thread.notes is None and not case.is_due(self._cost):
             return Choice("such calls are rare so far")
@@ -271,6 +274,7 @@ class Site:
                     resumer=self._follower,
                     memory=case.memory,
                     earlier=case.other_tensors(call.given),
+                    apart=cases.bodies_in(thread.owner),
                 )
                 case.start_anew()
                 choice.reason = trace.reason or choice.reason
@@ -299,12 +303,20 @@ class Site:
         choice.graphs[:] = [backend.compile_or_raise(graph, inputs, choice.settings[-1])]
         return choice.graphs[0]  # type: ignore[no-any-return]
 
-    def _follower(self, code: CodeType) -> Callable[[FunctionType, tuple[Any, ...]], Any]:
-        """For what follows a graph break."""
+    def _follower(self, code: CodeType, is_method: bool) -> Callable[[Any, Any, Any], Any]:
+        """For what follows a graph break, or for the method that it lies in."""
         if self._breaks >= _MAX_BREAKS:
-            return lambda function, args: function(*args)
-        site = self._followers.setdefault(id(code), Site(code, self._name, False, self._breaks + 1))
-        return lambda function, args: site.call(function, args, {})
+            return lambda function, args, kwargs: function(*args, **kwargs)
+        fresh = Site(code, self._name, False, self._breaks + 1, resumes=not is_method)
+        site = self._followers.setdefault(id(code), fresh)
+
+        def run(given: Any, args: Any, kwargs: Any) -> Any:
+            function, *rest = arguments.unwrapped(given, args, kwargs)
+            if function is None or not site.serves(function):
+                return given(*args, **kwargs)
+            return site.call(function, *rest)
+
+        return run if is_method else site.call
 
 
 def _obstacle(function: FunctionType, given: Description) -> str | None:

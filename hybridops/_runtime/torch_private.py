@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, call
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -190,6 +190,17 @@ running_backward: Callable[[], int] = _C._current_graph_task_id  # -1 outside of
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 without_autocast = _C._DisableAutocast
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def picks_gradients() -> bool:
+    """Whether the backward that is running gives those of chosen tensors, as `grad` does."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def hooks_of(tensor: Tensor) -> dict[int, Any]:
+    """Those on its gradient. Later ones come into the same table."""
+    tensor.register_hook(torch.detach).remove()
+    return cast("dict[int, Any]", tensor._backward_hooks)
 
 
 def running_node_number() -> int | None:

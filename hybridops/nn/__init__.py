@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hybridops._base.activations import Activation, name_of
 from hybridops._ops.depthwise2d.function import Size, depthwise_conv2d
+from hybridops._ops.entropy.linear import linear_cross_entropy
 from hybridops._ops.entropy.op import cross_entropy
 from hybridops._ops.layer_norm.functions import layer_norm, rms_norm
 from hybridops._ops.norm.batch_norm import State, batch_norm
@@ -39,6 +40,7 @@ __all__ = [
     "InstanceNorm2d",
     "InstanceNorm3d",
     "LayerNorm",
+    "LinearCrossEntropyLoss",
     "RMSNorm",
     "SyncBatchNorm",
 ]
@@ -193,10 +195,33 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         super().__init__(*args, **kwargs)
         self.softcap = softcap
 
+    def _options(self) -> dict[str, Any]:
+        names = "weight", "ignore_index", "reduction", "label_smoothing", "softcap"
+        return {name: getattr(self, name) for name in names}
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        options: dict[str, Any] = {"ignore_index": self.ignore_index, "reduction": self.reduction}
-        options |= {"label_smoothing": self.label_smoothing, "softcap": self.softcap}
-        return cross_entropy(input, target, self.weight, **options)
+        return cross_entropy(input, target, **self._options())
+
+
+class LinearCrossEntropyLoss(CrossEntropyLoss):
+    """A `linear` layer and the cross-entropy of its logits, which it never holds whole."""
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.linear = torch.nn.Linear(in_features, num_classes, bias, device, dtype)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        weight, bias = self.linear.weight, self.linear.bias
+        return linear_cross_entropy(input, weight, target, linear_bias=bias, **self._options())
 
 
 class ConvTransposeNormPool2d(torch.nn.Module):

@@ -36,7 +36,7 @@ def test_every_public_op_has_a_builder_and_a_sample():
 
 # The forward problems of these do not tell what backward will need.
 FORESEEABLE = [
-    each for each in OPS if not re.match("linear|pointwise|glu|gated|.*halves", each.name)
+    each for each in OPS if not re.match("linear|pointwise|glu|gated|rope|.*halves", each.name)
 ]
 
 
@@ -238,7 +238,8 @@ def test_it_compiles_whole(kernels, sample, dynamic):
 def test_it_is_exported(kernels, sample):
     def step(model):
         outputs = fresh.outputs(model)
-        return outputs, torch.autograd.grad(outputs, fresh.x, list(map(gradient_for, outputs)))
+        roots = [each for each in outputs if each.requires_grad]
+        return outputs, torch.autograd.grad(roots, fresh.x, list(map(gradient_for, roots)))
 
     class Model(torch.nn.Module):
         def forward(self, x):

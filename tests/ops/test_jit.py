@@ -38,7 +38,8 @@ def reloaded(traced):
 def step(model, x):
     torch.manual_seed(1)
     outputs = tree_leaves(model(x := x.detach().requires_grad_()))
-    return outputs, torch.autograd.grad(outputs, x, list(map(gradient_for, outputs)))
+    roots = [each for each in outputs if each.requires_grad]
+    return outputs, torch.autograd.grad(roots, x, list(map(gradient_for, roots)))
 
 
 @over(OPS + BLOCKS[:2])

@@ -127,6 +127,31 @@ def test_what_lies_around_a_break_is_fused(programs):
     assert ends[-1] == "the call returns"
 
 
+def test_a_decorated_forward_is_fused_around_a_break(programs, monkeypatch):
+    monkeypatch.setattr("hybridops._patch.sites._FEWEST_CALLS", 0)
+
+    def decorated(forward):
+        @functools.wraps(forward)
+        def wrapper(self, *args, **kwargs):
+            return forward(self, *args, **kwargs)
+
+        return wrapper
+
+    class Model(Small):
+        def first(self, x, *, factor):
+            y = x.sin() * factor
+            print(end="")
+            return y.cos()
+
+        @decorated
+        @decorated
+        def forward(self, x):
+            return self.first(x.exp(), factor=2).tanh()
+
+    assert_as_stock(lambda model: [model(image())], Model)
+    assert len(programs) == 4
+
+
 def test_a_closure_goes_on_after_a_break(programs):
     def make(gain):
         def function(x):

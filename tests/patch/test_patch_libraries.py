@@ -10,7 +10,7 @@ from torch import nn
 
 import hybridops
 from parity import DEVICE
-from routines import assert_as_stock
+from routines import assert_as_stock, gradients
 
 pytestmark = [
     pytest.mark.skipif(DEVICE != "cpu", reason="its models are on the CPU"),
@@ -174,7 +174,7 @@ def language_model(family, **options):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 32, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **options)
+    config = transformers.AutoConfig.for_model(family, **sizes | heads | options)
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
@@ -189,6 +189,32 @@ def test_generate_and_a_loss_beside_the_cache(programs, family):
 
     assert_as_stock(using, lambda: language_model(family))
     assert len(programs) > 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("end", ["a checkpoint", "many blocks"])
+def test_the_loss_of_a_lora_model_is_fused_after_its_graph_ends(programs, monkeypatch, end):
+    peft, ids = pytest.importorskip("peft"), torch.arange(3, 11, device=DEVICE).view(2, 4)
+    monkeypatch.setattr("hybridops._graph.heads._LEAST", 0)
+    if end == "many blocks":
+        monkeypatch.setattr("hybridops._patch.cases._VOCABULARY", 32)
+        monkeypatch.setattr("hybridops._patch.cases._DEEP", 4)
+
+    def make():
+        model = language_model("llama", num_hidden_layers=4 if end == "many blocks" else 2)
+        if end == "a checkpoint":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        options = {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(**options)).train()
+
+    def using(model):
+        (loss := model(input_ids=ids, labels=ids, use_cache=False).loss).backward()
+        yield loss, gradients(model)
+
+    assert_as_stock(using, make)
+    model = hybridops.patch(make().to(DEVICE))
+    report = hybridops.patch_report(model, input_ids=ids, labels=ids, use_cache=False)
+    assert "linear_cross_entropy" in {each.op for each in report.sites}
 
 
 @either_order

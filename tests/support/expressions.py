@@ -26,6 +26,16 @@ def _channel_norm(x, weight):
     return x * (x.square().mean(1, keepdim=True) + 1).rsqrt() * weight
 
 
+def _turned(x, interleaved=False):
+    a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(dim := interleaved - 2)
+    return torch.stack((-b, a), dim).flatten(-2)
+
+
+def _rotated(x, angles, weight, interleaved=False):
+    y = x * (x.float().square().mean(-1, keepdim=True) + 1).rsqrt() * weight
+    return (y * angles + _turned(y, interleaved) * (1 - angles)).to(x.dtype)
+
+
 def programs(n):
     """Functions with their inputs. `n` scales the numbers of rows."""
     last = 0, 2, 3, 1
@@ -69,6 +79,12 @@ def programs(n):
         "long rows": (lambda x: x.log_softmax(-1), _tensor((2 + n // 8 * 128, 9001), WIDE)),
         "channels": (_channel_norm, _tensor((2, 24, 8 * n)), _tensor((24, 1))),
         "many channels": (lambda x: x.softmax(0), _tensor((2100, 16))),
+        "halves": (_rotated, _tensor((n, 3, 24)), _tensor((n, 1, 24), WIDE), _tensor((24,))),
+        "neighbours": (
+            lambda x, c, w: _rotated(x, c, w, True),
+            *(_tensor((n, 3, 24)), _tensor((n, 1, 24), WIDE).detach(), _tensor((24,))),
+        ),
+        "odd pairs": (lambda x, c: _turned(x, True) * c, _tensor((n, 7))[:, 1:], _tensor((6,))),
         "pieces": (lambda a, b: torch.cat((a * 2, -b), 1), _tensor((n, 16)), _tensor((n, 24))),
     }
 

@@ -33,6 +33,9 @@ VIEWS = """
     {x}.reshape({x}.shape[::-1])
     torch.cat([{x}, {x} * 2], {a}); torch.stack([-{x}, {x}], {a}); {x}.contiguous().roll(1, {a})
     F.pad({x}, (1, 2)); {x}.flip({a}); F.glu({x}, {a}); {x}[..., ::2]
+    {x}[..., 1::2]; torch.cat([-{x}.chunk(2, -1)[1], {x}.chunk(2, -1)[0]], -1); {x}.chunk(2, -1)[0]
+    torch.stack([{x}[..., 1::2], {x}[..., ::2].sin()], -1).flatten(-2); {x}.unbind({a})[1]
+    {x}.slice_scatter({x}[..., ::2] * 2, -1, 1, None, 2); torch.cat([{x}, {x}.cos()], -1)
 """
 REDUCTIONS = """
     {x}.sum({a}); {x}.mean({a}, True); {x}.mean(({a}, {b})); {x}.softmax({a}); {x}.log_softmax({a})

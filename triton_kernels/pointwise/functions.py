@@ -86,6 +86,20 @@ def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def unpack(word: tl.tensor, side: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """One of two floats of this dtype that were read as one integer."""
+    bits = (word >> side * dtype.primitive_bitwidth).to(tl.int32 if dtype.is_fp32() else tl.int16)
+    return bits.to(dtype, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def pack(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr, word: tl.constexpr) -> tl.tensor:
+    bits: tl.constexpr = tl.uint32 if dtype.is_fp32() else tl.uint16
+    low = narrowed(first, dtype).to(bits, bitcast=True).to(word)
+    return low | narrowed(second, dtype).to(bits, bitcast=True).to(word) << dtype.primitive_bitwidth
+
+
+@triton.jit
 def differs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return ~(a == b)
 

@@ -32,6 +32,22 @@ def moves(kinds: tuple[int, ...], first: int, count: int) -> bool:
 
 
 @triton.jit
+def _starts(tensors: "Tiles", shifts: "Tiles", config: tl.constexpr) -> "Tiles":
+    """Those of the operands, of which some may be pairs or their second sides."""
+    found = ()
+    for k in tl.static_range(config.operands):
+        start = tensors[k]
+        if item(config.packed, k):
+            start = start.to(
+                tl.pointer_type(tl.int64 if start.dtype.element_ty.is_fp32() else tl.int32)
+            )
+        if item(config.shifted, k):
+            start += shifts[k] // item(config.runs, k) * item(config.runs, k)
+        found += (start,)
+    return found
+
+
+@triton.jit
 def _offsets(
     element: tl.tensor,
     space: "Space",
@@ -181,6 +197,7 @@ def pointwise_map(
     scalars: "Tiles",
     sizes: "Tiles",
     strides: "Tiles",
+    shifts: "Tiles",
     along: tl.tensor,
     over: tl.tensor,
     across: tl.tensor,
@@ -191,6 +208,7 @@ def pointwise_map(
 ) -> None:
     columns: tl.constexpr = config.lanes * config.span * config.width
     rows: tl.constexpr = config.seats * config.depth * config.height
+    tensors = _starts(tensors, shifts, config)
     space, program = (sizes, strides, along, over), tl.program_id(0).to(config.Index)
     if config.leads_along:
         tile, member = program % across, program // across
@@ -308,6 +326,7 @@ def pointwise_rows(
     scalars: "Tiles",
     sizes: "Tiles",
     strides: "Tiles",
+    shifts: "Tiles",
     along: tl.tensor,
     over: tl.tensor,
     across: tl.tensor,
@@ -318,6 +337,7 @@ def pointwise_rows(
 ) -> None:
     columns: tl.constexpr = config.lanes * config.span * config.width // config.parts
     rows: tl.constexpr = config.seats * config.depth * config.height
+    tensors = _starts(tensors, shifts, config)
     space, member, totals = (sizes, strides, along, over), tl.program_id(0).to(config.Index), ()
     for _ in tl.static_range(config.parts):
         totals += (_no_totals((rows, columns), config),)

@@ -18,6 +18,8 @@ _WORDS = {
     "input": "held(inputs[{number}], {type})",
     "scalar": "constant(scalars[{number}], tl.float32)",
     "cast": "cast({0}, {type})",
+    "unpack": "unpack({0}, {number}, {type})",
+    "pack": "pack({0}, {1}, tl.{number}, {type})",
     "reduction": "rows[{number}]",
     "line": "    {name} = {value}",
 }

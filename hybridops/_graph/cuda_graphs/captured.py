@@ -71,14 +71,16 @@ class Captured:
         self._outside = outside
         self._graph: pool.CudaGraph | None = None
         self._steps: list[Callable[[], None]] = []
-        self._buffers: list[tuple[int, Tensor]] = []
+        # By their dtypes and devices, so that one launch fills each group; then by their places.
+        self._buffers: dict[Any, dict[int, Tensor]] = {}
         self._copied: set[int] = set()
         self._numbers: set[int] = set()
 
     def buffer(self, place: int, layout: Layout) -> Tensor:
         """Where each replay will copy the input at this place."""
         found = layout.allocate()
-        self._buffers.append((place, borrowed(without_repeats(found))))
+        alike = self._buffers.setdefault((found.dtype, found.device), {})
+        alike[place] = borrowed(without_repeats(found))
         self._copied.add(torch_private.storage_of(found))
         return found
 
@@ -154,7 +156,9 @@ class Captured:
         return result
 
     def replay(self, inputs: Sequence[Any]) -> None:
-        for place, buffer in self._buffers:
-            buffer.copy_(without_repeats(inputs[place].detach()))
+        with torch.no_grad():
+            for buffers in self._buffers.values():
+                given = [without_repeats(inputs[place]) for place in buffers]
+                torch_private.copy_each([*buffers.values()], given)
         for step in self._steps:
             step()

@@ -105,6 +105,8 @@ def express(node: Node, builder: Builder, read: Callable[[Node], Value]) -> Valu
             return x
         # A sum rounds its terms to its dtype first.
         return x.to(dtype if kind in REDUCTIONS else computed_in(dtype))
+    if kind is graphs.pair:
+        return read(args[0]).paired_with(read(args[1]))
     common: Any = _common_dtype(node)
 
     def operand(argument: Any) -> Any:
@@ -129,7 +131,8 @@ def _can_express(node: Node) -> bool:
     kind = kind_of(node)
     if kind in REDUCTIONS:
         return is_covered(node) and value(node).dtype in FLOATS
-    if not (kind in FUNCTIONS or kind in (graphs.cast, graphs.copy, write)) or not is_covered(node):
+    is_known = kind in FUNCTIONS or kind in (graphs.cast, graphs.copy, graphs.pair, write)
+    if not (is_known and is_covered(node)):
         return False
     is_whole_quotient = kind == "floor_divide" or node.kwargs.get("rounding_mode")
     if is_whole_quotient and value(node).dtype in (torch.bfloat16, torch.float16):

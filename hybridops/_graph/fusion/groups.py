@@ -19,7 +19,7 @@ from torch.fx import Graph, Node, map_arg
 from hybridops._base import graphs
 from hybridops._base.graphs import is_view, kind_of, root_of, value
 from hybridops._graph.fusion import calls
-from hybridops._graph.fusion.kernel import Kernel, joined, sources_of
+from hybridops._graph.fusion.kernel import Kernel, alone, joined, sources_of
 from hybridops._graph.fusion.space import Mismatch, source_of
 from hybridops._graph.passes.simplify import is_widening
 from hybridops._ops.pointwise.op import launcher
@@ -59,7 +59,7 @@ class _Grouping:
         self._refused: set[tuple[Kernel, Kernel]] = set()
         for node in filter(calls.is_fusible, graph.nodes):
             with contextlib.suppress(Mismatch):
-                self.kernels[node] = Kernel([node])
+                self.kernels[node] = alone(node)
         while self._join_readers() or self._join_siblings():
             pass
 

@@ -18,7 +18,7 @@ from hybridops._graph.fusion.space import (
     Space,
     axes_in,
     leaves,
-    source_of,
+    lineage,
 )
 from hybridops._ops.pointwise.expression import REDUCTIONS, Result
 from hybridops._ops.pointwise.functions import FUNCTIONS
@@ -34,6 +34,7 @@ _SMALL = 1 << 17
 _ENOUGH_ROWS = {True: 128, False: 8192}
 # What is worth repeating for each element that a small value is broadcast to, and how much of it.
 _CHEAP, _MAX_REPEATED = (graphs.cast, graphs.copy, "add", "sub", "rsub", "mul", "neg"), 8
+_OF_TWO = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 def _readers(node: Node) -> set[Node]:
@@ -41,7 +42,7 @@ def _readers(node: Node) -> set[Node]:
 
 
 def sources_of(node: Node) -> list[Node]:
-    return [source_of(each) for each in calls.arguments_of(node) if graphs.is_tensor(each)]
+    return [e for each in calls.arguments_of(node) if graphs.is_tensor(each) for e in lineage(each)]
 
 
 class Kernel:
@@ -56,15 +57,17 @@ class Kernel:
         self.members, self.shared, self.space = members, shared, Space(members, shared)
         self._inside = inside = set(members)
         self.results = [each for each in members if not _readers(each) <= inside]
-        reads = {(node, *map(tuple, map(leaves, dims))) for node, dims in self.space.reads.values()}
-        if len(reads) + len(self.results) > _MAX_OPERANDS:
+        reads = {(e, *map(tuple, map(leaves, dims))): dims for e, dims in self.space.reads.values()}
+        operands = *reads.values(), *(self.space.dimensions[each] for each in self.results)
+        if len(operands) + sum(map(self.space.has_pairs, operands)) > _MAX_OPERANDS:
             raise Mismatch
         lacked = {each: self.space.lacked_by(each) for each in members}
         reductions = self.space.taken
         along = {lacked[each] for each in reductions if _readers(each) & inside}
         self.totals = [each for each in reductions if lacked[each] not in along]
         over = {lacked[each] for each in self.totals}
-        is_whole = all(len(axes_in(each)) == len(self.space.axes) for each in reductions.values())
+        every = set(self.space.axes) - self.space.pair
+        is_whole = all(every.issubset(axes_in(each)) for each in reductions.values())
         if len(along) > 1 or len(over) > 1 or not is_whole:
             raise Mismatch
         self.rows, self.summed = (next(iter(each), frozenset[Axis]()) for each in (along, over))
@@ -86,7 +89,8 @@ class Kernel:
         }
 
     def _check_rows(self, reduction: Node) -> None:
-        count, length = self.space.example_count(), self.space.example_count(self.rows)
+        count = self.space.example_count()
+        length = self.space.example_count(self.rows | self.space.pair)
         x = value(reduction.args[0])
         inner = [dim for dim in sizes.order_of(x) if not sizes.is_one(x.shape[dim])][-1:]
         is_one_piece = set(inner) <= set(graphs.summed_dimensions(reduction))
@@ -111,26 +115,37 @@ class Kernel:
         found: set[Node] = set()
         for node in reversed(self.members):
             if calls.is_step(node) or (node in found and kind_of(node) not in REDUCTIONS):
-                found.update(map(source_of, node.all_input_nodes))
+                found.update(sources_of(node))
         return found
+
+    def _places(self, axes: Collection[Axis]) -> tuple[int, ...]:
+        return tuple(sorted(map(self.space.axes.index, axes)))
 
     def _axes(self, dimensions: Dimensions) -> Axes:
         return tuple(tuple(map(self.space.axes.index, leaves(each))) for each in dimensions)
 
+    def _merges_sides(self, reduction: Node) -> bool:
+        before, after = self.space.taken[reduction], self.space.dimensions[reduction]
+        return self.space.has_pairs(before) and not self.space.has_pairs(after)
+
     def _compute(self, node: Node, builder: Builder, values: dict[Node, Value]) -> Value:
         def read(argument: Node) -> Value:
-            source = source_of(argument)
+            source, side = self.space.origin_of(argument)
             dtype = value(source).dtype
             if source in values:
-                return values[source]
-            if calls.is_constant(source):
-                return builder.number(source.args[2], dtype).to(dtype)
-            tensor, dimensions = self.space.reads[node, argument]
-            return builder.input((tensor, self._axes(dimensions)), dtype)
+                found = values[source]
+            elif calls.is_constant(source):
+                found = builder.number(source.args[2], dtype).to(dtype)
+            else:
+                tensor, dimensions = self.space.reads[node, argument]
+                found = builder.input((tensor, self._axes(dimensions)), dtype)
+            return found if side is None else found.side(side)
 
         kind, dtype = kind_of(node), value(node).dtype
         builder.is_rough = dtype.itemsize == 2 and not (node in self._exact or calls.is_step(node))
         found = calls.express(node, builder, read)
+        if kind in REDUCTIONS and self._merges_sides(node):
+            found = builder.apply(_OF_TWO[kind], found.side(0), found.side(1))
         if kind in REDUCTIONS and node not in self.totals:
             found = builder.add(kind, torch.float32, found)
         # Whoever reads a value from memory gets it rounded, and so must those who read it here.
@@ -161,10 +176,26 @@ class Kernel:
                 None if kind_of(each) is calls.write else sizes.order_of(value(each))
                 for each in self.results
             ),
-            *(tuple(sorted(map(self.space.axes.index, each))) for each in (self.rows, self.summed)),
+            self._places(self.rows),
+            self._places(self.summed),
+            next(iter(self._places(self.space.pair)), None),
         )
         shape = [each.size for each in self.space.axes]
         return fusion, shape, builder.scalars, [*(node for node, _ in builder.inputs), *targets]
+
+
+def _halved(members: Sequence[Node]) -> set[Node]:
+    """What they read halves of, if they make pairs. Every second element would be slow to read."""
+    if not any(kind_of(each) is graphs.pair for each in members):
+        return set()
+    given = (e for each in members for e in calls.arguments_of(each) if graphs.is_tensor(e))
+    return {whole for each in given for whole in lineage(each)[1:]}
+
+
+def alone(node: Node) -> Kernel:
+    with contextlib.suppress(Mismatch):
+        return Kernel([node], sorted(_halved([node])))
+    return Kernel([node])
 
 
 def joined(first: Kernel, second: Kernel) -> Kernel | None:
@@ -172,7 +203,14 @@ def joined(first: Kernel, second: Kernel) -> Kernel | None:
     members = sorted({*first.members, *second.members})
     shared = {*first.shared, *second.shared}.difference(members)
     common = (first.whole_sources & second.whole_sources) - shared
-    for each in [shared | common, shared][not common :]:
+    halved = _halved(members) - shared - set(members)
+    tries = [common | halved, common, set()]
+    if first.space.taken and second.space.taken:  # these may run along a small tensor of both
+        ours, theirs = (
+            {e for node in k.members for e in sources_of(node)} for k in (first, second)
+        )
+        tries.append((ours & theirs).difference(members))
+    for each in dict.fromkeys(map(frozenset, tries)):
         with contextlib.suppress(Mismatch):
-            return Kernel(members, sorted(each))
+            return Kernel(members, sorted(shared | each))
     return None

@@ -5,6 +5,10 @@ permutation reorders the runs, and a value lacks the axes along which it is broa
 
     h = x + b           x: (B * L, D)    [a0 a1] [a2]        b: (D,)    [a2]
     y = view(h) * m     y: (B, L, D)     [a0] [a1] [a2]      m: (L, 1)  [a1] []
+
+Halves of a last dimension lack one axis of size two, and a `pair` of them has it again:
+
+    a, b = y[..., :H], y[..., H:]       y: [a0] [a1] [p h]      a, b: [a0] [a1] [h]
 """
 
 import math
@@ -84,6 +88,12 @@ def source_of(node: Any) -> Node:
     return node
 
 
+def lineage(node: Any) -> list[Node]:
+    """Its source; and if that is a half, the source of the whole."""
+    source = source_of(node)
+    return [source] if graphs.side_of(source) is None else [source, source_of(source.args[0])]
+
+
 class Space:
     """That of the `members`, which are in the graph's order. Those that only read the same tensor
     are tied together by naming it among the `shared`.
@@ -96,6 +106,7 @@ class Space:
         # By a member and an argument that comes from memory: the node to read, and its dimensions.
         self.reads: dict[tuple[Node, Node], tuple[Node, Dimensions]] = {}
         self._members = set(members)
+        self._pair: Axis | None = None
         for node in members:
             self._add(node)
         every = [
@@ -107,12 +118,24 @@ class Space:
         for axes in map(axes_in, every):
             if len(set(axes)) < len(axes) or not set(axes) <= set(self.axes):
                 raise Mismatch
+        self.pair = frozenset(leaves([self._pair] if self._pair else []))
+
+    def origin_of(self, argument: Node) -> tuple[Node, int | None]:
+        """The value that it stands for here, and the side of that which it is."""
+        nearest, *whole = lineage(argument)
+        if nearest not in self.dimensions and whole and whole[0] in self.dimensions:
+            return whole[0], graphs.side_of(nearest)
+        return nearest, None
+
+    def _paired(self, half: Dimensions) -> Dimensions:
+        self._pair = self._pair or Axis(2, 2)
+        return [*half[:-1], [self._pair, *half[-1]]]
 
     def _add(self, node: Node) -> None:
-        is_reduction = kind_of(node) in REDUCTIONS
-        own = _fresh(node.args[0] if is_reduction else node)
+        is_reduction, is_pair = kind_of(node) in REDUCTIONS, kind_of(node) is graphs.pair
+        own = _fresh(node.args[0] if is_reduction or is_pair else node)
         for argument in filter(is_tensor, arguments_of(node)):
-            source = source_of(argument)
+            source = self.origin_of(argument)[0]
             if graphs.root_of(source) in self._members and source not in self._members:
                 raise Mismatch
             given = self._through_views(argument) if source in self.dimensions else _fresh(argument)
@@ -132,7 +155,7 @@ class Space:
                 for dim, each in enumerate(own)
                 if stays or dim not in summed
             ]
-        self.dimensions[node] = own
+        self.dimensions[node] = self._paired(own) if is_pair else own
 
     def _through_views(self, node: Any) -> Dimensions:
         if node in self.dimensions:
@@ -143,11 +166,18 @@ class Space:
         if kind_of(node) in graphs.RESHAPES:
             _unify(axes_in(before), axes_in(own))
             return own
+        if kind_of(node) == "slice":
+            _unify(before[-1], self._paired(own)[-1])
+            return [*before[:-1], own[-1]]
         before = [[]] * (len(own) - len(before)) + before
         return [theirs or ours for theirs, ours in zip(before, own, strict=True)]
 
     def lacked_by(self, node: Node) -> frozenset[Axis]:
-        return frozenset(self.axes).difference(axes_in(self.dimensions[node]))
+        """A thread has both sides of a pair, so that axis does not count."""
+        return frozenset(self.axes).difference(axes_in(self.dimensions[node]), self.pair)
+
+    def has_pairs(self, dimensions: Dimensions) -> bool:
+        return not self.pair.isdisjoint(axes_in(dimensions))
 
     def example_count(self, axes: Iterable[Axis] | None = None) -> int:
         return math.prod(each.example for each in (self.axes if axes is None else axes))

@@ -3,7 +3,7 @@
 import collections
 import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -18,6 +18,7 @@ from torch._dynamo.hooks import Hooks
 from torch.fx import GraphModule
 
 from hybridops._graph.capture import NotCaptured
+from hybridops._graph.tracing.callees import CALLEE, entering
 from hybridops._graph.tracing.watch import Watch, wrapping
 from hybridops._runtime import torch_private
 
@@ -48,8 +49,9 @@ _SETTINGS = {
     "run_gc_after_compile": False,
 }
 
-# For the code of what follows a graph break, it gives what runs that: `run(function, args)`.
-Resumer = Callable[[CodeType], Callable[[FunctionType, tuple[Any, ...]], Any]]
+# For the code of what follows a graph break, or of a method at which a graph has ended, it gives
+# what runs that: `run(function, args, kwargs)`. Its second argument tells whether it is a method.
+Resumer = Callable[[CodeType, bool], Callable[[Any, Any, Any], Any]]
 
 
 class Memory:
@@ -123,13 +125,17 @@ def _make_closure(usual: Any, codegen: PyCodegen, name: str, code: CodeType) -> 
 def _diverted(given: Any, scope: dict[str, Any], resumer: Resumer) -> Callable[..., Any]:
     """Dynamo's global is the function that resumes, or makes that from its cells."""
     if isinstance(given, FunctionType) and given.__code__.co_name != "_make_fn":
-        run = resumer(given.__code__)
-        return lambda *args: run(given, args)
+        run = resumer(given.__code__, False)
+        return lambda *args: run(given, args, {})
     is_code = isinstance(given, CodeType)
     cells = () if is_code else (each.cell_contents for each in given.__closure__)
     code = given if is_code else next(each for each in cells if isinstance(each, CodeType))
-    run = resumer(code)
-    return lambda cells: lambda *args: run(FunctionType(code, scope, closure=cells), args)
+    run = resumer(code, False)
+    return lambda cells: lambda *args: run(FunctionType(code, scope, closure=cells), args, {})
+
+
+def _entry(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda method: lambda *args, **kwargs: run(method, args, kwargs)
 
 
 def _convert(frame: Any, backend: Callable[..., Any], memory: Memory, watch: Watch) -> Any:
@@ -140,6 +146,7 @@ def _convert(frame: Any, backend: Callable[..., Any], memory: Memory, watch: Wat
         mock.patch.object(symbolic_convert, "get_funcname", return_value=None),  # it parses files
         wrapping(PyCodegen, "make_function_with_closure", _make_closure),
         watch.installed(),
+        entering(),
     ):
         convert = convert_frame.convert_frame_assert(backend, one_graph=False)
         return convert(frame, None, Hooks(), {}).guarded_code
@@ -155,9 +162,10 @@ def trace(
     resumer: Resumer,
     memory: Memory,
     earlier: Mapping[int, Sequence[Tensor]],
+    apart: Collection[int],
 ) -> Trace:
     """`code` is a copy of the function's, and `scope` has its variables. Hold the `lock`."""
-    watch, names = Watch(owner, earlier), function.__globals__
+    watch, names = Watch(owner, earlier, apart), function.__globals__
     frame = SimpleNamespace(
         f_code=code,
         f_func=function,
@@ -184,6 +192,8 @@ def trace(
         return Trace(None, "it looks at its own variables")
     for name in (each for each in made.code.co_names if each.startswith(_RESUME)):
         names[name] = _diverted(names[name], names, resumer)
+    for name in (each for each in made.code.co_names if each.startswith(CALLEE)):
+        names[name] = _entry(resumer(names[name], True))
     members = [(*place, due) for place, due in watch.members.items()]
     found = Trace(
         made.code,
@@ -197,7 +207,7 @@ def trace(
         _attention=torch_private.attention_switches() if watch.has_attention else None,
     )
     # Dynamo leaves these among the function's globals for as long as any note of its own lasts.
-    own = (each for each in made.code.co_names if each.startswith((_RESUME, _GRAPH)))
+    own = (each for each in made.code.co_names if each.startswith((_RESUME, _GRAPH, CALLEE)))
     weakref.finalize(found, _release, names, [*own]).atexit = False
     return found
 

@@ -6,7 +6,7 @@ import functools
 import os
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -70,11 +70,17 @@ def _wrap_sequence(usual: Any, maker: Any, sequence: Any) -> Any:
 class Watch:
     """For one trace of a method of `owner`, or of a function.
 
-    `earlier` has, by the identity of a tensor, what has been in its place in other calls.
+    `earlier` has, by the identity of a tensor, what has been in its place in other calls. The graph
+    ends at the modules whose identities are `apart`.
     """
 
-    def __init__(self, owner: nn.Module | None, earlier: Mapping[int, Sequence[Tensor]]) -> None:
-        self._earlier = earlier
+    def __init__(
+        self,
+        owner: nn.Module | None,
+        earlier: Mapping[int, Sequence[Tensor]],
+        apart: Collection[int],
+    ) -> None:
+        self._earlier, self._apart = earlier, apart
         self._names = {id(m): name for name, m in owner.named_modules()} if owner else {}
         self._own, self._modules = dict(self._names), list[str]()
         # Why the graph ends, or why there is none.
@@ -97,6 +103,8 @@ class Watch:
         if is_observed(module):
             self.hooked = self._own.get(id(module)) or weakref.ref(module)
             _end_graph(f"a {type(module).__name__} has hooks, or a forward of its own")
+        if id(module) in self._apart:
+            _end_graph(f"a {type(module).__name__} with many like blocks is captured apart")
         if isinstance(module, nn.SyncBatchNorm) and ranks.has_company(module):
             _end_graph("a SyncBatchNorm talks to other ranks")
         if id(module) not in self._names:

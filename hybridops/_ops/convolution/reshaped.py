@@ -20,7 +20,7 @@ from hybridops._base.tensors import dense, empty_in_layout, in_layout, is_in_lay
 from hybridops._ops.convolution import switches
 from hybridops._ops.convolution.problem import ConvolutionProblem, Geometry, Job, Sizes
 from hybridops._ops.convolution.search import Contest, RouteSearch
-from hybridops._ops.gemm.patterns import product
+from hybridops._ops.gemm.products import product
 from hybridops._ops.unfold.op import unfold
 from hybridops._ops.unfold.problem import POINT
 from hybridops._ops.weights.op import kind_of_weight, turn

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,18 @@ from hybridops._runtime.replay import replayed
 REDUCTIONS = "mean", "sum", "none"
 
 
-def _run(
+class Options(NamedTuple):
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    softcap: float | None
+
+    @property
+    def scalars(self) -> tuple[float, float]:
+        return float(self.label_smoothing), float(self.softcap or 0)
+
+
+def run(
     direction: Literal["forward", "backward"],
     tensors: Sequence[Any],
     scalars: tuple[float, float],
@@ -40,7 +51,7 @@ def _forward(
 ) -> Results:
     losses, statistics = shares.new_empty(shares.shape), shares.new_empty((shares.shape[0], 3))
     tensors = logits, places, shares, weight, statistics, losses
-    _run("forward", tensors, (smoothing, softcap), setting)
+    run("forward", tensors, (smoothing, softcap), setting)
     return losses, statistics
 
 
@@ -57,7 +68,7 @@ def _backward(
 ) -> Results:
     grad_logits = logits.new_empty(logits.shape)
     tensors = logits, places, shares, weight, statistics, grad_losses, grad_logits
-    _run("backward", tensors, (smoothing, softcap), setting)
+    run("backward", tensors, (smoothing, softcap), setting)
     return (grad_logits,)
 
 
@@ -80,23 +91,54 @@ def _gradients(ctx: Any, grad_losses: Tensor) -> Results:
 entropy = operators.Operator("cross_entropy", (_forward, 2), (_backward, 1), _save, _gradients)
 
 
-def _check(input: Tensor, target: Tensor, weight: Tensor | None) -> None:
-    check_input(input, "input")
+def check(
+    input: Tensor,
+    shape: Sequence[int],
+    classes: int,
+    target: Tensor,
+    weight: Tensor | None,
+    options: Options,
+) -> None:
+    """The target must have this shape."""
     if not isinstance(target, Tensor) or target.dtype != torch.int64:
         kind = getattr(target, "dtype", type(target).__name__)
         raise TypeError(f"target must be a tensor of class indices in torch.int64, not {kind}")
     if target.device != input.device:
         raise RuntimeError(f"target is on {target.device}, but input is on {input.device}")
-    if input.dim() == 0 or (classes := input.shape[min(input.dim() - 1, 1)]) == 0:
-        raise RuntimeError(f"input has shape {tuple(input.shape)}, and so no classes")
-    if target.shape != (due := (input.shape[0], *input.shape[2:]) if input.dim() > 1 else ()):
-        raise ValueError(f"target has shape {tuple(target.shape)}, but input needs {due}")
+    if target.shape != shape:
+        raise ValueError(f"target has shape {tuple(target.shape)}, but input needs {tuple(shape)}")
     if weight is not None:
         check_companion("weight", weight, input, "input")
         if weight.shape != (classes,):
             raise RuntimeError(f"weight has shape {tuple(weight.shape)} for {classes} classes")
         if operators.wants_gradient(weight) and weight.requires_grad:
             raise RuntimeError("weight wants a gradient, and the cross-entropy gives it none")
+    _, reduction, smoothing, softcap = options
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction must be one of {REDUCTIONS}, not {reduction!r}")
+    if not 0 <= smoothing <= 1:
+        raise RuntimeError(f"label_smoothing must lie between 0 and 1, but is {smoothing}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be a positive number or None, not {softcap}")
+
+
+def labels_of(
+    input: Tensor, classes: int, target: Tensor, weight: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The `places`, the `shares` and the `weight` of EntropyProblem."""
+    flat, dtype = target.reshape(-1), torch.promote_types(input.dtype, torch.float32)
+    weight = None if weight is None else weight.to(dtype)
+    weights = input.new_ones((), dtype=dtype).expand(classes) if weight is None else weight
+    is_ignored = flat == options.ignore_index
+    # This raises torch's own error for a target outside the classes.
+    shares = weights.gather(0, flat.masked_fill(is_ignored, 0)).masked_fill(is_ignored, 0)
+    return flat.masked_fill(is_ignored, -1), shares, weight if options.label_smoothing else None
+
+
+def reduced(losses: Tensor, shares: Tensor, target: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return losses if target.dim() == 1 else losses.view(target.shape)
+    return losses.sum() / shares.sum() if reduction == "mean" else losses.sum()
 
 
 @replayed
@@ -114,27 +156,17 @@ def cross_entropy(
 
     With a `softcap`, the logits are `softcap * tanh(input / softcap)`.
     """
-    _check(input, target, weight)
-    if reduction not in REDUCTIONS:
-        raise ValueError(f"reduction must be one of {REDUCTIONS}, not {reduction!r}")
-    if not 0 <= label_smoothing <= 1:
-        raise RuntimeError(f"label_smoothing must lie between 0 and 1, but is {label_smoothing}")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be a positive number or None, not {softcap}")
-    setting, dim = dispatcher.kernel_setting(input, "input"), min(input.dim() - 1, 1)
-    logits = input if input.dim() == 2 else input.movedim(dim, -1).reshape(-1, input.shape[dim])
-    flat, dtype = target.reshape(-1), torch.promote_types(input.dtype, torch.float32)
-    weight = None if weight is None else weight.to(dtype)
-    weights = logits.new_ones((), dtype=dtype).expand(logits.shape[1]) if weight is None else weight
-    is_ignored = flat == ignore_index
-    # This raises torch's own error for a target outside the classes.
-    shares = weights.gather(0, flat.masked_fill(is_ignored, 0)).masked_fill(is_ignored, 0)
-    given = flat.masked_fill(is_ignored, -1), shares, weight if label_smoothing else None
-    arguments = logits, *given, float(label_smoothing), float(softcap or 0)
+    check_input(input, "input")
+    if input.dim() == 0 or (classes := input.shape[dim := min(input.dim() - 1, 1)]) == 0:
+        raise RuntimeError(f"input has shape {tuple(input.shape)}, and so no classes")
+    options = Options(ignore_index, reduction, label_smoothing, softcap)
+    check(input, input.shape[:dim] + input.shape[2:], classes, target, weight, options)
+    setting = dispatcher.kernel_setting(input, "input")
+    logits = input if input.dim() == 2 else input.movedim(dim, -1).reshape(-1, classes)
+    labels = labels_of(input, classes, target, weight, options)
     if setting is None or logits.numel() == 0:
-        losses = reference.compose(*arguments)
+        losses = reference.compose(logits, *labels, *options.scalars)
     else:
-        losses = entropy(operators.wants_gradient(logits), *arguments, setting)
-    if reduction == "none":
-        return losses if target.dim() == 1 else losses.view(target.shape)
-    return losses.sum() / shares.sum() if reduction == "mean" else losses.sum()
+        is_wanted = operators.wants_gradient(logits)
+        losses = entropy(is_wanted, logits, *labels, *options.scalars, setting)
+    return reduced(losses, labels[1], target, reduction)

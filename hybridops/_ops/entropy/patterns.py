@@ -14,37 +14,46 @@ from hybridops._base import graphs, sizes
 from hybridops._base.graphs import insert, kind_of, result, value
 from hybridops._base.patterns import Call, Found, Lowering, Pattern
 from hybridops._ops.common.patterns import amend, is_readable
-from hybridops._ops.entropy.op import REDUCTIONS, cross_entropy, entropy
+from hybridops._ops.entropy.op import REDUCTIONS, Options, cross_entropy, entropy
 
 # In logits. With fewer, torch's op gains more by its fewer launches.
 _LEAST = 1 << 21
 
 
-def _cross_entropy(
-    stock: Tensor,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
+def parts_of(
+    input: Any,
+    target: Any,
+    weight: Any = None,
     size_average: Any = None,
     ignore_index: Any = -100,
     reduce: Any = None,
     reduction: str = "mean",
     label_smoothing: Any = 0.0,
-) -> Tensor | None:
+) -> tuple[Any, Any, Any, Options] | None:
+    """From the arguments of torch's function, if our ops have its options."""
     is_plain = size_average is reduce is None and reduction in REDUCTIONS
     is_smoothing = type(label_smoothing) in (int, float) and 0 <= label_smoothing <= 1
-    if not (is_plain and is_smoothing and is_readable(input, weight) and input.dim() > 1):
-        return None
+    options = Options(ignore_index, reduction, label_smoothing, None)
+    return (input, target, weight, options) if is_plain and is_smoothing else None
+
+
+def is_covered(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
+    if not (is_readable(input, weight) and input.dim() > 1):
+        return False
     has_classes = target.dtype == torch.int64 and target.device == input.device
     fits = has_classes and sizes.are_same(target.shape, (input.shape[0], *input.shape[2:]))
     is_weight = weight is None or (weight.dtype == input.dtype and not weight.requires_grad)
-    is_large = sizes.example_count(input) >= _LEAST and sizes.is_one(input.stride(1))
-    if not (fits and is_weight and is_large):
+    return fits and is_weight and sizes.is_one(input.stride(1))
+
+
+def _cross_entropy(stock: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    if not (parts := parts_of(*args, **kwargs)) or not is_covered(*parts[:3]):
         return None
-    options = {"reduction": reduction, "label_smoothing": label_smoothing}
+    input, target, weight, options = parts
+    if sizes.example_count(input) < _LEAST:
+        return None
     # Stock does not keep the logits, so the user may change them. The passes drop the copy if not.
-    found = cross_entropy(input.clone(), target, weight, ignore_index=ignore_index, **options)
-    return found.to(stock.dtype)
+    return cross_entropy(input.clone(), target, weight, **options._asdict()).to(stock.dtype)
 
 
 def _views_of_a_cast(found: Found) -> list[Any]:

@@ -4,10 +4,10 @@ a = cast(mm(g, x), float32)     ->    a = product(g, x, dtype=float32)
 b = mm(g, w) + other                  b = product(g, w, addend=other)
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from hybridops._base import graphs, sizes
@@ -15,55 +15,33 @@ from hybridops._base.graphs import aten, insert, kind_of, only_user, value
 from hybridops._base.patterns import Call, Found, Pattern
 from hybridops._ops.common.patterns import is_like, is_readable
 from hybridops._ops.gemm import products
-from hybridops._runtime import replay
 
-# cuBLASLt counts in 32 bits.
-_MOST = 1 << 31
 # In elements of the result. For less, a separate pass costs no more than a launch.
 _LEAST = 1 << 18
 
 
-def _by_torch(
-    left: Tensor, right: Tensor, dtype: Any = None, addend: Any = None, bias: Any = None
-) -> Tensor:
-    if (term := bias if addend is None else addend) is not None:
-        return torch.addmm(term, left, right)
-    return torch.mm(left, right, dtype) if dtype else torch.mm(left, right)
-
-
-def product(
-    left: Tensor,
-    right: Tensor,
+def insert_product(
+    place: Node,
+    left: Any,
+    right: Any,
     *,
-    setting: str,
-    is_convolution: bool = False,
-    varies: bool = False,
+    function: Callable[..., Any] = products.product,
+    result: torch.dtype | None = None,
     **ending: Any,
-) -> Tensor:
-    """`ending` has the options of `products.matmul`.
-
-    If a size `varies` and no tape can be traced, each would cost a search among the algorithms.
-    """
-    if varies and (replay.runtime() is None or torch.are_deterministic_algorithms_enabled()):
-        return _by_torch(left, right, **ending)
-    counts = left.numel(), right.numel(), left.shape[0] * right.shape[1]
-    if 0 in counts or any(each >= _MOST for each in counts):
-        return products.compose(left, right, **ending)
-    return products.matmul(left, right, products.allows_tf32(is_convolution), setting, **ending)
-
-
-def insert_product(place: Node, left: Any, right: Any, **ending: Any) -> Node:
-    shape, dtype = (
-        (value(left).shape[0], value(right).shape[1]),
-        ending.get("dtype", value(left).dtype),
-    )
-    like = value(left).new_empty(shape, dtype=dtype)
+) -> Node:
+    """`result` is the dtype that another `function` gives."""
+    shape = value(left).shape[0], value(right).shape[1]
+    like = value(left).new_empty(shape, dtype=result or ending.get("dtype", value(left).dtype))
     if like.is_cuda and not sizes.are_fixed(*value(left).shape, *value(right).shape):
         ending["varies"] = True
-    return insert(place, product, left, right, like=like, setting="auto", **ending)
+    return insert(place, function, left, right, like=like, setting="auto", **ending)
 
 
-def _is_suited(mm: Node) -> bool:
+def is_large(node: Node) -> bool:
+    return sizes.example_count(value(node)) >= _LEAST
+
+
+def is_suited(mm: Node) -> bool:
     """The alignment of rows in memory decides among cuBLASLt's kernels, so it must not change."""
     if mm.target not in (aten.mm.default, aten.addmm.default) or mm.kwargs:
         return False
@@ -72,14 +50,14 @@ def _is_suited(mm: Node) -> bool:
 
 
 def _is_ours(mm: Node) -> bool:
-    return bool(only_user(mm) and _is_suited(mm))
+    return bool(only_user(mm) and is_suited(mm))
 
 
 def _is_fixed(mm: Node) -> bool:
     return sizes.are_fixed(*(size for each in mm.args for size in value(each).shape))
 
 
-def _replace(old: Node, new: Node) -> None:
+def replace(old: Node, new: Node) -> None:
     graphs.replace(old, new)
     graphs.erase_unused(old)
 
@@ -94,7 +72,7 @@ def _can_widen(found: Found) -> bool:
 
 
 def _widen(found: Found) -> None:
-    _replace(found.root, insert_product(found.mm, *found.mm.args, dtype=torch.float32))
+    replace(found.root, insert_product(found.mm, *found.mm.args, dtype=torch.float32))
 
 
 def _product_behind(node: Any) -> Any:
@@ -107,7 +85,7 @@ def _product_behind(node: Any) -> Any:
 def is_a_pass_of_its_own(add: Node) -> bool:
     """Whether no elementwise kernel is likely to come after a large sum, and to take it in."""
     kinds = [kind_of(each) for each in graphs.readers(add)]
-    return sizes.example_count(value(add)) >= _LEAST and all(
+    return is_large(add) and all(
         (type(e) is not str and e is not graphs.cast) or e in _HEAVY for e in kinds
     )
 
@@ -131,7 +109,7 @@ def _add(found: Found) -> None:
     mm = _product_behind(found.own)
     addend = insert(found.root, aten.view.default, found.other, [*value(mm).shape])
     whole = insert_product(found.root, *mm.args, addend=addend)
-    _replace(found.root, insert(found.root, aten.view.default, whole, [*value(found.root).shape]))
+    replace(found.root, insert(found.root, aten.view.default, whole, [*value(found.root).shape]))
 
 
 def _linear_behind(found: Found) -> Any:
@@ -141,7 +119,7 @@ def _linear_behind(found: Found) -> Any:
         node = node.args[0]
     if kind_of(node) != "addmm" or not (_is_ours(node) and _is_fixed(node)):
         return None
-    if sizes.example_count(value(node)) < _LEAST:
+    if not is_large(node):
         return None
     # cuBLASLt's GELU is the tanh form, which is good for 16 bits.
     is_gelu = found.root.kwargs.get("approximate") == "tanh" and value(node).itemsize == 2
@@ -158,13 +136,13 @@ def _activate(found: Found) -> None:
         "relu" if kind_of(found.root) == "relu" else "gelu_tanh",
     )
     whole = insert_product(found.root, *factors, bias=bias, activation=name)
-    _replace(found.root, insert(found.root, aten.view.default, whole, [*value(found.root).shape]))
+    replace(found.root, insert(found.root, aten.view.default, whole, [*value(found.root).shape]))
 
 
 def _varies(found: Found) -> bool:
     """At each new size, torch's op asks cuBLAS for an algorithm. That takes the host long."""
     mm: Any = found.root
-    if not (value(mm).is_cuda and _is_suited(mm)) or _is_fixed(mm):
+    if not (value(mm).is_cuda and is_suited(mm)) or _is_fixed(mm):
         return False
     return len(mm.args) == 2 or sizes.are_same(value(mm.args[0]).shape, value(mm).shape[1:])
 
@@ -172,7 +150,7 @@ def _varies(found: Found) -> bool:
 def _take_over(found: Found) -> None:
     *bias, left, right = found.root.args
     ending = {"bias": bias[0]} if bias else {}
-    _replace(found.root, insert_product(found.root, left, right, **ending))
+    replace(found.root, insert_product(found.root, left, right, **ending))
 
 
 PATTERNS = (

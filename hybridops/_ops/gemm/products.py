@@ -14,13 +14,16 @@ from hybridops._base.plan import Operand, torch_device
 from hybridops._dispatch import dispatcher
 from hybridops._ops.gemm.problem import GemmProblem
 from hybridops._ops.scale_shift.op import finish_product
-from hybridops._runtime import backends
+from hybridops._runtime import backends, replay
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Runnable, Tensors
 from hybridops._runtime.torch_private import constant, is_fake
 from hybridops._runtime.traced import mapped, value_of
 from hybridops.tune import search, trial
 from hybridops.tune.entry import Findings, Json, describe, nearest
+
+# cuBLASLt counts in 32 bits.
+_MOST = 1 << 31
 
 
 def _cublas() -> ModuleType:
@@ -144,8 +147,12 @@ def matmul(
     bias: Tensor | None = None,
     activation: str | None = None,
     dtype: torch.dtype | None = None,
+    into: Tensor | None = None,
 ) -> Tensor:
-    """activation(left @ right + addend + bias). `right` may be a batch, and then `left` too."""
+    """activation(left @ right + addend + bias). `right` may be a batch, and then `left` too.
+
+    It may be written `into` a contiguous tensor on a 16-byte boundary, such as the addend.
+    """
     shape, dtype = (*right.shape[:-2], left.shape[-2], right.shape[-1]), dtype or left.dtype
     if is_fake(left):
         return left.new_empty(shape, dtype=dtype)
@@ -160,9 +167,10 @@ def matmul(
     least = problem._replace(activation=None) if activation == "relu" else problem
     if not _products(mapped(value_of, least), index):
         log.once("torch's own matrix product stands in for cuBLASLt")
-        return compose(left, right, addend, bias, activation, dtype)
+        found = compose(left, right, addend, bias, activation, dtype)
+        return found if into is None else into.copy_(found)
 
-    result = left.new_empty(shape, dtype=dtype)
+    result = left.new_empty(shape, dtype=dtype) if into is None else into
     terms = (None if each is None else each.contiguous() for each in (addend, bias))
     dispatcher.run_found(problem, setting, _AlgorithmSearch, (first, second, *terms, result))
     return result
@@ -174,3 +182,32 @@ def allows_tf32(convolution: bool) -> bool:
     backends: Any = torch.backends
     switch = backends.cudnn.conv if convolution else backends.cuda.matmul
     return bool(switch.fp32_precision == "tf32")
+
+
+def _by_torch(
+    left: Tensor, right: Tensor, dtype: Any = None, addend: Any = None, bias: Any = None
+) -> Tensor:
+    if (term := bias if addend is None else addend) is not None:
+        return torch.addmm(term, left, right)
+    return torch.mm(left, right, dtype) if dtype else torch.mm(left, right)
+
+
+def product(
+    left: Tensor,
+    right: Tensor,
+    *,
+    setting: str,
+    is_convolution: bool = False,
+    varies: bool = False,
+    **ending: Any,
+) -> Tensor:
+    """For a graph. `ending` has the options of `matmul`.
+
+    If a size `varies` and no tape can be traced, each would cost a search among the algorithms.
+    """
+    if varies and (replay.runtime() is None or torch.are_deterministic_algorithms_enabled()):
+        return _by_torch(left, right, **ending)
+    counts = left.numel(), right.numel(), left.shape[0] * right.shape[1]
+    if 0 in counts or any(each >= _MOST for each in counts):
+        return compose(left, right, **ending)
+    return matmul(left, right, allows_tf32(is_convolution), setting, **ending)

@@ -24,9 +24,13 @@ class Instruction(NamedTuple):
     | literal        | the number whose text is the `detail`                       |
     | cast           | the argument in this dtype; for 16 bits, rounded to that    |
     | a reduction    | that of the argument's row                                  |
+    | side           | the argument on the side of its pair that `detail` names    |
+    | pair           | the first argument on side 0, and the second on side 1      |
     | any other      | a primitive of functions.py, in its rough form if so marked |
 
-    A floating value is held in float32, whatever its dtype.
+    A floating value is held in float32, whatever its dtype. A space may have one axis of size two
+    along which its elements are paired, as the halves of a head are in a rotary embedding. Every
+    other instruction, a reduction too, works on each side alone.
     """
 
     function: str

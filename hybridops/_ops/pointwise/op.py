@@ -30,6 +30,7 @@ class Fusion(NamedTuple):
     orders: tuple[tuple[int, ...] | None, ...]
     reduced: tuple[int, ...]
     summed: tuple[int, ...]
+    paired: int | None = None
 
 
 def _strides(tensor: Tensor, axes: Axes, shape: Sequence[int]) -> list[int]:
@@ -49,10 +50,11 @@ def run(
     setting: str,
     reduced: Sequence[int] = (),
     summed: Sequence[int] = (),
+    paired: int | None = None,
 ) -> None:
     """Each operand has `strides` for the axes of the `shape`."""
     aligned = [each.data_ptr() % 16 == 0 for each in operands]
-    problem = arrange(expression, shape, strides, reduced, summed, aligned)
+    problem = arrange(expression, shape, strides, reduced, summed, aligned, paired)
     dispatcher.run(problem, setting, operands, [each * 1.0 for each in scalars])
 
 
@@ -79,7 +81,8 @@ def launcher(fusion: Fusion) -> Callable[..., tuple[Tensor, ...]]:
             return tuple(each.zero_() for each in results)
         operands = *tensors[:inputs], *results
         strides = [_strides(*each, shape) for each in zip(operands, fusion.operands, strict=True)]
-        run(expression, shape, operands, strides, scalars, setting, fusion.reduced, fusion.summed)
+        roles = fusion.reduced, fusion.summed, fusion.paired
+        run(expression, shape, operands, strides, scalars, setting, *roles)
         return tuple(results)
 
     return fused

@@ -11,7 +11,7 @@ from hybridops._ops.pointwise.values import Primitive
 
 
 class Dialect(NamedTuple):
-    """`words` has the text of an input, a scalar, a cast and a reduction, and of a whole line."""
+    """`words` has the text of each instruction that is no primitive, and of a whole line."""
 
     backend: str
     types: Mapping[torch.dtype, str]

@@ -19,7 +19,8 @@ class PointwiseProblem(NamedTuple):
 
     A reduction runs `along` the first list. A total runs `over` the second, except for so many of
     its last axes, which are `kept`. Each operand has `strides` for both lists, with 0 where it is
-    broadcast. One that is `aligned` starts on a 16-byte boundary.
+    broadcast. One that is `aligned` starts on a 16-byte boundary. If the expression has pairs,
+    their axis is in neither list, and `gaps` has each operand's stride along it.
     """
 
     expression: Expression
@@ -30,6 +31,7 @@ class PointwiseProblem(NamedTuple):
     aligned: tuple[bool, ...]
     # That of the operand which leads, for those who read a tuning entry.
     dtype: torch.dtype
+    gaps: Sizes = ()
 
     @property
     def shape(self) -> Sizes:
@@ -51,13 +53,15 @@ class PointwiseProblem(NamedTuple):
         if self.expression.phases:  # the threads of a row are fitted to its length
             step = max(sizes["along"] // 8, 1)
             sizes = {"along": round_up(along, step)}
-        return sizes | coarsely(over=math.prod(self.over)) | {"strides": kinds, "vectors": vectors}
+        layout = {"strides": kinds, "vectors": vectors, "gaps": [min(e, 2) for e in self.gaps]}
+        return sizes | coarsely(over=math.prod(self.over)) | layout
 
     def operands(self) -> dict[str, Operand | None]:
         found: dict[str, Operand | None] = {}
         inputs, shape = self.expression.inputs, self.shape
         for place, dtype in enumerate(self.expression.dtypes):
             last = sum((n - 1) * step for n, step in zip(shape, self.strides[place], strict=True))
+            last += self.gaps[place] if self.gaps else 0
             operand = Operand(dtype, last + 1, wide=self.aligned[place])
             found[f"tensors_{place}"] = (
                 operand if place < inputs else operand._replace(role="output")
@@ -79,12 +83,15 @@ def arrange(
     reduced: Sequence[int],
     summed: Sequence[int],
     aligned: Sequence[bool],
+    paired: int | None = None,
 ) -> PointwiseProblem:
     """From axes in any order: those of the reductions are `reduced`, those of the totals `summed`.
 
     They are sorted as the leading operand has them in memory. Neighbours become one axis where
     every operand allows it.
     """
+    gaps = () if paired is None else tuple(each[paired] for each in strides)
+    shape = [1 if axis == paired else size for axis, size in enumerate(shape)]
     large = _large(shape, strides, expression.inputs)
 
     def depth(axis: int) -> list[float]:
@@ -128,4 +135,5 @@ def arrange(
         tuple(zip(*steps, strict=True)),
         tuple(aligned),
         expression.dtypes[large[0]],
+        gaps,
     )

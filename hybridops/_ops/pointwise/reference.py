@@ -13,10 +13,12 @@ from hybridops._ops.pointwise.problem import PointwiseProblem
 def _results(
     problem: PointwiseProblem, inputs: Sequence[Tensor], scalars: Sequence[float]
 ) -> Iterator[Tensor]:
-    """All tensors have the problem's axes, with a size of 1 where they are broadcast."""
-    expression, shape, device = problem.expression, problem.shape, inputs[-1].device
+    """All tensors have the problem's axes and then the pairs', with a size of 1 where they are
+    broadcast.
+    """
+    expression, shape, device = problem.expression, (*problem.shape, -1), inputs[-1].device
     along = list(range(len(problem.along)))
-    summed = list(range(len(along), len(shape) - problem.kept))
+    summed = list(range(len(along), len(problem.shape) - problem.kept))
     last_uses = _last_uses(expression)
     values: dict[int, Tensor] = {}
     for place, (function, dtype, arguments, detail) in enumerate(expression.instructions):
@@ -30,6 +32,10 @@ def _results(
             value = torch.full((1,) * len(shape), number, dtype=wide, device=device)
         elif function == "cast":
             value = given[0].to(dtype)
+        elif function == "side":
+            value = given[0].chunk(2, -1)[-int(detail)]
+        elif function == "pair":
+            value = torch.cat(torch.broadcast_tensors(*given), -1)
         elif function in REDUCTIONS:
             value = getattr(torch, function)(given[0].expand(shape), along, keepdim=True)
         else:
@@ -52,12 +58,10 @@ def _last_uses(expression: Expression) -> dict[int, int]:
 
 def run(problem: PointwiseProblem, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
     """Does what a kernel would do with these operands."""
-    views = [
-        tensor.as_strided(
-            [n if step else 1 for n, step in zip(problem.shape, strides, strict=True)], strides
-        )
-        for tensor, strides in zip(tensors, problem.strides, strict=True)
-    ]
+    gaps, views = problem.gaps or [0] * len(tensors), []
+    for tensor, strides, gap in zip(tensors, problem.strides, gaps, strict=True):
+        axes = zip((*problem.shape, 2), steps := (*strides, gap), strict=True)
+        views.append(tensor.as_strided([n if step else 1 for n, step in axes], steps))
     results = views[problem.expression.inputs :]
     for view, value in zip(results, _results(problem, views, scalars), strict=True):
         view.copy_(value)

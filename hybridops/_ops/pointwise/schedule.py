@@ -23,6 +23,7 @@ from hybridops._base.plan import (
     round_up,
     widest_in,
 )
+from hybridops._ops.pointwise import pairs
 from hybridops._ops.pointwise.expression import REDUCTIONS, Expression, Instruction, Result
 from hybridops._ops.pointwise.problem import PointwiseProblem
 
@@ -156,7 +157,7 @@ def _for_rows(
 
 def configs(problem: PointwiseProblem, fitted: Callable[[int], int] = int) -> list[PointwiseConfig]:
     """The best guess for each size of patch comes first."""
-    patches = _patches(problem)
+    patches = _patches(problem := pairs.unrolled(problem)[0])
     if min(patches[0]) > 4:
         patches.append((8, 4) if _leads_along(problem) else (4, 8))
     if problem.expression.phases:
@@ -201,7 +202,8 @@ def staged_configs(problem: PointwiseProblem) -> Iterator[PointwiseConfig]:
     """For many short rows that allow only narrow accesses."""
     expression, staged, (width, _) = problem.expression, _staged(problem), _patches(problem)[0]
     is_narrow = width * problem.dtype.itemsize <= 4 and staged[problem.large[0]]
-    if not (expression.phases and is_narrow and math.prod(problem.shape) >= _LEAST_STAGED):
+    is_large = math.prod(problem.shape) >= _LEAST_STAGED
+    if problem.gaps or not (expression.phases and is_narrow and is_large):
         return
     copies = (3 if i < expression.inputs else 2 for i in range(len(staged)))
     sizes = zip(staged, expression.dtypes, copies, strict=True)
@@ -333,18 +335,12 @@ def _in_two(problem: PointwiseProblem, members: int) -> tuple[PointwiseProblem, 
     )
 
 
-def plan(
-    backend: str,
-    problem: PointwiseProblem,
-    config: PointwiseConfig,
-    device: Device,
-    finish: Callable[[Step, Expression], Step],
-) -> Plan:
-    """`finish` gives a step the expression's text, and whatever else its backend needs."""
-    team, points = _team(problem, config, device), math.prod(problem.shape)
+def _steps(
+    problem: PointwiseProblem, config: PointwiseConfig, device: Device
+) -> tuple[list[tuple[Step, Expression]], dict[str, Workspace]]:
+    team = _team(problem, config, device)
     if not problem.expression.has_totals or (team == 1 and not problem.kept):
-        step = finish(_step(problem, config, team), problem.expression)
-        return assemble(backend, problem, [step], {}, points)
+        return [(_step(problem, config, team), problem.expression)], {}
     period, row = math.prod(_kept(problem)), math.prod(problem.along)
     members = min(team * config.seats, math.prod(problem.over)) // period if problem.kept else team
     first, second = _in_two(problem, members)
@@ -357,6 +353,20 @@ def plan(
     lanes = min(power_of_two_above(period * row // width), 4 if members > 128 else 16)
     adding = _step(second, PointwiseConfig(width, 1, lanes, _THREADS // lanes, 1, 4), 1)
     adding.arguments.update(zip(second.operands(), [*partials.values(), *partials], strict=True))
-    steps = finish(main, first.expression), finish(adding, second.expression)
     space = Workspace(torch.float32, members * period * row)
-    return assemble(backend, problem, steps, dict.fromkeys(partials.values(), space), points)
+    steps = [(main, first.expression), (adding, second.expression)]
+    return steps, dict.fromkeys(partials.values(), space)
+
+
+def plan(
+    backend: str,
+    problem: PointwiseProblem,
+    config: PointwiseConfig,
+    device: Device,
+    finish: Callable[[Step, Expression], Step],
+) -> Plan:
+    """`finish` gives a step the expression's text, and whatever else its backend needs."""
+    flat, places = pairs.unrolled(problem)
+    steps, workspaces = _steps(flat, config, device)
+    finished = (finish(pairs.relocated(step, problem, places), own) for step, own in steps)
+    return assemble(backend, problem, finished, workspaces, math.prod(problem.shape))

@@ -57,6 +57,12 @@ class Value:
     def to(self, dtype: torch.dtype) -> "Value":
         return self.builder.cast(self, dtype)
 
+    def side(self, number: int) -> "Value":
+        return self.builder.add("side", self.dtype, self, detail=str(number))
+
+    def paired_with(self, second: "Value") -> "Value":
+        return self.builder.add("pair", self.dtype, self, second)
+
 
 class Builder:
     """Equal instructions are written once. While it `is_rough`, primitives take that form."""

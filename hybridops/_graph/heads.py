@@ -1,0 +1,205 @@
+"""Finds, in Dynamo's graph, a linear layer whose many logits go to a cross-entropy.
+
+    logits = linear(h, w)
+    loss = cross_entropy(logits.float().view(-1, n), labels)    ->    loss = head_loss(h, w, labels)
+
+That call runs between two programs. If nothing else reads the logits, they are never made.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+
+from hybridops._base import sizes
+from hybridops._dispatch import operators
+from hybridops._graph import cuts
+from hybridops._ops.common.patterns import is_readable
+from hybridops._ops.entropy import linear, patterns
+from hybridops._ops.entropy.op import Options, cross_entropy
+from hybridops._runtime import torch_private
+
+# In logits. Fewer take little memory, and stay inside the program.
+_LEAST = 1 << 25
+_HOMES = "torch", "_operator", "torch._C._nn"
+_CASTS = "float", "to", "contiguous"
+_RESHAPES = "view", "reshape", "flatten"
+_TRANSPOSES = "transpose", "permute"
+
+
+class Form(NamedTuple):
+    """The loss counts the `rows` that this index takes. The two dtypes are stock's."""
+
+    options: Options
+    rows: tuple[Any, ...]
+    logits: torch.dtype
+    loss: torch.dtype
+
+
+class _BesideLogits(torch.autograd.Function):
+    """The loss. Its gradient goes straight to the layer, unless the user may see the logits'."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Tensor, tail: Any, *layer: Any) -> Tensor:
+        ctx.logits, ctx.hooks, ctx.tail = weakref.ref(logits), torch_private.hooks_of(logits), tail
+        ctx.save_for_backward(*layer)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> Any:
+        held, rest = ctx.logits(), [None] * 6
+        may_be_asked = held is not None and (held.retains_grad or torch_private.picks_gradients())
+        if not (ctx.hooks or may_be_asked):
+            return incoming, None, *rest
+        *layer, target, weight = ctx.saved_tensors
+        with torch.enable_grad(), torch_private.without_autocast():
+            loss = ctx.tail(logits := F.linear(*layer), target, weight)
+        deeper = torch.is_grad_enabled()
+        return None, *torch.autograd.grad(loss, logits, incoming, create_graph=deeper), *rest
+
+
+def head_loss(
+    layer: Sequence[Any], logits: Tensor | None, target: Tensor, weight: Tensor | None, form: Any
+) -> Tensor:
+    form = Form(Options(*form[0]), *form[1:])
+    x, matrix = (each.to(form.logits) for each in layer[:2])
+    bias = None if layer[2] is None else layer[2].to(form.logits)
+    # Stock keeps the input only for the weight's gradient, so the user may change it otherwise.
+    layer, shape = (x if matrix.requires_grad else x.clone(), matrix, bias), target.shape
+    every = target.new_full(x.shape[:-1], form.options.ignore_index)
+    every[form.rows] = target.reshape(every[form.rows].shape)
+    with torch_private.without_autocast():
+        loss = linear.of_layer(layer, every, weight, form.options, logits)
+
+    def tail(logits: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
+        rows = logits.reshape(-1, logits.shape[-1])
+        return cross_entropy(rows, target.view(-1), weight, **form.options._asdict())
+
+    if logits is not None and not operators.is_traced(logits):
+        loss = _BesideLogits.apply(loss, logits, tail, *layer, every, weight)
+    return (loss[form.rows].reshape(shape) if loss.dim() else loss).to(form.loss)
+
+
+def _example(argument: Any) -> Any:
+    return map_arg(argument, lambda node: node.meta.get("example_value"))
+
+
+def _word(node: Any) -> str:
+    is_call = isinstance(node, Node) and node.op in ("call_function", "call_method")
+    is_torchs = is_call and getattr(node.target, "__module__", "torch") in _HOMES
+    return str(getattr(node.target, "__name__", node.target)) if is_torchs else ""
+
+
+def _rows_taken(node: Any) -> tuple[Any, ...] | None:
+    """The index, if it is a plain slice that leaves the classes whole."""
+    index, rank = node.args[1], _example(node.args[0]).dim()
+    index = index if isinstance(index, tuple) else (index,)
+    ends = [end for e in index if isinstance(e, slice) for end in (e.start, e.stop, e.step)]
+    is_plain = all(each is ... or isinstance(each, slice) for each in index)
+    if not (is_plain and all(each is None or type(each) is int for each in ends)):
+        return None
+    if ... not in index and len(index) < rank:
+        return index
+    return index[:-1] if index[-1] == slice(None) else index if index[-1] is ... else None
+
+
+def _walk_back(logits: Any) -> tuple[list[Node], tuple[Any, ...], float | None] | None:
+    """The calls from the loss to the layer; the rows that they take; and their soft cap."""
+    steps, rows, cap = [], (...,), None
+    made = _example(logits)
+    if made.dim() == 3 and _word(logits) in _TRANSPOSES:
+        if not sizes.are_same(made.mT.stride(), _example(logits.args[0]).stride()):
+            return None
+        steps, logits = [logits], logits.args[0]
+    elif made.dim() != 2:
+        return None
+    while (word := _word(logits)) not in ("linear", "matmul"):
+        if (
+            not word
+            or not logits.args
+            or not isinstance(before := _example(logits.args[0]), Tensor)
+        ):
+            return None
+        own, step = _example(logits), [logits]
+        if word == "getitem" and rows == (...,) and (taken := _rows_taken(logits)) is not None:
+            rows = taken
+        elif word == "mul" and cap is None and (found := _soft_cap(logits)):
+            step, cap = found
+        elif word in _CASTS:
+            if own.device != before.device or own.dtype not in (before.dtype, torch.float32):
+                return None
+        elif word not in _RESHAPES or rows != (...,) or own.dtype != before.dtype:
+            return None
+        if not sizes.are_same(own.shape[-1:], before.shape[-1:]):
+            return None
+        steps, logits = steps + step, step[-1].args[0]
+    return [*steps, logits], rows, cap
+
+
+def _soft_cap(product: Any) -> tuple[list[Node], float] | None:
+    """`tanh(x / cap) * cap`"""
+    curve, cap = product.args
+    if _word(curve) != "tanh" or not curve.args or _word(ratio := curve.args[0]) != "truediv":
+        return None
+    is_cap = type(cap) in (int, float) and 0 < cap < torch.inf and ratio.args[1] == cap
+    return ([product, curve, ratio], cap) if is_cap else None
+
+
+def _layer_of(node: Any) -> Sequence[Any] | None:
+    """Its input, weight and bias. The weight of a `matmul` is yet to be transposed."""
+    layer = (*node.args, None)[:3]
+    is_plain = not node.kwargs and is_readable(*_example(layer)) and _example(layer[1]).dim() == 2
+    return layer if is_plain and _example(layer[0]).dim() > 1 else None
+
+
+def _stays_as_it_is(steps: Sequence[Node], layer: Sequence[Any], loss: Node) -> bool:
+    """Whether nothing changes a step in place, and nothing touches the layer on the way."""
+    read = [x for x in _example(layer) if x is not None]
+    node = steps[-1].next
+    while node is not loss:
+        given = (x for x in _example(node.all_input_nodes) if isinstance(x, Tensor))
+        if any(torch_private.share_memory(x, each) for x in given for each in read):
+            return False
+        node = node.next
+    return not any(torch_private.version_of(_example(each)) for each in steps)
+
+
+def _replace(loss: Any) -> bool:
+    parts = patterns.parts_of(*loss.args, **loss.kwargs)
+    if not (parts and patterns.is_covered(*_example(parts[:3]))):
+        return False
+    logits, target, weight, options = parts
+    if not (found := _walk_back(logits)) or not (layer := _layer_of(head := found[0][-1])):
+        return False
+    (steps, rows, cap), made, result = found, _example(head), _example(loss)
+    is_read = len(head.users) > 1
+    is_early = result.requires_grad and linear.has_early_gradients(made.dtype, options.reduction)
+    is_alone = all(len(each.users) == 1 for each in steps[:-1]) and (is_early or not is_read)
+    is_large = sizes.example_count(made) >= _LEAST and made.requires_grad == result.requires_grad
+    if not (is_alone and is_large and _stays_as_it_is(steps, layer, loss)):
+        return False
+    if cuts.is_inside_a_context(loss):
+        return False
+    # A graph keeps tuples, but not their classes.
+    form = (*options._replace(softcap=cap),), rows, made.dtype, result.dtype
+    is_turned = _word(head) == "matmul"
+    loss.target, loss.kwargs = _turned_head_loss if is_turned else head_loss, {}
+    loss.args = layer, head if is_read else None, target, weight, form
+    loss.meta |= {"runs_eagerly": "linear_cross_entropy", "module": head.meta.get("module", "")}
+    for each in steps[: len(steps) - is_read]:
+        each.graph.erase_node(each)
+    return True
+
+
+def _turned_head_loss(layer: Sequence[Any], *rest: Any) -> Tensor:
+    return head_loss((layer[0], layer[1].mT, None), *rest)
+
+
+def fuse_heads(module: GraphModule) -> None:
+    losses = module.graph.find_nodes(op="call_function", target=F.cross_entropy)
+    if any([*map(_replace, losses)]):
+        module.recompile()

@@ -1,0 +1,227 @@
+"""`linear_cross_entropy`: it makes the logits for some rows at a time, and turns them into their
+gradient on the spot.
+
+The gradient of a sum or a mean is known but for one factor, so forward works it out and nothing is
+computed twice. Otherwise backward makes the logits again. So it does in float16, where a loss scale
+must come before the rounding.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybridops._base.plan import divide_up, round_up
+from hybridops._base.tensors import (
+    autocast,
+    autocast_parameter,
+    check_input,
+    check_parameter,
+    new_like,
+)
+from hybridops._dispatch import dispatcher, operators
+from hybridops._dispatch.operators import Results
+from hybridops._ops.entropy import op, reference
+from hybridops._ops.gemm import products
+from hybridops._runtime.replay import replayed
+from hybridops._runtime.torch_private import is_fake, keeps_graph
+
+# Each chunk adds to the weight's gradient, and so rounds that. A product is slow with fewer rows.
+_MOST_CHUNKS, _ROWS, _LEAST_BYTES = 8, 1024, 32 << 20
+
+
+def _chunks(rows: int, row_bytes: int) -> list[slice]:
+    step = round_up(max(divide_up(rows, _MOST_CHUNKS), _LEAST_BYTES // row_bytes), _ROWS)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+@replayed
+def _sweep(
+    layer: Sequence[Any],
+    labels: Sequence[Any],
+    known: Tensor | None,
+    grad_losses: Tensor | None,
+    wanted: Sequence[bool],
+    scalars: tuple[float, float],
+    setting: str,
+) -> Any:
+    """Each row's loss, and the `wanted` gradients of the layer. Its logits may be `known`."""
+    (x, matrix, bias), (places, shares, weight) = layer, labels
+    losses, tf32 = shares.new_empty(shares.shape), products.allows_tf32(False)
+    grad_x, grad_matrix, grad_bias = (
+        new_like(e) if w else None for e, w in zip(layer, wanted, strict=True)
+    )
+    if is_fake(x):
+        return losses, grad_x, grad_matrix, grad_bias
+    sums = []
+    for rows in _chunks(x.shape[0], matrix.shape[0] * x.itemsize):
+        if known is None:
+            slopes = logits = products.matmul(x[rows], matrix.mT, tf32, setting, bias=bias)
+        else:
+            slopes = torch.empty_like(logits := known[rows])
+        given = logits, places[rows], shares[rows], weight, shares.new_empty((len(logits), 3))
+        op.run("forward", (*given, losses[rows]), scalars, setting)
+        if grad_losses is not None:
+            op.run("backward", (*given, grad_losses[rows], slopes), scalars, setting)
+        if grad_x is not None:
+            products.matmul(slopes, matrix, tf32, setting, into=grad_x[rows])
+        if grad_matrix is not None:
+            earlier = grad_matrix if rows.start else None
+            products.matmul(slopes.mT, x[rows], tf32, setting, earlier, into=grad_matrix)
+        sums += [slopes.sum(0, dtype=torch.float32)] if grad_bias is not None else []
+        del given, logits, slopes
+    if grad_bias is not None:
+        grad_bias.copy_(torch.stack(sums).sum(0))
+    return losses, grad_x, grad_matrix, grad_bias
+
+
+def _forward(
+    x: Tensor,
+    matrix: Tensor,
+    bias: Tensor | None,
+    places: Tensor,
+    shares: Tensor,
+    weight: Tensor | None,
+    known: Tensor | None,
+    factor: Tensor | None,
+    wanted: Sequence[bool],
+    smoothing: float,
+    softcap: float,
+    setting: str,
+) -> Results:
+    """With a `factor`, it gives that times the sum of the losses, and then its gradients."""
+    slopes = None if factor is None else factor.expand(shares.shape).contiguous()
+    given = (x, matrix, bias), (places, shares, weight), known, slopes
+    losses, *gradients = _sweep(*given, wanted, (smoothing, softcap), setting)
+    return losses if factor is None else losses.sum() * factor, *gradients
+
+
+def _backward(
+    grad_losses: Tensor,
+    x: Tensor,
+    matrix: Tensor,
+    bias: Tensor | None,
+    places: Tensor,
+    shares: Tensor,
+    weight: Tensor | None,
+    wanted: Sequence[bool],
+    smoothing: float,
+    softcap: float,
+    setting: str,
+) -> Results:
+    given = (x, matrix, bias), (places, shares, weight), None, grad_losses.contiguous()
+    found: Results = _sweep(*given, wanted, (smoothing, softcap), setting)
+    return found[1:]
+
+
+def _compose(layer: Sequence[Any], labels: Sequence[Any], *scalars: float) -> Tensor:
+    return reference.compose(F.linear(*layer), *labels, *scalars)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
+    ctx.save_for_backward(*inputs[:6], inputs[7], *results[1:])
+    ctx.wanted, *ctx.options = inputs[8:]
+
+
+def _gradients(ctx: Any, incoming: Tensor) -> Results:
+    saved, wanted = ctx.saved_tensors, [*ctx.needs_input_grad[:3]]
+    layer, labels, factor, early = saved[:3], saved[3:6], saved[6], saved[7:]
+    incoming_rows = incoming if factor is None else (incoming * factor).expand(labels[0].shape)
+    if operators.composes_backward():
+
+        def whole(*own: Tensor) -> Tensor:
+            return _compose(own, labels, *ctx.options[:2])
+
+        return operators.differentiate(whole, layer, incoming_rows)
+    # An exported program may be asked for more than it was traced with.
+    if any(due and not done for due, done in zip(wanted, ctx.wanted, strict=True)):
+        return _linear.backward(incoming_rows, *layer, *labels, wanted, *ctx.options)
+    is_spent = not (operators.is_traced(incoming) or keeps_graph())
+    return [e if e is None else e.mul_(incoming) if is_spent else e * incoming for e in early]
+
+
+_linear = operators.Operator(
+    "linear_cross_entropy", (_forward, 4), (_backward, 3), _save, _gradients
+)
+
+
+def _flops(x: Tensor, matrix: Tensor, *rest: Any, out_val: Any) -> int:
+    wanted: Sequence[bool] = rest[6]
+    return 2 * x.numel() * matrix.shape[0] * ((rest[4] is None) + sum(wanted[:2]))
+
+
+def _backward_flops(_: Tensor, x: Tensor, matrix: Tensor, *rest: Any, out_val: Any) -> int:
+    wanted: Sequence[bool] = rest[4]
+    return 2 * x.numel() * matrix.shape[0] * (1 + sum(wanted[:2]))
+
+
+_linear.count_flops(_flops, _backward_flops)
+
+
+def has_early_gradients(dtype: torch.dtype, reduction: str) -> bool:
+    return reduction != "none" and dtype != torch.float16
+
+
+def of_layer(
+    layer: Sequence[Any],
+    target: Tensor,
+    weight: Tensor | None,
+    options: op.Options,
+    known: Tensor | None = None,
+) -> Tensor:
+    """The layer is an input, a weight and any bias, all of one dtype. Its logits may be `known`."""
+    input, matrix, bias = layer
+    layer = input.reshape(-1, input.shape[-1]), matrix, bias
+    setting, labels = (
+        dispatcher.kernel_setting(input, "input"),
+        op.labels_of(input, len(matrix), target, weight, options),
+    )
+    is_wanted, factor, wanted = operators.wants_gradient(*layer), None, [False] * 3
+    if setting is None or input.numel() == 0:
+        losses = _compose(layer, labels, *options.scalars)
+        return op.reduced(losses, labels[1], target, options.reduction)
+    if is_wanted and has_early_gradients(input.dtype, options.reduction):
+        factor = 1 / labels[1].sum() if options.reduction == "mean" else labels[1].new_ones(())
+        wanted = [each is not None and each.requires_grad for each in layer]
+    known = None if known is None else known.detach().reshape(-1, known.shape[-1])
+    found = _linear(is_wanted, *layer, *labels, known, factor, wanted, *options.scalars, setting)
+    return op.reduced(found, labels[1], target, options.reduction) if factor is None else found
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`cross_entropy` of the logits `linear(input, linear_weight, linear_bias)`, which it never
+    holds whole. The input has shape (*, features), and the target (*).
+    """
+    check_input(input, "input")
+    check_input(linear_weight, "linear_weight")
+    input, matrix = autocast(input), autocast_parameter(linear_weight)
+    bias = autocast_parameter(linear_bias)
+    check_parameter("linear_weight", matrix, input)
+    if matrix.dim() != 2 or matrix.shape[1:] != input.shape[-1:] or matrix.numel() == 0:
+        raise RuntimeError(
+            f"linear_weight has shape {tuple(matrix.shape)}, but must be (classes, features) for "
+            f"input of shape {tuple(input.shape)}, and not empty"
+        )
+    if bias is not None:
+        check_parameter("linear_bias", bias, input)
+        if bias.shape != matrix.shape[:1]:
+            raise RuntimeError(
+                f"linear_bias has shape {tuple(bias.shape)} for {len(matrix)} classes"
+            )
+    options = op.Options(ignore_index, reduction, label_smoothing, softcap)
+    op.check(input, input.shape[:-1], matrix.shape[0], target, weight, options)
+    layer = input, matrix.to(input.dtype), None if bias is None else bias.to(input.dtype)
+    return of_layer(layer, target, weight, options)

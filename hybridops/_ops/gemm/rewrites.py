@@ -1,0 +1,141 @@
+"""Matrix products that run better in another form.
+
+y = mm(row, t(w))                                 y = sum(row * w, -1)
+h = mm(cast(x, float32), a)                 ->    h = narrow_by_wide(x, a)
+z = cast(mm(h, b) * 2 + y, bfloat16)              z = narrowed(h, b, scale=2, addend=y)
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from hybridops._base import graphs, sizes
+from hybridops._base.graphs import aten, insert, kind_of, only_user, value
+from hybridops._base.patterns import Call, Found, Pattern
+from hybridops._ops.common.patterns import is_like, is_readable
+from hybridops._ops.gemm import mixed
+from hybridops._ops.gemm.patterns import insert_product, is_large, is_suited, replace
+
+# Fewer results would not fill the GPU.
+_FEWEST_RESULTS = 256
+# Of a thin factor, and of a little depth.
+_THIN = 128
+
+
+def _is_by_one_row(found: Found) -> bool:
+    """Such a product only reads its weight, and an expression can end it with what follows."""
+    if found.root.kwargs or found.root.meta.get("is_backward"):
+        return False
+    *_, row, weight = given = [*map(value, found.root.args)]
+    if not (is_readable(*given) and sizes.are_fixed(*row.shape, *weight.shape, *weight.stride())):
+        return False
+    return bool(len(row) == 1 == weight.stride(0) and weight.shape[1] >= _FEWEST_RESULTS)
+
+
+def _as_a_sum(found: Found) -> None:
+    mm = found.root
+    *bias, row, weight = mm.args
+    wide = (
+        insert(mm, graphs.cast, e, torch.float32) for e in (insert(mm, aten.t.default, weight), row)
+    )
+    y = insert(mm, aten.sum.dim_IntList, insert(mm, aten.mul.Tensor, *wide), [1])
+    y = insert(mm, aten.view.default, y, [*value(mm).shape])
+    y = insert(mm, aten.add.Tensor, y, *bias) if bias else y
+    replace(mm, insert(mm, graphs.cast, y, value(mm).dtype))
+
+
+class _Scaled(NamedTuple):
+    """A tensor is the `source` times the `scale`, through these views."""
+
+    source: Any
+    scale: float
+    views: list[Node]
+
+
+def _peeled(node: Any, is_alone: bool = False) -> _Scaled:
+    """If it `is_alone`, nothing else reads a step on the way."""
+    scale, views = 1.0, list[Node]()
+    while only_user(node) or not is_alone:
+        if kind_of(node) in graphs.REARRANGEMENTS:
+            views.insert(0, node)
+        elif kind_of(node) == "mul" and type(node.args[1]) in (int, float):
+            scale *= node.args[1]
+        else:
+            break
+        node = node.args[0]
+    return _Scaled(node, scale, views)
+
+
+def _widened(factor: Node) -> _Scaled | None:
+    """With the bfloat16 tensor that it is a cast of."""
+    cast, scale, views = _peeled(factor)
+    if kind_of(cast) is not graphs.cast or value(cast.args[0]).dtype != torch.bfloat16:
+        return None
+    return (
+        _Scaled(cast.args[0], scale, views)
+        if sizes.lie_alike(value(cast), value(cast.args[0]))
+        else None
+    )
+
+
+def _is_thin(size: Any) -> bool:
+    return sizes.are_fixed(size) and sizes.formula(size) <= _THIN
+
+
+def _is_wide(mm: Any) -> bool:
+    return kind_of(mm) == "mm" and value(mm).dtype == torch.float32 and is_suited(mm)
+
+
+def _narrow_place(found: Found) -> int | None:
+    """That of the large factor, if the other is thin."""
+    mm = found.root
+    for place, factor in enumerate(mm.args) if _is_wide(mm) else ():
+        if is_large(factor) and _is_thin(value(mm).shape[1 - place]) and _widened(factor):
+            return place
+    return None
+
+
+def _read_narrow(found: Found) -> None:
+    mm, factors, place = found.root, [*found.root.args], _narrow_place(found) or 0
+    widened: Any = _widened(factors[place])
+    x, scale, views = widened
+    for view in views:
+        x = insert(mm, view.target, x, *view.args[1:])
+    factors[place] = x
+    options = {"function": mixed.narrow_by_wide, "result": value(mm).dtype, "scale": scale}
+    replace(mm, insert_product(mm, *factors, **options))
+
+
+def _shallow_behind(cast: Node) -> tuple[_Scaled, Any] | None:
+    """The product that it rounds, and any bfloat16 tensor that is added to that."""
+    if value(cast).dtype != torch.bfloat16 or not (value(cast).is_contiguous() and is_large(cast)):
+        return None
+    wide: Any = cast.args[0]
+    is_sum = kind_of(wide) == "add" and not wide.kwargs and only_user(wide)
+    for own, addend in (wide.args, wide.args[::-1]) if is_sum else [(wide, None)]:
+        if isinstance(own, Node) and (addend is None or is_like(addend, cast)):
+            found = _peeled(own, is_alone=True)
+            is_whole = sizes.are_same(value(own).shape, value(cast).shape)
+            is_plain = is_whole and all(kind_of(each) in graphs.RESHAPES for each in found.views)
+            mm = found.source
+            if is_plain and _is_wide(mm) and only_user(mm) and _is_thin(value(mm.args[0]).shape[1]):
+                return found, addend
+    return None
+
+
+def _write_narrow(found: Found) -> None:
+    behind: Any = _shallow_behind(cast := found.root)
+    (mm, scale, _), addend = behind
+    options: dict[str, Any] = {"function": mixed.narrowed, "result": torch.bfloat16, "scale": scale}
+    if addend:
+        options["addend"] = insert(cast, aten.view.default, addend, [*value(mm).shape])
+    whole = insert_product(cast, *mm.args, **options)
+    replace(cast, insert(cast, aten.view.default, whole, [*value(cast).shape]))
+
+
+PATTERNS = (
+    Pattern("one row", Call(("mm", "addmm")), _is_by_one_row, _as_a_sum, stage=0),
+    Pattern("narrow factor", Call("mm"), lambda f: _narrow_place(f) is not None, _read_narrow),
+    Pattern("narrow result", Call(graphs.cast), lambda f: _shallow_behind(f.root), _write_narrow),
+)
