@@ -50,7 +50,7 @@ def _scratch(operand: Operand, generator: torch.Generator) -> Tensor:
 def tolerance_for(*dtypes: torch.dtype) -> float:
     """A few roundings in the coarsest of them."""
     steps = (3 * torch.finfo(each).eps for each in dtypes if each.is_floating_point)
-    return max(_FLOAT32_TOLERANCE, *steps)
+    return max([_FLOAT32_TOLERANCE, *steps])
 
 
 def scratch_bytes(operands: Iterable[Operand | None]) -> int:

@@ -2,7 +2,8 @@
 //
 // A few lanes own a row. They take its aligned vectors in batches, and the few values at its two
 // ends one each. Forward reads the logits once: a lane rescales its sum whenever it meets a larger
-// logit. Backward reads them once more, and writes their gradient.
+// logit. Backward reads them once more, and writes their gradient. Both in one launch find much of
+// a row in L2 the second time.
 #include "common/activation.cuh"
 #include "common/reduce.cuh"
 
@@ -143,6 +144,17 @@ struct entropy_backward {
       });
       data.pack(slopes).template store<false>(a.grad_logits, at / size);
     });
+  }
+};
+
+template <class Config>
+struct entropy_both {
+  using Arguments = typename Row<Config>::Arguments;
+
+  __forceinline__ __device__ static void run(const Arguments& a) {
+    entropy_forward<Config>::run(a);
+    __syncthreads();
+    entropy_backward<Config>::run(a);
   }
 };
 

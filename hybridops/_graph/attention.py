@@ -109,14 +109,12 @@ def _before_repeating(node: Any) -> Node | None:
     return found
 
 
-def _is_left_alone(source: Node, attention: Node) -> bool:
-    """Whether nothing between its copy and the attention could change it in place."""
+def _is_left_alone(source: Node, copy: Node, attention: Node) -> bool:
+    """Whether nothing between the two could change the source in place."""
     memory, node = source.meta["example_value"], attention.prev
-    while torch_private.version_of(memory) and node is not source:
+    while torch_private.version_of(memory) and node is not copy:
         given = (each.meta.get("example_value") for each in node.all_input_nodes)
-        is_read = any(
-            isinstance(x, Tensor) and torch_private.share_memory(x, memory) for x in given
-        )
+        is_read = any(torch.is_tensor(x) and torch_private.share_memory(x, memory) for x in given)
         if is_read and node.target not in _REPEATING:
             return False
         node = node.prev
@@ -130,7 +128,7 @@ def group_heads(module: GraphModule) -> None:
             continue
         query, *repeated = graphs.arguments(node)
         sources = [each for each in map(_before_repeating, repeated) if each]
-        if len(sources) < 2 or not all(_is_left_alone(each, node) for each in sources):
+        if len(sources) < 2 or not all(map(_is_left_alone, sources, repeated, [node] * 2)):
             continue
         q, k, v, *copies = (each.meta["example_value"] for each in (query, *sources, *repeated))
         heads = {sizes.formula(each.shape[-3]) for each in (q, *copies) if each.dim() == 4}

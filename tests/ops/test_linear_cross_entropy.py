@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import hybridops
-from compiling import assert_as_eager, compiled, families
+from compiling import assert_as_eager, calls_in, compiled, families, shown
 from hybridops import linear_cross_entropy
 from hybridops._graph import heads
 from hybridops._ops.entropy import linear
@@ -19,7 +19,7 @@ CLASSES = 40
 
 @pytest.fixture(autouse=True)
 def _in_small_chunks(monkeypatch, request):
-    if "gpu" not in request.keywords:
+    if not request.function.__name__.startswith(("test_many", "test_the_logits")):
         monkeypatch.setattr(linear, "_ROWS", 8)
         monkeypatch.setattr(linear, "_LEAST_BYTES", 0)
         monkeypatch.setattr(heads, "_LEAST", 0)
@@ -43,7 +43,7 @@ def labelled(dtype=torch.float32, rows=(2, 10), features=16, classes=CLASSES):
     return *(each.to(dtype).requires_grad_() for each in layer), target
 
 
-def rows_of_each_launch(launches, direction="forward"):
+def rows_of_each_launch(launches, direction="both"):
     ours = (each.problem for each in launches if families([each]) == ["entropy"])
     return [each.rows for each in ours if each.direction == direction]
 
@@ -69,7 +69,8 @@ def test_options(backend, launches, case):
     weight = torch.rand(CLASSES, device=DEVICE) + 0.5 if case["weighted"] else None
     check(labelled(case["dtype"]), weight=weight, **options)
     is_early = case["reduction"] != "none" and case["dtype"] != torch.float16
-    assert rows_of_each_launch(launches) == [8, 8, 4] * (2 - is_early)
+    assert rows_of_each_launch(launches, "both") == [8, 8, 4]
+    assert rows_of_each_launch(launches, "forward") == [8, 8, 4] * (not is_early)
 
 
 @pytest.mark.gpu
@@ -86,7 +87,7 @@ def test_the_logits_are_never_whole(kernels):
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     linear_cross_entropy(x, matrix, target).backward()
-    assert torch.cuda.max_memory_allocated() - before < 8192 * 64000 * 2 / 4
+    assert torch.cuda.max_memory_allocated() - before < 8192 * 64000 * 2 * 0.3
 
 
 def test_a_loss_scale_comes_before_the_rounding(backend):
@@ -193,6 +194,17 @@ def test_a_graph_takes_each_spelling(kernels, launches, case):
     assert is_left or rows_of_each_launch(launches)[:3] == [8, 8, 4]
 
 
+def test_a_tied_weight_takes_no_product_for_logits_without_a_gradient(kernels, monkeypatch):
+    def model(matrix, labels):
+        return language_model()(F.embedding(labels.clamp(min=0), matrix), matrix, labels)
+
+    monkeypatch.setattr("hybridops._ops.gemm.patterns._LEAST", 0)
+    loss, _ = compiled(model)(*labelled()[1:])
+    with shown() as graphs:
+        loss.backward()
+    assert not {"mm", "product"} & set(calls_in(graphs["backward, fused"]))
+
+
 def test_a_product_under_autocast(kernels, launches):
     x, matrix, labels = labelled()
     with torch.autocast(DEVICE, torch.bfloat16):
@@ -247,4 +259,4 @@ def test_returned_logits_get_their_whole_gradient(kernels, launches, use):
 def test_returned_logits_get_no_gradient_that_nobody_sees(kernels, launches, holds_them):
     results = compiled(language_model())(*labelled())[: 1 + holds_them]
     results[0].backward()
-    assert rows_of_each_launch(launches, "backward") == [8, 8, 4]
+    assert families(launches).count("entropy") == len(rows_of_each_launch(launches)) == 3

@@ -55,6 +55,16 @@ def programs(n):
             lambda i, m, x: (torch.where(m, i // 3, i % 5), x.masked_fill(m, 2), x > 0.5),
             *(_tensor((n, 48), each) for each in (torch.int64, torch.bool, HALF)),
         ),
+        "no floats": (
+            lambda i, m: (i + 1 > 2) & m,
+            _tensor((n, 48), torch.int64),
+            _tensor((48,), torch.bool),
+        ),
+        "one row": (
+            lambda x, w: F.linear(x, w).relu(),
+            _tensor((1, 8 * n)),
+            _tensor((256, 8 * n)).detach(),
+        ),
         "norm": (
             _norm,
             _tensor((5 * n, 96)),

@@ -216,7 +216,8 @@ def kernel_problems():
         problems.append(
             BernoulliProblem(direction, 2, 99_999, *dtypes[1:], (True, True), (backward,) * 2)
         )
-        problems.append(EntropyProblem(direction, 7, 9999, torch.bfloat16, True, True, True))
+        for each in (direction, "both")[: 1 + (direction == "backward")]:
+            problems.append(EntropyProblem(each, 7, 9999, torch.bfloat16, True, True, True))
         sizes = 9, 4096, 4096, 8192, 16
         problems.append(
             ReparameterizeProblem(direction, *sizes, *dtypes, (backward,) * 3, backward)

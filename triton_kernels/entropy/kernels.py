@@ -154,3 +154,49 @@ def entropy_backward(
         tl.store(
             grad_logits + tile[0], incoming * _slopes(known, given, tile, config), mask=tile[1]
         )
+
+
+@triton.jit
+def entropy_both(
+    logits: tl.tensor,
+    places: tl.tensor,
+    shares: tl.tensor,
+    weight: tl.tensor,
+    statistics: tl.tensor,
+    losses: tl.tensor,
+    grad_losses: tl.tensor,
+    grad_logits: tl.tensor,
+    smoothing: tl.tensor,
+    softcap: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    entropy_forward(
+        logits,
+        places,
+        shares,
+        weight,
+        statistics,
+        losses,
+        smoothing,
+        softcap,
+        rows,
+        classes,
+        config,
+    )
+    tl.debug_barrier()
+    entropy_backward(
+        logits,
+        places,
+        shares,
+        weight,
+        statistics,
+        grad_losses,
+        grad_logits,
+        smoothing,
+        softcap,
+        rows,
+        classes,
+        config,
+    )

@@ -19,7 +19,7 @@ from torch.fx import Graph, Node, map_arg
 from hybridops._base import graphs
 from hybridops._base.graphs import is_view, kind_of, root_of, value
 from hybridops._graph.fusion import calls
-from hybridops._graph.fusion.kernel import Kernel, alone, joined, sources_of
+from hybridops._graph.fusion.kernel import Kernel, alone, is_product, joined, sources_of
 from hybridops._graph.fusion.space import Mismatch, source_of
 from hybridops._graph.passes.simplify import is_widening
 from hybridops._ops.pointwise.op import launcher
@@ -60,11 +60,13 @@ class _Grouping:
         for node in filter(calls.is_fusible, graph.nodes):
             with contextlib.suppress(Mismatch):
                 self.kernels[node] = alone(node)
-        while self._join_readers() or self._join_siblings():
+        # A product would take the first steps of a norm that follows it, and cut that in two.
+        while self._join_readers(False) or self._join_readers(True) or self._join_siblings():
             pass
 
-    def _join_readers(self) -> bool:
-        pairs = ((source, node) for node in self.kernels for source in sources_of(node))
+    def _join_readers(self, of_products: bool) -> bool:
+        every = ((source, node) for node in self.kernels for source in sources_of(node))
+        pairs = (each for each in every if is_product(each[0]) == of_products)
         return any([self._join(*pair) for pair in pairs if pair[0] in self.kernels])  # noqa: C419
 
     def _join_siblings(self) -> bool:

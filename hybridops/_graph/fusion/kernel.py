@@ -41,6 +41,11 @@ def _readers(node: Node) -> set[Node]:
     return set(graphs.readers(node))
 
 
+def is_product(node: Node) -> bool:
+    """Whether it is the sum in a product of a matrix and a vector."""
+    return bool(node.meta.get("is_product"))
+
+
 def sources_of(node: Node) -> list[Node]:
     return [e for each in calls.arguments_of(node) if graphs.is_tensor(each) for e in lineage(each)]
 
@@ -48,7 +53,8 @@ def sources_of(node: Node) -> list[Node]:
 class Kernel:
     """Raises Mismatch unless one kernel can compute all these `members`, and it pays.
 
-    A reduction that a member reads runs along the `rows`. Any other is one of the `totals`.
+    A product, and a reduction that a member reads, run along the `rows`. Any other reduction is one
+    of the `totals`.
     """
 
     def __init__(self, members: Sequence[Node], shared: Collection[Node] = ()) -> None:
@@ -63,7 +69,7 @@ class Kernel:
             raise Mismatch
         lacked = {each: self.space.lacked_by(each) for each in members}
         reductions = self.space.taken
-        along = {lacked[each] for each in reductions if _readers(each) & inside}
+        along = {lacked[e] for e in reductions if _readers(e) & inside or is_product(e)}
         self.totals = [each for each in reductions if lacked[each] not in along]
         over = {lacked[each] for each in self.totals}
         every = set(self.space.axes) - self.space.pair

@@ -23,6 +23,17 @@ def sources_of(graph: Graph, tangents: Sequence[Node]) -> dict[Node, frozenset[i
     return found
 
 
+def _rest_of(node: Any, zeros: Collection[Node]) -> Node | None:
+    """The term that is left of a sum, or of a product with an addend."""
+    is_sum = kind_of(node) == "add" and not node.kwargs
+    rest = node.args[node.args[0] in zeros] if is_sum else node.kwargs.get("addend")
+    if not (graphs.is_tensor(rest) and graphs.is_tensor(node)) or rest in zeros:
+        return None
+    own, like = value(rest), value(node)
+    is_whole = own.dtype == like.dtype and sizes.are_same(own.shape, like.shape)
+    return rest if is_whole and sizes.lie_alike(own, like) else None
+
+
 def specialize(graph: Graph, tangents: int, missing: Collection[int]) -> None:
     sources = sources_of(graph, graph.find_nodes(op="placeholder")[-tangents:])
     zeros = {node for node, own in sources.items() if own and own.issubset(missing)}
@@ -32,16 +43,7 @@ def specialize(graph: Graph, tangents: int, missing: Collection[int]) -> None:
             gradients: Any = node.args[0]
             node.args = ([None if each in zeros else each for each in gradients],)
         elif absent and node not in zeros:
-            rest: Any = node.args[node.args[0] in zeros] if kind_of(node) == "add" else None
-            like = value(node)
-            is_whole = (
-                graphs.is_tensor(rest) and not node.kwargs and value(rest).dtype == like.dtype
-            )
-            if (
-                is_whole
-                and sizes.are_same(value(rest).shape, like.shape)
-                and sizes.lie_alike(value(rest), like)
-            ):
+            if rest := _rest_of(node, zeros):
                 node.replace_all_uses_with(rest)
                 continue
             for each in absent:

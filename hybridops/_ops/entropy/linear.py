@@ -6,6 +6,7 @@ computed twice. Otherwise backward makes the logits again. So it does in float16
 must come before the rounding.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops._base.plan import divide_up, round_up
+from hybridops._base.plan import round_up
 from hybridops._base.tensors import (
     autocast,
     autocast_parameter,
@@ -25,16 +26,19 @@ from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
 from hybridops._ops.entropy import op, reference
 from hybridops._ops.gemm import products
+from hybridops._ops.pointwise import formulas
+from hybridops._ops.pointwise.values import Value
 from hybridops._runtime.replay import replayed
 from hybridops._runtime.torch_private import is_fake, keeps_graph
 
-# Each chunk adds to the weight's gradient, and so rounds that. A product is slow with fewer rows.
-_MOST_CHUNKS, _ROWS, _LEAST_BYTES = 8, 1024, 32 << 20
+# A product is slow with fewer rows.
+_ROWS, _LEAST_BYTES = 1024, 32 << 20
 
 
-def _chunks(rows: int, row_bytes: int) -> list[slice]:
-    step = round_up(max(divide_up(rows, _MOST_CHUNKS), _LEAST_BYTES // row_bytes), _ROWS)
-    return [slice(start, start + step) for start in range(0, rows, step)]
+def _chunk(rows: int, row_bytes: int, adds_up: bool) -> int:
+    """In rows. If the chunks add up to the weight's gradient, each costs a pass and a rounding."""
+    wanted = min(rows // 4, max(2 * _ROWS, rows // 8)) if adds_up else 0
+    return min(round_up(max(wanted, _LEAST_BYTES // row_bytes, 1), _ROWS), rows)
 
 
 @replayed
@@ -55,23 +59,25 @@ def _sweep(
     )
     if is_fake(x):
         return losses, grad_x, grad_matrix, grad_bias
-    sums = []
-    for rows in _chunks(x.shape[0], matrix.shape[0] * x.itemsize):
+    step = _chunk(len(x), len(matrix) * x.itemsize, wanted[1])
+    room, statistics, sums = x.new_empty((step, len(matrix))), shares.new_empty((step, 3)), []
+    for rows in (slice(start, start + step) for start in range(0, len(x), step)):
+        logits = slopes = room[: len(x) - rows.start]
         if known is None:
-            slopes = logits = products.matmul(x[rows], matrix.mT, tf32, setting, bias=bias)
+            products.matmul(x[rows], matrix.mT, tf32, setting, bias=bias, into=logits)
         else:
-            slopes = torch.empty_like(logits := known[rows])
-        given = logits, places[rows], shares[rows], weight, shares.new_empty((len(logits), 3))
-        op.run("forward", (*given, losses[rows]), scalars, setting)
-        if grad_losses is not None:
-            op.run("backward", (*given, grad_losses[rows], slopes), scalars, setting)
+            logits = known[rows]
+        given = logits, places[rows], shares[rows], weight, statistics[: len(logits)], losses[rows]
+        if grad_losses is None:
+            op.run("forward", given, scalars, setting)
+        else:
+            op.run("both", (*given, grad_losses[rows], slopes), scalars, setting)
         if grad_x is not None:
             products.matmul(slopes, matrix, tf32, setting, into=grad_x[rows])
         if grad_matrix is not None:
             earlier = grad_matrix if rows.start else None
             products.matmul(slopes.mT, x[rows], tf32, setting, earlier, into=grad_matrix)
         sums += [slopes.sum(0, dtype=torch.float32)] if grad_bias is not None else []
-        del given, logits, slopes
     if grad_bias is not None:
         grad_bias.copy_(torch.stack(sums).sum(0))
     return losses, grad_x, grad_matrix, grad_bias
@@ -125,6 +131,18 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
     ctx.wanted, *ctx.options = inputs[8:]
 
 
+def _times(x: Value, factor: Value) -> Sequence[Value]:
+    return (x * factor,)
+
+
+@replayed
+def _scale(x: Tensor, *, factor: Tensor, keeps: bool, setting: str) -> Tensor:
+    """In place, unless a later backward needs x."""
+    y = torch.empty_like(x) if keeps else x
+    formulas.compute(_times, (x, factor.expand_as(x)), (y,), setting=setting)
+    return y
+
+
 def _gradients(ctx: Any, incoming: Tensor) -> Results:
     saved, wanted = ctx.saved_tensors, [*ctx.needs_input_grad[:3]]
     layer, labels, factor, early = saved[:3], saved[3:6], saved[6], saved[7:]
@@ -138,8 +156,12 @@ def _gradients(ctx: Any, incoming: Tensor) -> Results:
     # An exported program may be asked for more than it was traced with.
     if any(due and not done for due, done in zip(wanted, ctx.wanted, strict=True)):
         return _linear.backward(incoming_rows, *layer, *labels, wanted, *ctx.options)
-    is_spent = not (operators.is_traced(incoming) or keeps_graph())
-    return [e if e is None else e.mul_(incoming) if is_spent else e * incoming for e in early]
+    if operators.is_traced(incoming):
+        return [
+            None if each is None else (each * incoming.view(1)).to(each.dtype) for each in early
+        ]
+    scale = functools.partial(_scale, factor=incoming, keeps=keeps_graph(), setting=ctx.options[2])
+    return [None if each is None else scale(each) for each in early]
 
 
 _linear = operators.Operator(

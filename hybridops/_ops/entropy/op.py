@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from hybridops._base.tensors import check_companion, check_input, contiguous
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
 from hybridops._ops.entropy import reference
-from hybridops._ops.entropy.problem import EntropyProblem
+from hybridops._ops.entropy.problem import Direction, EntropyProblem
 from hybridops._runtime.replay import replayed
 
 REDUCTIONS = "mean", "sum", "none"
@@ -29,7 +29,7 @@ class Options(NamedTuple):
 
 
 def run(
-    direction: Literal["forward", "backward"],
+    direction: Direction,
     tensors: Sequence[Any],
     scalars: tuple[float, float],
     setting: str,

@@ -7,6 +7,7 @@ import torch
 from hybridops._base.plan import (
     Device,
     Operand,
+    Role,
     Step,
     by_name,
     coarsely,
@@ -16,6 +17,7 @@ from hybridops._base.plan import (
 
 # A thread has so many vectors in flight.
 UNROLL = 4
+Direction = Literal["forward", "backward", "both"]
 
 
 class EntropyProblem(NamedTuple):
@@ -23,9 +25,10 @@ class EntropyProblem(NamedTuple):
 
     Only labels that are `smoothed` need the `weight` of every class. A row's `statistics` are its
     largest logit, the logarithm of its sum of exponentials below that, and its labels' weight.
+    With `both` directions in one launch, the gradient may be written over the logits.
     """
 
-    direction: Literal["forward", "backward"]
+    direction: Direction
     rows: int
     classes: int
     dtype: torch.dtype
@@ -45,20 +48,21 @@ class EntropyProblem(NamedTuple):
         return coarsely(rows=self.rows, classes=self.classes)
 
     def operands(self) -> dict[str, Operand | None]:
-        is_forward, per_row = self.direction == "forward", Operand(torch.float32, self.rows)
+        per_row = Operand(torch.float32, self.rows)
+        role: Role = "input" if self.direction == "backward" else "output"
         logits = Operand(self.dtype, self.rows * self.classes, wide=True)
-        shared = {
+        found = {
             "logits": logits,
             "places": Operand(torch.int64, self.rows),
             "shares": per_row,
             "weight": Operand(torch.float32, self.classes) if self.weighted else None,
-            "statistics": Operand(
-                torch.float32, 3 * self.rows, "output" if is_forward else "input"
-            ),
+            "statistics": Operand(torch.float32, 3 * self.rows, role),
         }
-        if is_forward:
-            return shared | {"losses": per_row._replace(role="output")}
-        return shared | {"grad_losses": per_row, "grad_logits": logits._replace(role="output")}
+        if self.direction != "backward":
+            found["losses"] = per_row._replace(role="output")
+        if self.direction != "forward":
+            found |= {"grad_losses": per_row, "grad_logits": logits._replace(role="output")}
+        return found
 
 
 class EntropyConfig(NamedTuple):
@@ -77,7 +81,8 @@ class EntropyConfig(NamedTuple):
 def configs(problem: EntropyProblem, device: Device) -> list[EntropyConfig]:
     """A row has at least as many lanes as it may have values at its two ends."""
     most = max(power_of_two_above(divide_up(problem.classes, UNROLL * problem.vector)), 16)
-    fills = problem.rows > 2 * device.multiprocessors
+    # With fewer rows under way, both directions find more of a row in L2.
+    fills = problem.rows > 2 * device.multiprocessors and problem.direction != "both"
     wanted = (256, 512, 1024, 128) if fills else (1024, 512, 256)
     return [EntropyConfig(each) for each in dict.fromkeys(min(most, n) for n in wanted)]
 

@@ -40,10 +40,12 @@ def expected(
     top, spread = capped.amax(1), 1 if weight is None else weight.mean()
     total = (1 - smoothing) * shares + smoothing * spread
     statistics = torch.stack([top, capped.logsumexp(1) - top, total], 1)
+    found = {"statistics": statistics}
+    found["losses"] = compose(logits, places, shares, weight, smoothing, softcap)
     if problem.direction == "forward":
-        losses = compose(logits, places, shares, weight, smoothing, softcap)
-        return {"statistics": statistics, "losses": losses}
-    given["statistics"].copy_(statistics.flatten())
+        return found
+    if problem.direction == "backward":
+        given["statistics"].copy_(statistics.flatten())
     # Most gradients would otherwise be too small for a fault to show.
     incoming = given["grad_losses"].mul_(min(problem.classes, 1000))
     labels = torch.zeros_like(capped).scatter_(1, places.clamp(min=0)[:, None], shares[:, None])
@@ -52,4 +54,4 @@ def expected(
     )
     slopes = capped.softmax(1).mul_(total[:, None]).sub_(labels)
     slopes *= 1 - (capped / softcap).square() if softcap else 1
-    return {"grad_logits": slopes.mul_(incoming.masked_fill(places < 0, 0)[:, None])}
+    return found | {"grad_logits": slopes.mul_(incoming.masked_fill(places < 0, 0)[:, None])}

@@ -14,6 +14,7 @@ from hybridops._ops.gemm.products import product
 from hybridops._ops.pointwise import formulas, op
 from hybridops._ops.pointwise.functions import f
 from hybridops._ops.pointwise.values import Value
+from hybridops._runtime.torch_private import is_fake
 
 
 def _parts(x: Value, scale: float) -> Sequence[Value]:
@@ -43,6 +44,8 @@ def narrow_by_wide(
 ) -> Tensor:
     """`scale * left @ right` in float32. One factor is bfloat16, and the other is thin."""
     y = left.new_empty((left.shape[0], right.shape[1]), dtype=torch.float32)
+    if is_fake(y):
+        return y
     large, thin, target = (left, right, y) if left.itemsize == 2 else (right.mT, left.mT, y.mT)
     parts = product(large, _split(thin, scale, setting), setting=setting, dtype=y.dtype, **options)
     expression, scalars = formulas.written(_whole, (y.dtype,), ((y.dtype, None),))
@@ -53,5 +56,7 @@ def narrow_by_wide(
 
 def narrowed(left: Tensor, right: Tensor, *, scale: float, setting: str, **options: Any) -> Tensor:
     """`scale * left @ right` in bfloat16, with any addend, for float32 factors of little depth."""
+    if is_fake(left):
+        return left.new_empty((left.shape[0], right.shape[1]), dtype=torch.bfloat16)
     first, second = _split(left, scale, setting, 2), _split(right.mT, 1.0, setting, 2, True)
     return product(first, second.mT, setting=setting, **options)

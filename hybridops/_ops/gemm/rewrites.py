@@ -36,10 +36,9 @@ def _is_by_one_row(found: Found) -> bool:
 def _as_a_sum(found: Found) -> None:
     mm = found.root
     *bias, row, weight = mm.args
-    wide = (
-        insert(mm, graphs.cast, e, torch.float32) for e in (insert(mm, aten.t.default, weight), row)
-    )
-    y = insert(mm, aten.sum.dim_IntList, insert(mm, aten.mul.Tensor, *wide), [1])
+    terms = insert(mm, aten.mul.Tensor, insert(mm, aten.t.default, weight), row)
+    y = insert(mm, aten.sum.dim_IntList, terms, [1], dtype=torch.float32)
+    y.meta["is_product"] = True
     y = insert(mm, aten.view.default, y, [*value(mm).shape])
     y = insert(mm, aten.add.Tensor, y, *bias) if bias else y
     replace(mm, insert(mm, graphs.cast, y, value(mm).dtype))

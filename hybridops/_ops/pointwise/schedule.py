@@ -126,16 +126,15 @@ def _for_map(problem: PointwiseProblem, width: int, height: int) -> Iterator[Poi
 
 
 def _for_rows(
-    problem: PointwiseProblem, width: int, height: int, fitted: Callable[[int], int]
+    problem: PointwiseProblem, width: int, height: int, fitted: Callable[[int], int], sides: int
 ) -> Iterator[PointwiseConfig]:
     """`fitted` rounds a span up to one that the backend can have."""
     (along, over), has_totals = _counts(problem, width, height), problem.expression.has_totals
     side_by_side = 1 if _leads_along(problem) else min(power_of_two_above(over), 8)
     most_lanes = _MOST_THREADS // (1 if has_totals else side_by_side)
     # The values of an operand that a thread holds. Totals need registers too.
-    wanted = (
-        (16 if has_totals else 24) * (2 if height > 1 else 1) / max(8 // (width * height), 1) ** 0.5
-    )
+    values = (16 if has_totals else 24 // sides) * (2 if height > 1 else 1)
+    wanted = values / max(8 // (width * height), 1) ** 0.5
 
     def cost(lanes: int) -> float:
         span = fitted(divide_up(along, lanes))
@@ -157,13 +156,14 @@ def _for_rows(
 
 def configs(problem: PointwiseProblem, fitted: Callable[[int], int] = int) -> list[PointwiseConfig]:
     """The best guess for each size of patch comes first."""
-    patches = _patches(problem := pairs.unrolled(problem)[0])
+    sides, problem = 1 + bool(problem.gaps), pairs.unrolled(problem)[0]
+    patches = _patches(problem)
     if min(patches[0]) > 4:
         patches.append((8, 4) if _leads_along(problem) else (4, 8))
     if problem.expression.phases:
         if problem.expression.has_totals and math.prod(problem.along) > _MOST_THREADS * 4:
             patches = [(width, 1) for width, _ in patches]
-        kinds = [list(_for_rows(problem, *each, fitted)) for each in patches]
+        kinds = [list(_for_rows(problem, *each, fitted, sides)) for each in patches]
     else:
         kinds = [list(_for_map(problem, *each)) for each in patches]
     ranked = sorted((rank, i) for i, each in enumerate(kinds) for rank in range(len(each)))
