@@ -83,6 +83,21 @@ __device__ T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
+// Both need sm_89. As templates, they are compiled only where they are used.
+template <class T>
+__device__ unsigned char e4m3_bits(T x) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(x));
+  return pair;
+}
+
+template <class T>
+__device__ unsigned char e5m2_bits(T x) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(x));
+  return pair;
+}
+
 __device__ inline float logistic(float x) { return 1.f / (1.f + expf(-x)); }
 
 __device__ inline float normal_share(float x) { return 0.5f * (1.f + erff(x * 0.707106781f)); }

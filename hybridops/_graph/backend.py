@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from hybridops._base import log
-from hybridops._graph import attention, capture, cuts, heads, masks, stages, stored
+from hybridops._graph import attention, capture, cuts, heads, masks, stages, stored, subclasses
 from hybridops._graph.cuda_graphs.launcher import Launcher
 from hybridops._graph.function import Backward, Compiled
 from hybridops._graph.fusion.calls import runs_kernels
@@ -52,20 +52,27 @@ def _compile(stock: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     )
 
 
+def _compile_in_pieces(
+    stock: GraphModule, inputs: Sequence[Any], bucket_bytes: int | None
+) -> Callable[..., Any]:
+    masks.drop_masks(stock)
+    if masks.may_draw_otherwise(stock):
+        raise capture.NotCaptured("a mask that it builds might change attention's dropout")
+    cuts.drop_idle_dropout(stock)
+    attention.group_heads(stock)
+    heads.fuse_heads(stock)
+    if (pieces := cuts.cut(stock, bucket_bytes)) is None:
+        return _compile(stock, inputs)
+    return cuts.Pieces(pieces, inputs, _compile, stages.LOWERINGS)
+
+
 def compile_or_raise(
     stock: GraphModule, inputs: Sequence[Any], bucket_bytes: int | None = None
 ) -> Callable[..., Any]:
     """With `bucket_bytes`, the gradients of about so many bytes of parameters arrive together."""
     try:
-        masks.drop_masks(stock)
-        if masks.may_draw_otherwise(stock):
-            raise capture.NotCaptured("a mask that it builds might change attention's dropout")
-        cuts.drop_idle_dropout(stock)
-        attention.group_heads(stock)
-        heads.fuse_heads(stock)
-        if (pieces := cuts.cut(stock, bucket_bytes)) is None:
-            return _compile(stock, inputs)
-        return cuts.Pieces(pieces, inputs, _compile, stages.LOWERINGS)
+        compiler = functools.partial(_compile_in_pieces, bucket_bytes=bucket_bytes)
+        return subclasses.with_plain_inputs(stock, inputs, compiler)
     except (capture.RestartAnalysis, capture.NotCaptured):  # Dynamo asks itself for another trace
         raise
     except Exception as error:  # a fault of ours, which need not stop the user's program

@@ -20,6 +20,7 @@ from hybridops._graph.passes import arrivals, assembly, pins
 from hybridops._graph.passes.batching import batch_casts
 from hybridops._graph.passes.canonical import canonicalize
 from hybridops._graph.passes.convolutions import pin_convolutions
+from hybridops._graph.passes.float8 import quantize_in_kernels
 from hybridops._graph.passes.in_place import update_in_place
 from hybridops._graph.passes.layout import choose_layouts
 from hybridops._graph.passes.pairs import pair_halves
@@ -133,6 +134,7 @@ def build(stock: GraphModule, inputs: Sequence[Any], device: torch.device) -> Bu
         for rewrite, *options in (
             (canonicalize, symbols),
             (pair_halves,),
+            (quantize_in_kernels,),
             (replace_torchs_ops, _PATTERNS),
             (pins.pin_strides, count, _takes_any_strides),
             (pin_convolutions,),

@@ -32,9 +32,10 @@ def mlp(x, gate, up, down, bias):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF, torch.float16])
-def test_one_row_takes_a_kernel_for_each_layer(dtype):
-    shapes = (1, 1, 16), (24, 16), (24, 16), (16, 24), (16,)
-    given = [tensor(*each, dtype=dtype) / 4 for each in shapes]
+def test_one_row_takes_a_kernel_for_each_layer(dtype, monkeypatch):
+    monkeypatch.setattr("hybridops._graph.fusion.kernel._SMALL", 0)
+    shapes = (1, 1, 128), (136, 128), (136, 128), (128, 136), (128,)
+    given = [tensor(*each, dtype=dtype) / 8 for each in shapes]
     assert work_of(mlp, *given, tolerance=1e-4 if dtype.itemsize == 4 else 0.01)[0] == "fused fused"
     assert_as_eager(mlp, *(each.float().requires_grad_() for each in given))
 

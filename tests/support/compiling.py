@@ -12,12 +12,13 @@ from hybridops._base.family import family_of
 from hybridops._graph.backend import compile_or_raise
 from hybridops._graph.cuts import Pieces
 from hybridops._graph.function import Compiled
+from hybridops._graph.subclasses import Opened
 
 
 def _strictly(graph, inputs):
     """Falling back is always right, and so would pass any test."""
     found = compile_or_raise(graph, inputs)
-    assert isinstance(found, Compiled | Pieces), "the graph was left to PyTorch"
+    assert isinstance(found, Compiled | Pieces | Opened), "the graph was left to PyTorch"
     return found
 
 

@@ -36,6 +36,11 @@ def _rotated(x, angles, weight, interleaved=False):
     return (y * angles + _turned(y, interleaved) * (1 - angles)).to(x.dtype)
 
 
+def _quantized(x):
+    scaled = (x * (400 / x.abs().amax(1, keepdim=True))).clamp(-448, 448)
+    return scaled.to(torch.float8_e4m3fn), scaled.to(torch.float8_e5m2).T.contiguous()
+
+
 def programs(n):
     """Functions with their inputs. `n` scales the numbers of rows."""
     last = 0, 2, 3, 1
@@ -55,6 +60,7 @@ def programs(n):
             lambda i, m, x: (torch.where(m, i // 3, i % 5), x.masked_fill(m, 2), x > 0.5),
             *(_tensor((n, 48), each) for each in (torch.int64, torch.bool, HALF)),
         ),
+        "float8": (_quantized, _tensor((16 * n, 48)).detach()),
         "no floats": (
             lambda i, m: (i + 1 > 2) & m,
             _tensor((n, 48), torch.int64),

@@ -11,6 +11,7 @@ if triton.knobs.runtime.interpret:
     from hybridops.triton_kernels.pointwise.interpreted import extreme as extreme
     from hybridops.triton_kernels.pointwise.interpreted import narrowed as narrowed
 
+    e4m3_bits, e5m2_bits = map(library.bits_of, ("float8_e4m3fn", "float8_e5m2"))
     rough_sine, rough_cosine, rough_tanh = library.sin, library.cos, library.tanh
 else:
     from triton.language.extra import libdevice as library  # type: ignore[no-redef]
@@ -27,6 +28,14 @@ else:
         else:
             x = tl.reduce(x, axis, smaller, keep_dims=True)
         return x
+
+    @triton.jit
+    def e4m3_bits(x: tl.tensor) -> tl.tensor:
+        return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+
+    @triton.jit
+    def e5m2_bits(x: tl.tensor) -> tl.tensor:
+        return x.to(tl.float8e5).to(tl.uint8, bitcast=True)
 
     @triton.jit
     def rough_tanh(x: tl.tensor) -> tl.tensor:

@@ -31,6 +31,14 @@ def extreme(x: Any, axis: Any, is_largest: Any) -> Any:
     return _to_triton(reduction(x.handle.data, int(axis), keepdims=True), x.dtype)
 
 
+def bits_of(name: str) -> Callable[[Any], Any]:
+    """The interpreter's own casts to float8 round otherwise than a GPU's."""
+    dtype = getattr(torch, name)
+    return lambda x: _to_triton(
+        _from_triton(x).float().to(dtype).view(torch.uint8).numpy(), tl.uint8
+    )
+
+
 def __getattr__(name: str) -> Callable[..., Any]:
     if name.startswith("_"):
         raise AttributeError(name)

@@ -13,7 +13,7 @@ from hybridops._base import graphs, settings, sizes
 from hybridops._base.graphs import is_tensor, kind_of, value
 from hybridops._graph.symbols import SYMBOLIC
 from hybridops._ops.pointwise.expression import DTYPES, FLOATS, REDUCTIONS, computed_in
-from hybridops._ops.pointwise.functions import FUNCTIONS, STEPS
+from hybridops._ops.pointwise.functions import FUNCTIONS, STEPS, TO_FLOAT8
 from hybridops._ops.pointwise.values import Builder, NotExpressible, Value
 
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
@@ -107,6 +107,8 @@ def express(node: Node, builder: Builder, read: Callable[[Node], Value]) -> Valu
         return x.to(dtype if kind in REDUCTIONS else computed_in(dtype))
     if kind is graphs.pair:
         return read(args[0]).paired_with(read(args[1]))
+    if kind in TO_FLOAT8.values():
+        return builder.apply(kind.__name__, read(args[0]))
     common: Any = _common_dtype(node)
 
     def operand(argument: Any) -> Any:
@@ -131,8 +133,8 @@ def _can_express(node: Node) -> bool:
     kind = kind_of(node)
     if kind in REDUCTIONS:
         return is_covered(node) and value(node).dtype in FLOATS
-    is_known = kind in FUNCTIONS or kind in (graphs.cast, graphs.copy, graphs.pair, write)
-    if not (is_known and is_covered(node)):
+    own = graphs.cast, graphs.copy, graphs.pair, write, *TO_FLOAT8.values()
+    if not ((kind in FUNCTIONS or kind in own) and is_covered(node)):
         return False
     is_whole_quotient = kind == "floor_divide" or node.kwargs.get("rounding_mode")
     if is_whole_quotient and value(node).dtype in (torch.bfloat16, torch.float16):

@@ -50,6 +50,13 @@ def _widen_for_each_reader(graph: Graph) -> None:
                 graphs.erase_unused(argument)
 
 
+def _joins_late(source: Node, reader: Node) -> bool:
+    """A product would take the first steps of a norm that follows it, and cut that in two. A cast
+    to float32 would double what is written, if its own reader cannot come along.
+    """
+    return is_product(source) or is_widening(reader)
+
+
 class _Grouping:
     def __init__(self, graph: Graph) -> None:
         _widen_for_each_reader(graph)
@@ -60,13 +67,12 @@ class _Grouping:
         for node in filter(calls.is_fusible, graph.nodes):
             with contextlib.suppress(Mismatch):
                 self.kernels[node] = alone(node)
-        # A product would take the first steps of a norm that follows it, and cut that in two.
         while self._join_readers(False) or self._join_readers(True) or self._join_siblings():
             pass
 
-    def _join_readers(self, of_products: bool) -> bool:
+    def _join_readers(self, are_late: bool) -> bool:
         every = ((source, node) for node in self.kernels for source in sources_of(node))
-        pairs = (each for each in every if is_product(each[0]) == of_products)
+        pairs = (each for each in every if _joins_late(*each) == are_late)
         return any([self._join(*pair) for pair in pairs if pair[0] in self.kernels])  # noqa: C419
 
     def _join_siblings(self) -> bool:

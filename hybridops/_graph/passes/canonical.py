@@ -77,6 +77,8 @@ def _respelled(node: Node) -> Any:
         tensors, dim = args[0], (*args, 0)[1]
         parts = [insert(node, aten.unsqueeze.default, each, dim) for each in tensors]
         return insert(node, aten.cat.default, parts, dim, like=value(node))
+    if node.target in (aten.max.default, aten.min.default):
+        return insert(node, getattr(aten, f"a{kind}").default, args[0], like=value(node))
     if kind == "constant_pad_nd" and not any(map(sizes.formula, args[1])):
         return _as_copy(node, args[0])
     if kind in _CONSTANTS and _is_on_its_device(node, node):

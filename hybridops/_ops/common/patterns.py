@@ -11,7 +11,7 @@ from hybridops._base import graphs, sizes
 from hybridops._base.activations import name_of_call
 from hybridops._base.graphs import is_tensor, kind_of, value
 from hybridops._dispatch import dispatcher
-from hybridops._runtime.torch_private import suggest_memory_format
+from hybridops._runtime.torch_private import PLAIN_TENSORS, suggest_memory_format
 
 # For each of ATen's activations: the op of its gradient, and the names of its options.
 _ACTIVATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -58,7 +58,7 @@ def is_readable(*tensors: Any) -> bool:
     """Whether kernels run on the first, and read the others too. Those may be None."""
     x = tensors[0]
     given = [each for each in tensors if each is not None]
-    if not all(isinstance(each, Tensor) and each.device == x.device for each in given):
+    if not all(type(each) in PLAIN_TENSORS and each.device == x.device for each in given):
         return False
     is_known = all(not isinstance(n, torch.SymInt) or n.node.has_hint() for n in x.shape)
     are_floats = all(

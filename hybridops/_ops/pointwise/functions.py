@@ -31,7 +31,7 @@ f = _Rows()
 
 def _infix(operator: str, compares: bool = False) -> Primitive:
     text = f"{{0}} {operator} {{1}}"
-    return Primitive(text, text, integers=True, compares=compares)
+    return Primitive(text, text, integers=True, gives=torch.bool if compares else None)
 
 
 def _library(name: str, count: int = 1, rough: tuple[str, str] | None = None) -> Primitive:
@@ -142,6 +142,16 @@ def _mish_backward(g: Value, x: Value) -> Value:
     return g * (gate + x * f.sigmoid(x) * (1 - gate * gate))
 
 
+def e4m3_bits(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def e5m2_bits(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(-57344, 57344).to(torch.float8_e5m2).view(torch.uint8)
+
+
+TO_FLOAT8 = {torch.float8_e4m3fn: e4m3_bits, torch.float8_e5m2: e5m2_bits}
+
 # The first names are not ATen's. These are the ops that their references call.
 REFERENCES: dict[str, Callable[..., torch.Tensor]] = {
     "plus": torch.add,
@@ -149,6 +159,7 @@ REFERENCES: dict[str, Callable[..., torch.Tensor]] = {
     "whole_quotient": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "nearest": torch.round,
     "float_power": torch.pow,
+    **{each.__name__: each for each in TO_FLOAT8.values()},
 }
 
 FUNCTIONS: dict[str, Row] = {
@@ -157,6 +168,7 @@ FUNCTIONS: dict[str, Row] = {
     "whole_quotient": Primitive("{0} / {1}", "{0} // {1}", integers=True),
     "nearest": _library("rint"),
     "float_power": _library("pow", 2),
+    **{each.__name__: _helper(each.__name__, gives=torch.uint8) for each in TO_FLOAT8.values()},
     # Arithmetic
     "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
@@ -194,7 +206,7 @@ FUNCTIONS: dict[str, Row] = {
     "clamp_max": lambda x, high: f.minimum(x, high),
     # Comparisons and bits
     "eq": _infix("==", compares=True),
-    "ne": _helper("differs", 2, integers=True, compares=True),
+    "ne": _helper("differs", 2, integers=True, gives=torch.bool),
     "lt": _infix("<", compares=True),
     "le": _infix("<=", compares=True),
     "gt": _infix(">", compares=True),

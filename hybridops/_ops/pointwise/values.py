@@ -17,14 +17,14 @@ class Primitive(NamedTuple):
     """A function as each backend prints it. The reference calls ATen's op of the same name.
 
     `rough` are quicker forms, for a result that stock rounds to 16 bits. Without `integers`, it
-    takes only floats. One that `compares` gives a boolean.
+    takes only floats. Its result has the dtype of its arguments, or else the one it `gives`.
     """
 
     cuda: str
     triton: str
     rough: tuple[str, str] | None = None
     integers: bool = False
-    compares: bool = False
+    gives: torch.dtype | None = None
 
 
 Row = Primitive | Callable[..., "Value"]
@@ -128,8 +128,7 @@ class Builder:
         if dtype == torch.bool and function not in _ON_BOOLEANS:
             return self.apply(function, *(each.to(torch.int32) for each in values)).to(dtype)
         form = ROUGH if self.is_rough and row.rough and dtype.is_floating_point else ""
-        dtype = torch.bool if row.compares else dtype
-        return self.add(function, dtype, *condition, *values, detail=form)
+        return self.add(function, row.gives or dtype, *condition, *values, detail=form)
 
     def expression(self, results: Sequence[Result]) -> Expression:
         return Expression(tuple(self._instructions), tuple(results))
