@@ -71,6 +71,7 @@ def test_torchaos_training():
         found = step(compiled(model), given, model)
     assert_near(found, step(twin, given, twin), 0.05)
     work = {*work_in(graphs["forward, fused"]), *work_in(graphs["backward, fused"])}
+    assert not work & {"clamp", "reciprocal", "max"}
     assert DEVICE == "cpu" or work == {"fused", "reinterpret", "_scaled_mm"}
 
 

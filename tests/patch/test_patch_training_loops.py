@@ -61,7 +61,7 @@ def test_the_checkpointing_of_transformers_stays_on(programs, patched_first):
         ids, sizes = torch.arange(12, device=DEVICE).view(2, 6), []
         noting = torch.autograd.graph.saved_tensors_hooks
         with noting(lambda each: sizes.append(each.numel()) or each, lambda each: each):
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss = model(input_ids=ids, use_cache=False).logits.mean()
         return sum(sizes), torch.autograd.grad(loss, list(model.parameters()))
 
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}

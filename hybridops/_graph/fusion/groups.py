@@ -52,9 +52,9 @@ def _widen_for_each_reader(graph: Graph) -> None:
 
 def _joins_late(source: Node, reader: Node) -> bool:
     """A product would take the first steps of a norm that follows it, and cut that in two. A cast
-    to float32 would double what is written, if its own reader cannot come along.
+    to float32 or an `abs` would add to what is written, if its own reader cannot come along.
     """
-    return is_product(source) or is_widening(reader)
+    return is_product(source) or is_widening(reader) or kind_of(reader) == "abs"
 
 
 class _Grouping:

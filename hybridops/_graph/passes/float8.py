@@ -67,7 +67,7 @@ def _scale(cast: Any) -> Node | None:
         or not 1e-30 < limits[0] < 1 <= number < 1e6
     ):
         return None
-    wide = clamp.args[0]
+    wide = clamp.args[0].args[0] if kind_of(clamp.args[0]) is graphs.copy else clamp.args[0]
     if kind_of(wide) is not graphs.cast or not value(x := wide.args[0]).is_floating_point():
         return None
     x = insert(cast, aten.clamp.default, insert(cast, graphs.cast, x, torch.float32), *limits)
