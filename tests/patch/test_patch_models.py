@@ -90,6 +90,36 @@ def test_the_training_example(monkeypatch, capsys):
     assert "patched: loss" in run_example(monkeypatch, capsys, *example)
 
 
+def pretrained(name):
+    try:
+        pytest.importorskip("transformers").AutoConfig.from_pretrained(name)
+    except OSError:
+        pytest.skip("needs the hub")
+    return name
+
+
+@pytest.fixture
+def text(tmp_path):
+    lines = "The cat sleeps on the sofa.", "", "Prices rose in March.", "It rains in Bergen."
+    (file := tmp_path / "lines.txt").write_text("\r\n".join(lines), encoding="utf-16")
+    return file
+
+
+@pytest.mark.xdist_group("models")
+def test_the_embedding_example(monkeypatch, capsys, text):
+    arguments = f"{pretrained('sentence-transformers/all-MiniLM-L6-v2')} {text} weather"
+    output = run_example(monkeypatch, capsys, "transformers", "sentence_embedding", arguments)
+    assert re.search(r"two is (1\.|0\.999)\d+\n\S+  It rains in Bergen", output)
+
+
+@pytest.mark.xdist_group("models")
+def test_the_finetuning_example(monkeypatch, capsys, text):
+    arguments = f"{pretrained('distilbert/distilgpt2')} {text} --steps=2 --batch=2 --lora"
+    output = run_example(monkeypatch, capsys, "peft", "trainer_finetuning", arguments)
+    eager, patched = map(float, re.findall(r": loss (\S+),", output))
+    assert patched == pytest.approx(eager, rel=0.02)
+
+
 @pytest.mark.portable
 @pytest.mark.xdist_group("models")
 def test_the_decoding_example(monkeypatch, capsys):

@@ -42,42 +42,61 @@ def _chunk(rows: int, row_bytes: int, adds_up: bool) -> int:
 
 
 @replayed
+def _take_chunk(
+    layer: Sequence[Any],
+    labels: Sequence[Any],
+    known: Tensor | None,
+    grad_losses: Tensor | None,
+    results: Sequence[Any],
+    *,
+    adds: bool,
+    smoothing: float,
+    softcap: float,
+    setting: str,
+) -> Tensor:
+    """It fills in the losses and any gradients of x and of the weight, or `adds` to the last."""
+    (x, matrix, bias), (losses, grad_x, grad_matrix) = layer, results
+    multiply = functools.partial(products.matmul, tf32=products.allows_tf32(False), setting=setting)
+    logits = multiply(x, matrix.mT, bias=bias) if known is None else known
+    given = logits, *labels, losses.new_empty((x.shape[0], 3)), losses
+    if grad_losses is None:
+        op.run("forward", given, (smoothing, softcap), setting)
+        return logits
+    slopes = logits if known is None else logits.new_empty(logits.shape)
+    op.run("both", (*given, grad_losses, slopes), (smoothing, softcap), setting)
+    if grad_x is not None:
+        multiply(slopes, matrix, into=grad_x)
+    if grad_matrix is not None:
+        multiply(slopes.mT, x, addend=grad_matrix if adds else None, into=grad_matrix)
+    return slopes
+
+
 def _sweep(
     layer: Sequence[Any],
     labels: Sequence[Any],
     known: Tensor | None,
     grad_losses: Tensor | None,
-    wanted: Sequence[bool],
+    wanted: Sequence[int],
     scalars: tuple[float, float],
     setting: str,
 ) -> Any:
     """Each row's loss, and the `wanted` gradients of the layer. Its logits may be `known`."""
     (x, matrix, bias), (places, shares, weight) = layer, labels
-    losses, tf32 = shares.new_empty(shares.shape), products.allows_tf32(False)
+    losses, sums = shares.new_empty(shares.shape), []
     grad_x, grad_matrix, grad_bias = (
         new_like(e) if w else None for e, w in zip(layer, wanted, strict=True)
     )
     if is_fake(x):
         return losses, grad_x, grad_matrix, grad_bias
-    step = _chunk(len(x), len(matrix) * x.itemsize, wanted[1])
-    room, statistics, sums = x.new_empty((step, len(matrix))), shares.new_empty((step, 3)), []
-    for rows in (slice(start, start + step) for start in range(0, len(x), step)):
-        logits = slopes = room[: len(x) - rows.start]
-        if known is None:
-            products.matmul(x[rows], matrix.mT, tf32, setting, bias=bias, into=logits)
-        else:
-            logits = known[rows]
-        given = logits, places[rows], shares[rows], weight, statistics[: len(logits)], losses[rows]
-        if grad_losses is None:
-            op.run("forward", given, scalars, setting)
-        else:
-            op.run("both", (*given, grad_losses[rows], slopes), scalars, setting)
-        if grad_x is not None:
-            products.matmul(slopes, matrix, tf32, setting, into=grad_x[rows])
-        if grad_matrix is not None:
-            earlier = grad_matrix if rows.start else None
-            products.matmul(slopes.mT, x[rows], tf32, setting, earlier, into=grad_matrix)
+    step = _chunk(len(x), len(matrix) * x.itemsize, grad_matrix is not None)
+    options: dict[str, Any] = {"smoothing": scalars[0], "softcap": scalars[1], "setting": setting}
+    for start in range(0, len(x), step):
+        by_row = x, places, shares, known, grad_losses, losses, grad_x
+        own: Any = [None if each is None else each[start : start + step] for each in by_row]
+        given: Any = (own[0], matrix, bias), (*own[1:3], weight), *own[3:5], (*own[5:], grad_matrix)
+        slopes = _take_chunk(*given, adds=start > 0, **options)
         sums += [slopes.sum(0, dtype=torch.float32)] if grad_bias is not None else []
+        del slopes
     if grad_bias is not None:
         grad_bias.copy_(torch.stack(sums).sum(0))
     return losses, grad_x, grad_matrix, grad_bias
@@ -92,7 +111,7 @@ def _forward(
     weight: Tensor | None,
     known: Tensor | None,
     factor: Tensor | None,
-    wanted: Sequence[bool],
+    wanted: Sequence[int],
     smoothing: float,
     softcap: float,
     setting: str,
@@ -112,7 +131,7 @@ def _backward(
     places: Tensor,
     shares: Tensor,
     weight: Tensor | None,
-    wanted: Sequence[bool],
+    wanted: Sequence[int],
     smoothing: float,
     softcap: float,
     setting: str,
@@ -139,12 +158,12 @@ def _times(x: Value, factor: Value) -> Sequence[Value]:
 def _scale(x: Tensor, *, factor: Tensor, keeps: bool, setting: str) -> Tensor:
     """In place, unless a later backward needs x."""
     y = torch.empty_like(x) if keeps else x
-    formulas.compute(_times, (x, factor.expand_as(x)), (y,), setting=setting)
+    formulas.compute(_times, (x, factor), (y,), setting=setting)
     return y
 
 
 def _gradients(ctx: Any, incoming: Tensor) -> Results:
-    saved, wanted = ctx.saved_tensors, [*ctx.needs_input_grad[:3]]
+    saved, wanted = ctx.saved_tensors, [*map(int, ctx.needs_input_grad[:3])]
     layer, labels, factor, early = saved[:3], saved[3:6], saved[6], saved[7:]
     incoming_rows = incoming if factor is None else (incoming * factor).expand(labels[0].shape)
     if operators.composes_backward():
@@ -170,12 +189,12 @@ _linear = operators.Operator(
 
 
 def _flops(x: Tensor, matrix: Tensor, *rest: Any, out_val: Any) -> int:
-    wanted: Sequence[bool] = rest[6]
+    wanted: Sequence[int] = rest[6]
     return 2 * x.numel() * matrix.shape[0] * ((rest[4] is None) + sum(wanted[:2]))
 
 
 def _backward_flops(_: Tensor, x: Tensor, matrix: Tensor, *rest: Any, out_val: Any) -> int:
-    wanted: Sequence[bool] = rest[4]
+    wanted: Sequence[int] = rest[4]
     return 2 * x.numel() * matrix.shape[0] * (1 + sum(wanted[:2]))
 
 
@@ -200,13 +219,13 @@ def of_layer(
         dispatcher.kernel_setting(input, "input"),
         op.labels_of(input, len(matrix), target, weight, options),
     )
-    is_wanted, factor, wanted = operators.wants_gradient(*layer), None, [False] * 3
+    is_wanted, factor, wanted = operators.wants_gradient(*layer), None, [0] * 3
     if setting is None or input.numel() == 0:
         losses = _compose(layer, labels, *options.scalars)
         return op.reduced(losses, labels[1], target, options.reduction)
     if is_wanted and has_early_gradients(input.dtype, options.reduction):
         factor = 1 / labels[1].sum() if options.reduction == "mean" else labels[1].new_ones(())
-        wanted = [each is not None and each.requires_grad for each in layer]
+        wanted = [int(each is not None and each.requires_grad) for each in layer]
     known = None if known is None else known.detach().reshape(-1, known.shape[-1])
     found = _linear(is_wanted, *layer, *labels, known, factor, wanted, *options.scalars, setting)
     return op.reduced(found, labels[1], target, options.reduction) if factor is None else found

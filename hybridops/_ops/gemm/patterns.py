@@ -18,6 +18,8 @@ from hybridops._ops.gemm import products
 
 # In elements of the result. For less, a separate pass costs no more than a launch.
 _LEAST = 1 << 18
+# In multiplications.
+_LEAST_TUNED = 1 << 28
 
 
 def insert_product(
@@ -139,12 +141,16 @@ def _activate(found: Found) -> None:
     replace(found.root, insert(found.root, aten.view.default, whole, [*value(found.root).shape]))
 
 
-def _varies(found: Found) -> bool:
-    """At each new size, torch's op asks cuBLAS for an algorithm. That takes the host long."""
+def _gains_by_a_search(found: Found) -> bool:
+    """A large one has its algorithm tuned. And at each new size, torch's op would ask cuBLAS for an
+    algorithm, which takes the host long.
+    """
     mm: Any = found.root
-    if not (value(mm).is_cuda and is_suited(mm)) or _is_fixed(mm):
+    if not (value(mm).is_cuda and is_suited(mm)):
         return False
-    return len(mm.args) == 2 or sizes.are_same(value(mm.args[0]).shape, value(mm).shape[1:])
+    is_plain = len(mm.args) == 2 or sizes.are_same(value(mm.args[0]).shape, value(mm).shape[1:])
+    work = sizes.example_count(value(mm)) * sizes.example(value(mm.args[-1]).shape[0])
+    return is_plain and (work >= _LEAST_TUNED or not _is_fixed(mm))
 
 
 def _take_over(found: Found) -> None:
@@ -157,5 +163,5 @@ PATTERNS = (
     Pattern("float32 result", Call(graphs.cast, Call("mm", name="mm")), _can_widen, _widen),
     Pattern("addend", Call("add", "own", "other"), _can_add, _add, stage=2),
     Pattern("epilogue", Call(("relu", "gelu"), "x"), _linear_behind, _activate),
-    Pattern("changing sizes", Call(("mm", "addmm")), _varies, _take_over, stage=3),
+    Pattern("algorithm", Call(("mm", "addmm")), _gains_by_a_search, _take_over, stage=3),
 )

@@ -132,9 +132,13 @@ def compose(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     with torch.autocast(left.device.type, enabled=False):
-        result = left.to(dtype) @ right.to(dtype)
-        for term in (addend, bias):
-            result = result if term is None else result.add_(term)
+        terms = [each for each in (addend, bias) if each is not None]
+        if terms and right.dim() == 2:  # which rounds only once
+            result = torch.addmm(terms.pop(), left.to(dtype), right.to(dtype))
+        else:
+            result = left.to(dtype) @ right.to(dtype)
+        for term in terms:
+            result.add_(term)
         return activate(result, activation).contiguous()
 
 

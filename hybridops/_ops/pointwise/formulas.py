@@ -75,10 +75,10 @@ def compute(
     *options: object,
     setting: str,
 ) -> None:
-    """One launch fills the results. All tensors have one shape, but any strides."""
+    """One launch fills the results. All tensors have one shape or none, and any strides."""
     dtypes = tuple(each.dtype for each in inputs), tuple((each.dtype, None) for each in results)
     (expression, scalars), operands = written(formula, *dtypes, *options), (*inputs, *results)
-    strides = [each.stride() for each in operands]
+    strides = [each.stride() or (0,) * inputs[0].dim() for each in operands]
     op.run(expression, inputs[0].shape, operands, strides, scalars, setting)
 
 

@@ -99,19 +99,25 @@ def _filling(count: int, most: int) -> int:
     return next(fitting, min(power_of_two_above(count), 8, most))
 
 
-def _for_map(problem: PointwiseProblem, width: int, height: int) -> Iterator[PointwiseConfig]:
+def _for_map(
+    problem: PointwiseProblem, width: int, height: int, sides: int
+) -> Iterator[PointwiseConfig]:
     along, over = _counts(problem, width, height)
     reads = max(sum(place < problem.expression.inputs for place in problem.large), 1)
     # Enough loads in flight to keep memory busy.
     batch = min(max(16 // (width * height * power_of_two_below(reads)), 1), 4)
     if not problem.expression.has_totals and over == 1:
-        for threads, span in ((256, batch), (128, 2 * batch), (256, max(batch // 2, 1))):
+        for threads, span in (
+            (256 // sides**2, batch),
+            (128, 2 * batch),
+            (256, max(batch // 2, 1)),
+        ):
             yield PointwiseConfig(width, 1, threads, 1, span if along > 1 << 16 else 1)
         return
     is_square, leads = min(width, height) > 1, _leads_along(problem)
     forms = (16, 1, 8), (32, 4, 2), (32, 2, 4)
     for most, turns, blocks in forms if problem.expression.has_totals else forms[::-1]:
-        threads = _THREADS // (1 + is_square)
+        threads = _THREADS // max(1 + is_square, sides)
         limit = most // 2 if is_square else most if leads else threads
         fast = _filling(along if leads else over, limit)
         lanes, seats = (fast, threads // fast) if leads else (threads // fast, fast)
@@ -165,7 +171,7 @@ def configs(problem: PointwiseProblem, fitted: Callable[[int], int] = int) -> li
             patches = [(width, 1) for width, _ in patches]
         kinds = [list(_for_rows(problem, *each, fitted, sides)) for each in patches]
     else:
-        kinds = [list(_for_map(problem, *each)) for each in patches]
+        kinds = [list(_for_map(problem, *each, sides)) for each in patches]
     ranked = sorted((rank, i) for i, each in enumerate(kinds) for rank in range(len(each)))
     return list(dict.fromkeys(kinds[i][rank] for rank, i in ranked))[:_TRIED]
 
