@@ -40,6 +40,17 @@ def test_one_row_takes_a_kernel_for_each_layer(dtype, monkeypatch):
     assert_as_eager(mlp, *(each.float().requires_grad_() for each in given))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+def test_a_gates_product_is_not_saved(monkeypatch, dtype):
+    monkeypatch.setattr("hybridops._graph.passes.partition._LARGE_GATE", 0)
+    given = [leaf(*each, dtype=dtype) for each in ((2, 5, 16), (24, 16), (24, 16), (16, 24))]
+    with shown() as graphs:
+        assert_as_eager(lambda *x: mlp(*x, None), *given, tolerance=0.02)
+    lines = graphs["backward, fused"].splitlines()
+    assert len([e for e in lines if " = " not in e and e.endswith(("5, 24]", "10, 24]"))]) == 2
+    assert len([e for e in lines if " = fused(" in e and "24]" in e]) == 1
+
+
 def lora(x, weight, down, up):
     y = F.linear(x, weight)
     return (y + F.linear(F.linear(x.to(down.dtype), down), up) * 0.3).to(y.dtype)

@@ -7,7 +7,8 @@ fewest bytes from which that is possible. Here backward keeps x and b, and neith
     y = gelu(h)               ->
     gx = gelu_backward(gy, h)       backward:  gx = gelu_backward(gy, x + b)
 
-What lies inside a checkpoint is computed again whatever it is.
+What lies inside a checkpoint is computed again whatever it is. The product in a large gate, as in
+SwiGLU, is even written again, because backward has both of its factors anyway.
 """
 
 import operator
@@ -35,6 +36,8 @@ from hybridops._graph.fusion.groups import written
 
 # More than any model's tensors have bytes.
 _DEAR = 1 << 50
+# In elements.
+_LARGE_GATE = 1 << 22
 
 
 class Parts(NamedTuple):
@@ -101,6 +104,29 @@ def _is_in_checkpoint(node: Node) -> bool:
     )
 
 
+def _is_gate(node: Node) -> bool:
+    """Whether it is the product of two large tensors, and only matrix products read it."""
+    if kind_of(node) != "mul" or node.meta.get("is_backward") or not is_elementwise(node):
+        return False
+    like, readers = value(node), graphs.readers(node)
+    are_whole = all(is_tensor(e) and sizes.are_same(value(e).shape, like.shape) for e in node.args)
+    is_large = sizes.example_count(like) >= _LARGE_GATE
+    return are_whole and is_large and all(_is_product(each) for each in readers)
+
+
+def _is_product(node: Node) -> bool:
+    return kind_of(node) in ("mm", "addmm") or bool(node.meta.get("multiplies"))
+
+
+def _await_gates(backward: Graph) -> None:
+    """A weight's gradient waits, so that one kernel makes a gate's product and its gradients."""
+    for node in [e for e in backward.nodes if e.op == "call_function" and _is_gate(e)]:
+        others = (each for factor in node.all_input_nodes for each in graphs.readers(factor))
+        last = max(filter(is_elementwise, others))
+        for reader in [*graphs.readers(node)]:
+            graphs.delay(reader, last)
+
+
 def _cut(
     wanted: list[Node],
     late: set[Node],
@@ -125,9 +151,8 @@ def _cut(
         is_read_in_place = all(
             (is_elementwise(e) and kind_of(e) != "eq") or kind_of(e) == "sum" for e in readers
         )
-        return is_repeated(node) or (
-            is_elementwise(node) and node not in in_memory and is_read_in_place
-        )
+        is_free = is_elementwise(node) and node not in in_memory and is_read_in_place
+        return is_free or is_repeated(node) or _is_gate(node)
 
     def cost(node: Node) -> dict[str, int]:
         """Each byte is read. It may also have to be written first, or copied."""
@@ -190,6 +215,8 @@ def partition(
     wanted = [each for node in sorted(late) for each in node.all_input_nodes] + nodes_in(gradients)
     saved = _cut([each for each in wanted if each in early], late, in_memory, exposed, parameters)
     backward = extract([*saved, *tangents], sorted(late), gradients)
+
+    _await_gates(backward)
 
     kept, unchanged = list(saved), set(given).difference(mutated)
     for place, node in enumerate(saved):

@@ -36,7 +36,9 @@ def insert_product(
     like = value(left).new_empty(shape, dtype=result or ending.get("dtype", value(left).dtype))
     if like.is_cuda and not sizes.are_fixed(*value(left).shape, *value(right).shape):
         ending["varies"] = True
-    return insert(place, function, left, right, like=like, setting="auto", **ending)
+    made = insert(place, function, left, right, like=like, setting="auto", **ending)
+    made.meta["multiplies"] = True
+    return made
 
 
 def is_large(node: Node) -> bool:
