@@ -40,6 +40,12 @@ class Form(NamedTuple):
     loss: torch.dtype
 
 
+def _may_look(hook: Any) -> bool:
+    """FSDP hooks every result, only to learn when backward begins."""
+    home = getattr(getattr(hook, "func", hook), "__module__", None)
+    return not str(home).startswith("torch.distributed.fsdp")
+
+
 class _BesideLogits(torch.autograd.Function):
     """The loss. Its gradient goes straight to the layer, unless the user may see the logits'."""
 
@@ -53,7 +59,7 @@ class _BesideLogits(torch.autograd.Function):
     def backward(ctx: Any, incoming: Tensor) -> Any:
         held, rest = ctx.logits(), [None] * 6
         may_be_asked = held is not None and (held.retains_grad or torch_private.picks_gradients())
-        if not (ctx.hooks or may_be_asked):
+        if not (may_be_asked or any(map(_may_look, ctx.hooks.values()))):
             return incoming, None, *rest
         *layer, target, weight = ctx.saved_tensors
         with torch.enable_grad(), torch_private.without_autocast():

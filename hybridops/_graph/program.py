@@ -13,7 +13,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from hybridops._base.graphs import aten, kind_of
+from hybridops._base.graphs import arguments, aten, kind_of
 from hybridops._graph.capture import print_formula
 from hybridops._graph.symbols import SYMBOLIC
 from hybridops._runtime.replay import replayed
@@ -33,10 +33,21 @@ _QUICKER: dict[Any, Any] = {
 }
 
 
+@functools.cache
+def _turning(function: Callable[..., Any], places: tuple[int, ...]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def turned(*args: Any, **kwargs: Any) -> Any:
+        return function(*(e.mT if i in places else e for i, e in enumerate(args)), **kwargs)
+
+    return turned
+
+
 def _function_of(node: Node) -> Any:
     """Our ops take a `setting`, and their calls are replayed once they recur."""
     if kind_of(node) in _RESHAPES:
         return torch.Tensor.reshape  # which copies, if the strides are not as forecast
+    if places := node.meta.get("turns"):
+        return _replayed(_turning(node.target, places))
     is_op = "setting" in node.kwargs and "fusion" not in node.meta
     return _replayed(node.target) if is_op else _QUICKER.get(node.target, node.target)
 
@@ -48,6 +59,17 @@ def _shorten_reshapes(graph: Graph) -> None:
         if kind_of(source) in _RESHAPES and len(source.users) == 1:
             node.update_arg(0, source.args[0])
             graph.erase_node(source)
+
+
+def _leave_turns_to_products(graph: Graph) -> None:
+    """A replay then needs no view."""
+    for node in [each for each in graph.nodes if each.meta.get("multiplies")]:
+        for place, factor in enumerate(arguments(node)):
+            if kind_of(factor) == "t":
+                node.meta["turns"] = (*node.meta.get("turns", ()), place)
+                node.update_arg(place, factor.args[0])
+                if not factor.users:
+                    graph.erase_node(factor)
 
 
 class _Writer:
@@ -118,6 +140,7 @@ class Program:
 
     def __init__(self, graph: Graph, symbols: Sequence[str]) -> None:
         _shorten_reshapes(graph)
+        _leave_turns_to_products(graph)
         self.graph, writer = graph, _Writer()
         body = "".join(f"    {line}\n" for line in writer.lines(graph, symbols))
         self.source = source = f"def run(setting, symbols, inputs):\n{body}"

@@ -1,10 +1,12 @@
 """linear_cross_entropy beside float64, and the heads of language models in a graph."""
 
+import copy
 import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
 
 import hybridops
 from compiling import assert_as_eager, calls_in, compiled, families, shown
@@ -259,4 +261,29 @@ def test_returned_logits_get_their_whole_gradient(kernels, launches, use):
 def test_returned_logits_get_no_gradient_that_nobody_sees(kernels, launches, holds_them):
     results = compiled(language_model())(*labelled())[: 1 + holds_them]
     results[0].backward()
+    assert families(launches).count("entropy") == len(rows_of_each_launch(launches)) == 3
+
+
+def test_fsdps_hook_does_not_ask_for_the_gradient_of_the_logits(kernels, launches, tmp_path):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = torch.nn.Linear(16, 16), torch.nn.Linear(16, CLASSES)
+
+        def forward(self, x, labels):
+            return _padded(logits := self.head(self.body(x).sin()), labels), logits
+
+    (x, _, labels), stock_model = labelled(), Model().to(DEVICE)
+    torch.distributed.init_process_group(
+        "gloo", init_method=f"file://{tmp_path}/0", rank=0, world_size=1
+    )
+    try:
+        mesh = torch.distributed.init_device_mesh(DEVICE, (1,))
+        model = hybridops.patch(fully_shard(copy.deepcopy(stock_model), mesh=mesh))
+        for each in (model, stock_model):
+            each(x, labels)[0].backward()
+        for ours, due in zip(model.parameters(), stock_model.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad.to_local(), due.grad, atol=1e-4, rtol=1e-4)
+    finally:
+        torch.distributed.destroy_process_group()
     assert families(launches).count("entropy") == len(rows_of_each_launch(launches)) == 3

@@ -17,6 +17,7 @@ from hybridops._graph.fusion.space import (
     Mismatch,
     Space,
     axes_in,
+    behind_views,
     leaves,
     lineage,
 )
@@ -143,7 +144,7 @@ class Kernel:
             elif calls.is_constant(source):
                 found = builder.number(source.args[2], dtype).to(dtype)
             else:
-                tensor, dimensions = self.space.reads[node, argument]
+                tensor, dimensions = behind_views(*self.space.reads[node, argument])
                 found = builder.input((tensor, self._axes(dimensions)), dtype)
             return found if side is None else found.side(side)
 

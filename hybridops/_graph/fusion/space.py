@@ -94,6 +94,29 @@ def lineage(node: Any) -> list[Node]:
     return [source] if graphs.side_of(source) is None else [source, source_of(source.args[0])]
 
 
+def _regrouped(axes: list[Axis], like: Any) -> Dimensions | None:
+    """As the dimensions of that tensor, if each of those is a run of them."""
+    found: Dimensions = []
+    for size in map(sizes.formula, like.shape):
+        counts = (n for n in range(len(axes) + 1) if math.prod(e.size for e in axes[:n]) == size)
+        if (count := next(counts, None)) is None:
+            return None
+        found, axes = [*found, axes[:count]], axes[count:]
+    return found
+
+
+def behind_views(node: Any, dimensions: Dimensions) -> tuple[Node, Dimensions]:
+    """The same elements in what it is a view of. The host then need not make that view."""
+    while kind_of(node) in graphs.REARRANGEMENTS:
+        if kind_of(node) in graphs.PERMUTATIONS:
+            order = graphs.permutation_of(node)
+            before: Any = [dimensions[order.index(dim)] for dim in range(len(order))]
+        elif (before := _regrouped(axes_in(dimensions), value(node.args[0]))) is None:
+            break
+        node, dimensions = node.args[0], before
+    return node, dimensions
+
+
 class Space:
     """That of the `members`, which are in the graph's order. Those that only read the same tensor
     are tied together by naming it among the `shared`.

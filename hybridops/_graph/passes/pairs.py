@@ -87,7 +87,8 @@ def _taken(node: Any) -> Node | None:
 def _put(node: Any) -> Node | None:
     """A pair, if the call puts one half into a tensor or beside zeros."""
     (first, second, *where), like = node.args, value(node)
-    if not (cut := _cut(_TAKING[kind_of(node)], like, *where)):
+    is_dense = sizes.lie_alike(like, graphs.in_order(like, sizes.order_of(like)))
+    if not (is_dense and (cut := _cut(_TAKING[kind_of(node)], like, *where))):
         return None
     half = like.new_empty([*like.shape[:-1], like.shape[-1] // 2, *[1] * cut[1]])
     own = _shaped(node, second if is_tensor(second) else first, half)
