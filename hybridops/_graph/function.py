@@ -121,7 +121,22 @@ def _view(base: Tensor, geometry: Any, requires_grad: bool) -> Tensor:
         return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
-def _save(ctx: Any, values: Sequence[Any], has_several_results: bool) -> None:
+def _bundled(values: Sequence[Any]) -> Tensor:
+    """One tensor whose memory holds on to them all, since a checkpoint spends long on each."""
+    bundle = torch.empty(1, device="cpu")
+    detached = [each.detach() if isinstance(each, Tensor) else each for each in values]
+    vars(bundle.untyped_storage())["values"] = detached
+    return bundle
+
+
+def _save(ctx: Any, own: Sequence[Any], handed: Sequence[Any], has_several_results: bool) -> None:
+    """The program's `own` values need no history, unlike those that are `handed` over."""
+    ctx.count, ctx.is_bundled = len(own), bool(torch_private.checkpoint_hooks())
+    if ctx.is_bundled:
+        ctx.others, ctx.strides, ctx.versions = {}, {}, None
+        ctx.save_for_backward(_bundled(own), *handed)
+        return
+    values = [*own, *handed]
     tensors = [each if isinstance(each, Tensor) else None for each in values]
     ctx.others = {place: each for place, each in enumerate(values) if tensors[place] is None}
     # A hook may give a tensor back in another layout, and a mask follows the one that it had.
@@ -139,6 +154,9 @@ def _saved(ctx: Any) -> dict[int, Any]:
         return {
             place: each for place, (each, version) in ctx.left.items() if _version(each) == version
         }
+    if ctx.is_bundled:
+        bundle, *handed = ctx.saved_tensors
+        return dict(enumerate([*vars(bundle.untyped_storage())["values"], *handed]))
     try:
         found: dict[int, Any] = dict(enumerate(ctx.saved_tensors)) | ctx.others
     except RuntimeError:
@@ -176,8 +194,8 @@ class HybridopsGraph(torch.autograd.Function):
         for x in (inputs[place] for place in compiled.steady):
             if not is_steady(x):  # which no guard tells
                 saved = [each.clone() if each is x else each for each in saved]
-        ctx.call, ctx.count, ctx.left = call[:3], len(saved), None
-        _save(ctx, [*saved, *ctx.again.hand_over()], len(signature.differentiable) > 1)
+        ctx.call, ctx.left = call[:3], None
+        _save(ctx, saved, ctx.again.hand_over(), len(signature.differentiable) > 1)
         # A view that a Function returns could not be changed in place.
         outputs = [each.detach() if isinstance(each, Tensor) else each for each in outputs]
         again.made_at = [*map(_version, outputs)]
