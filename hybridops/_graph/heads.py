@@ -6,9 +6,8 @@
 That call runs between two programs. If nothing else reads the logits, they are never made.
 """
 
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +15,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from hybridops._base import sizes
-from hybridops._dispatch import operators
 from hybridops._graph import cuts
 from hybridops._ops.common.patterns import is_readable
 from hybridops._ops.entropy import linear, patterns
-from hybridops._ops.entropy.op import Options, cross_entropy
+from hybridops._ops.entropy.head import head_loss, turned_head_loss
 from hybridops._runtime import torch_private
 
 # In logits. Fewer take little memory, and stay inside the program.
@@ -29,65 +27,6 @@ _HOMES = "torch", "_operator", "torch._C._nn"
 _CASTS = "float", "to", "contiguous"
 _RESHAPES = "view", "reshape", "flatten"
 _TRANSPOSES = "transpose", "permute"
-
-
-class Form(NamedTuple):
-    """The loss counts the `rows` that this index takes. The two dtypes are stock's."""
-
-    options: Options
-    rows: tuple[Any, ...]
-    logits: torch.dtype
-    loss: torch.dtype
-
-
-def _may_look(hook: Any) -> bool:
-    """FSDP hooks every result, only to learn when backward begins."""
-    home = getattr(getattr(hook, "func", hook), "__module__", None)
-    return not str(home).startswith("torch.distributed.fsdp")
-
-
-class _BesideLogits(torch.autograd.Function):
-    """The loss. Its gradient goes straight to the layer, unless the user may see the logits'."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, logits: Tensor, tail: Any, *layer: Any) -> Tensor:
-        ctx.logits, ctx.hooks, ctx.tail = weakref.ref(logits), torch_private.hooks_of(logits), tail
-        ctx.save_for_backward(*layer)
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> Any:
-        held, rest = ctx.logits(), [None] * 6
-        may_be_asked = held is not None and (held.retains_grad or torch_private.picks_gradients())
-        if not (may_be_asked or any(map(_may_look, ctx.hooks.values()))):
-            return incoming, None, *rest
-        *layer, target, weight = ctx.saved_tensors
-        with torch.enable_grad(), torch_private.without_autocast():
-            loss = ctx.tail(logits := F.linear(*layer), target, weight)
-        deeper = torch.is_grad_enabled()
-        return None, *torch.autograd.grad(loss, logits, incoming, create_graph=deeper), *rest
-
-
-def head_loss(
-    layer: Sequence[Any], logits: Tensor | None, target: Tensor, weight: Tensor | None, form: Any
-) -> Tensor:
-    form = Form(Options(*form[0]), *form[1:])
-    x, matrix = (each.to(form.logits) for each in layer[:2])
-    bias = None if layer[2] is None else layer[2].to(form.logits)
-    # Stock keeps the input only for the weight's gradient, so the user may change it otherwise.
-    layer, shape = (x if matrix.requires_grad else x.clone(), matrix, bias), target.shape
-    every = target.new_full(x.shape[:-1], form.options.ignore_index)
-    every[form.rows] = target.reshape(every[form.rows].shape)
-    with torch_private.without_autocast():
-        loss = linear.of_layer(layer, every, weight, form.options, logits)
-
-    def tail(logits: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
-        rows = logits.reshape(-1, logits.shape[-1])
-        return cross_entropy(rows, target.view(-1), weight, **form.options._asdict())
-
-    if logits is not None and not operators.is_traced(logits):
-        loss = _BesideLogits.apply(loss, logits, tail, *layer, every, weight)
-    return (loss[form.rows].reshape(shape) if loss.dim() else loss).to(form.loss)
 
 
 def _example(argument: Any) -> Any:
@@ -158,8 +97,10 @@ def _soft_cap(product: Any) -> tuple[list[Node], float] | None:
 def _layer_of(node: Any) -> Sequence[Any] | None:
     """Its input, weight and bias. The weight of a `matmul` is yet to be transposed."""
     layer = (*node.args, None)[:3]
-    is_plain = not node.kwargs and is_readable(*_example(layer)) and _example(layer[1]).dim() == 2
-    return layer if is_plain and _example(layer[0]).dim() > 1 else None
+    x, weight, bias = _example(layer)
+    if node.kwargs or not (is_readable(x, weight, bias) and x.dim() > 1 and weight.dim() == 2):
+        return None
+    return layer if bias is None or sizes.are_same(bias.shape, weight.shape[:1]) else None
 
 
 def _stays_as_it_is(steps: Sequence[Node], layer: Sequence[Any], loss: Node) -> bool:
@@ -193,16 +134,12 @@ def _replace(loss: Any) -> bool:
     # A graph keeps tuples, but not their classes.
     form = (*options._replace(softcap=cap),), rows, made.dtype, result.dtype
     is_turned = _word(head) == "matmul"
-    loss.target, loss.kwargs = _turned_head_loss if is_turned else head_loss, {}
+    loss.target, loss.kwargs = turned_head_loss if is_turned else head_loss, {}
     loss.args = layer, head if is_read else None, target, weight, form
     loss.meta |= {"runs_eagerly": "linear_cross_entropy", "module": head.meta.get("module", "")}
     for each in steps[: len(steps) - is_read]:
         each.graph.erase_node(each)
     return True
-
-
-def _turned_head_loss(layer: Sequence[Any], *rest: Any) -> Tensor:
-    return head_loss((layer[0], layer[1].mT, None), *rest)
 
 
 def fuse_heads(module: GraphModule) -> None:

@@ -73,10 +73,11 @@ def test_lora_makes_no_large_tensor_in_float32(dynamic):
     assert dynamic or "fused(" not in texts
 
 
-def test_an_infinity_in_a_thin_factor_stays_one():
-    x, down = tensor(30, 16, dtype=HALF).abs() + 1, tensor(16, 4)
-    down[3, 1] = torch.inf
-    assert work_of(lambda x, a: x.float() @ a, x, down)[0] == "narrow_by_wide"
+@pytest.mark.parametrize("place", [0, 1])
+def test_an_infinity_beside_a_thin_factor_stays_one(place):
+    factors = tensor(30, 16, dtype=HALF).abs() + 1, tensor(16, 4)
+    factors[place][3, 1] = torch.inf
+    assert work_of(lambda x, a: x.float() @ a, *factors)[0] == "narrow_by_wide"
 
 
 def by_expanding(x, count):

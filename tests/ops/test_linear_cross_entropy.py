@@ -223,6 +223,12 @@ def test_logits_that_change_in_place_are_left(kernels, launches):
     assert 8 not in rows_of_each_launch(launches)
 
 
+def test_a_bias_that_is_broadcast_is_left(kernels, launches):
+    x, matrix, labels = labelled()
+    assert_as_eager(lambda x, w: _padded(F.linear(x, w, w[:1, 0]), labels), x, matrix)
+    assert not rows_of_each_launch(launches)
+
+
 def _by_a_hook(loss, logits, seen):
     logits.register_hook(seen.append)
     return loss + logits.square().mean()

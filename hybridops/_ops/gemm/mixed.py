@@ -23,7 +23,8 @@ def _parts(x: Value, scale: float) -> Sequence[Value]:
 
 
 def _whole(parts: Value) -> Sequence[Value]:
-    return (parts.side(0) + parts.side(1),)
+    high = parts.side(0)
+    return (f.where(f.isinf(high), high, high + parts.side(1)),)
 
 
 def _split(
