@@ -33,8 +33,6 @@ _spans: collections.deque[_Span] = collections.deque(maxlen=4096)
 
 def current() -> str | None:
     """What takes the place of HYBRIDOPS_BACKEND for an op that is called now."""
-    if not _spans and _override.backend is None:
-        return None
     return (_spans_matter() and _recall()) or _override.backend
 
 
