@@ -80,7 +80,9 @@ def test_torchaos_quantised_weights(programs, monkeypatch):
     ao = pytest.importorskip("torchao.quantization")
     monkeypatch.setattr(ao.quant_api, "_check_hardware_support", lambda _: None)
     scales = ao.PerRow() if DEVICE == "cuda" else ao.PerTensor()
-    dynamic = ao.Float8DynamicActivationFloat8WeightConfig(granularity=scales)
+    dynamic = ao.Float8DynamicActivationFloat8WeightConfig(
+        granularity=scales, set_inductor_config=False
+    )
     ao.quantize_(model := Block(), dynamic)
     for _ in range(2):
         due = hybridops.unpatch(model)(x := tokens())
