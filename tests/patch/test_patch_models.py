@@ -12,7 +12,7 @@ from torch import nn
 import hybridops
 from parity import DEVICE
 from patching import step, stirred
-from zoos import sampled
+from zoos import pretrained, sampled
 
 
 def from_torchvision(name):
@@ -88,14 +88,6 @@ def run_example(monkeypatch, capsys, package, name, arguments):
 def test_the_training_example(monkeypatch, capsys):
     example = "torchvision", "resnet50_training", "--batch=4 --size=64 --steps=1"
     assert "patched: loss" in run_example(monkeypatch, capsys, *example)
-
-
-def pretrained(name):
-    try:
-        pytest.importorskip("transformers").AutoConfig.from_pretrained(name)
-    except OSError:
-        pytest.skip("needs the hub")
-    return name
 
 
 @pytest.fixture

@@ -35,3 +35,12 @@ def assert_stays_right(model, shape):
         results = step(copy.deepcopy(model), nudged), step(model, x), step(patched, x)
         for near, stock, ours in (map(_joined, each) for each in zip(*results, strict=True)):
             assert (ours - stock).norm() <= 20 * (near - stock).norm() + 1e-3 * stock.norm()
+
+
+def pretrained(name):
+    """The name, if the hub or its cache has that model."""
+    try:
+        pytest.importorskip("huggingface_hub").hf_hub_download(name, "config.json")
+    except OSError:
+        pytest.skip("needs the hub")
+    return name
