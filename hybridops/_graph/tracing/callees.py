@@ -38,7 +38,7 @@ class _Entered(variables.VariableTracker):
 
 def _code_of(variable: Any) -> CodeType | None:
     is_plain = type(variable) in (variables.UserFunctionVariable, variables.UserMethodVariable)
-    return variable.fn.__code__ if is_plain else None
+    return variable.get_code() if is_plain else None
 
 
 @contextlib.contextmanager
@@ -50,11 +50,11 @@ def entering() -> Iterator[None]:
         try:
             return usual(frame, function, args, kwargs)
         except exc.Unsupported:
-            first = getattr(function, "obj", None) or next(iter(args), None)
-            is_modules = isinstance(first, variables.UnspecializedNNModuleVariable)
-            code = _code_of(function.realize()) if frame.parent is None and is_modules else None
+            code = _code_of(callee := function.realize()) if frame.parent is None else None
             if code and not code.co_filename.startswith(_TORCH):
-                failed[frame.current_instruction.offset] = code
+                first = next(iter([*callee.self_args(), *args]), None)
+                if isinstance(first, variables.UnspecializedNNModuleVariable):
+                    failed[frame.current_instruction.offset] = code
             raise
 
     def end(usual: Any, output: Any, frame: Any, *args: Any, **options: Any) -> Any:
