@@ -74,6 +74,14 @@ CASES = {
         lambda x, gate: hybridops.gated(x, gate, activation="silu"),
         lambda n: [leaf(n, 16), leaf(n, 16)],
     ),
+    "rope": (
+        lambda q, k, *tables: hybridops.rope(q.transpose(1, 2), k.transpose(1, 2), *tables),
+        lambda n: [leaf(2, n, 4, 16), leaf(2, n, 2, 16), *(leaf(n, 16).detach() for _ in "cs")],
+    ),
+    "rope with a norm": (
+        lambda x, table, w: hybridops.rope(x, x, table, table, q_weight=w, interleaved=True),
+        lambda n: [leaf(n, 2, 16), leaf(n, 1, 16).detach(), leaf(16)],
+    ),
     "upsample_nearest": (
         lambda x: hybridops.upsample_nearest(x, 2),
         lambda n: [leaf(1, 8, 2, n, memory_format=LAST)],
