@@ -36,6 +36,25 @@ def check_parameter(name: str, tensor: Tensor, x: Tensor) -> None:
         raise RuntimeError(f"{name} is {tensor.dtype}, but must be x's {x.dtype}{also}")
 
 
+def check_layer(
+    x: Tensor, channels: int, weight: Tensor, bias: Tensor | None, *ending: int, prefix: str = ""
+) -> None:
+    """Of a linear layer. Its weight may have the further sizes `ending`, as a convolution's has."""
+    check_parameter(f"{prefix}weight", weight, x)
+    if weight.dim() < 2 or weight.shape[1] != channels or weight.shape[2:] not in ((), ending):
+        raise RuntimeError(
+            f"{prefix}weight has shape {tuple(weight.shape)}, but must be (outputs, {channels}) "
+            f"for x of shape {tuple(x.shape)}"
+        )
+    if bias is not None:
+        check_parameter(f"{prefix}bias", bias, x)
+        if bias.shape != weight.shape[:1]:
+            raise RuntimeError(
+                f"{prefix}bias should contain {weight.shape[0]} elements, one for each row of "
+                f"{prefix}weight, but has shape {tuple(bias.shape)}"
+            )
+
+
 def check_out_dtype(dtype: object) -> None:
     if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
         raise TypeError(f"out_dtype must be a floating-point dtype, not {dtype!r}")

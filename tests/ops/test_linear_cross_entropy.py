@@ -137,10 +137,11 @@ def test_every_target_is_ignored(backend):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"linear_weight": torch.zeros(5, 3)}, "must be .classes, features"),
+        ({"linear_weight": torch.zeros(5, 3)}, "linear_weight .* must be .outputs, 4"),
+        ({"input": torch.zeros(())}, "input must have features"),
         ({"linear_weight": torch.zeros(0, 4)}, "not empty"),
         ({"linear_weight": torch.zeros(5, 4).double()}, "linear_weight is torch.float64"),
-        ({"linear_bias": torch.zeros(4)}, "for 5 classes"),
+        ({"linear_bias": torch.zeros(4)}, "linear_bias should contain 5"),
         ({"target": torch.zeros(3).long()}, "target has shape"),
     ],
 )

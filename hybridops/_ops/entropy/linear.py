@@ -19,7 +19,7 @@ from hybridops._base.tensors import (
     autocast,
     autocast_parameter,
     check_input,
-    check_parameter,
+    check_layer,
     new_like,
 )
 from hybridops._dispatch import dispatcher, operators
@@ -250,18 +250,12 @@ def linear_cross_entropy(
     check_input(linear_weight, "linear_weight")
     input, matrix = autocast(input), autocast_parameter(linear_weight)
     bias = autocast_parameter(linear_bias)
-    check_parameter("linear_weight", matrix, input)
-    if matrix.dim() != 2 or matrix.shape[1:] != input.shape[-1:] or matrix.numel() == 0:
+    if input.dim() == 0 or matrix.numel() == 0:
         raise RuntimeError(
-            f"linear_weight has shape {tuple(matrix.shape)}, but must be (classes, features) for "
-            f"input of shape {tuple(input.shape)}, and not empty"
+            f"input has shape {tuple(input.shape)} and linear_weight {tuple(matrix.shape)}, but "
+            "input must have features, and linear_weight must be a matrix that is not empty"
         )
-    if bias is not None:
-        check_parameter("linear_bias", bias, input)
-        if bias.shape != matrix.shape[:1]:
-            raise RuntimeError(
-                f"linear_bias has shape {tuple(bias.shape)} for {len(matrix)} classes"
-            )
+    check_layer(input, input.shape[-1], matrix, bias, prefix="linear_")
     options = op.Options(ignore_index, reduction, label_smoothing, softcap)
     op.check(input, input.shape[:-1], matrix.shape[0], target, weight, options)
     layer = input, matrix.to(input.dtype), None if bias is None else bias.to(input.dtype)

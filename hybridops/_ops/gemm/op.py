@@ -15,7 +15,7 @@ from hybridops._base.tensors import (
     autocast,
     autocast_parameter,
     check_input,
-    check_parameter,
+    check_layer,
     conform_residual,
     contiguous,
     in_layout,
@@ -182,22 +182,6 @@ def _project_rows(
     )
 
 
-def _check(x: Tensor, channels: int, weight: Tensor, bias: Tensor | None, *ending: int) -> None:
-    check_parameter("weight", weight, x)
-    if weight.dim() < 2 or weight.shape[1] != channels or weight.shape[2:] not in ((), ending):
-        raise RuntimeError(
-            f"weight has shape {tuple(weight.shape)}, but must be (outputs, {channels}) for x of "
-            f"shape {tuple(x.shape)}"
-        )
-    if bias is not None:
-        check_parameter("bias", bias, x)
-        if bias.shape != weight.shape[:1]:
-            raise RuntimeError(
-                f"bias should contain {weight.shape[0]} elements, one for each row of weight, "
-                f"but has shape {tuple(bias.shape)}"
-            )
-
-
 def _fits_epilogue(activation: str | None, x: Tensor, differentiable: bool) -> bool:
     """cuBLASLt's GELU is the tanh form, good for 16 bits, and loses what its gradient needs."""
     if activation == "gelu_tanh":
@@ -221,7 +205,7 @@ def linear(
             dispatcher.kernel_setting(each, name)  # a forced backend raises
             return activate(F.linear(x, weight, bias), activation)
     x, weight, bias = autocast(x), autocast_parameter(weight), autocast_parameter(bias)
-    _check(x, x.shape[-1], weight, bias)
+    check_layer(x, x.shape[-1], weight, bias)
     setting = dispatcher.kernel_setting(x)
     if setting is None or x.numel() == 0 or weight.numel() == 0:
         bias = None if bias is None else bias.to(x.dtype)
@@ -247,7 +231,7 @@ def relu_and_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> Sequence[T
     usual = not setting or traced or torch.is_autocast_enabled(x.device.type)
     if usual or not operators.wants_gradient(x) or 0 in (x.numel(), weight.numel()):
         return linear(x, weight, bias, activation="relu"), x
-    _check(x, x.shape[1], weight, bias)
+    check_layer(x, x.shape[1], weight, bias)
     inputs = x, weight.to(x.dtype), bias, None, "relu", False, setting
     return _fork(*inputs)
 
@@ -268,7 +252,7 @@ def pointwise_conv1d(
     x = strides.for_convolution(autocast(x))
     weight, bias = autocast_parameter(weight), autocast_parameter(bias)
     (batch, channels, length), channels_last = x.shape, not x.is_contiguous()
-    _check(x, channels, weight, bias, 1)
+    check_layer(x, channels, weight, bias, 1)
     outputs = weight.shape[0]
     residual = conform_residual(residual, x, (batch, outputs, length))
     setting, weight = dispatcher.kernel_setting(x), weight.to(x.dtype).flatten(1)
