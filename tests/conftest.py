@@ -3,7 +3,9 @@
 import gc
 import os
 import shutil
+import sys
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -103,6 +105,40 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU, and there is none")
+
+
+def _switches():
+    return {
+        "gradients": torch.is_grad_enabled(),
+        "dtype": torch.get_default_dtype(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "benchmark": torch.backends.cudnn.benchmark,
+        "TF32 in products": torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "TF32 in convolutions": torch.backends.cudnn.conv.fp32_precision == "tf32",
+    }
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """No test may depend on those before it, although libraries change the whole process."""
+    item.switches = _switches()
+    with mock.patch.dict(os.environ):
+        found = yield
+    if accelerate := sys.modules.get("accelerate.state"):
+        accelerate.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerate.GradientState._reset_state()
+    return found
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    yield
+    assert _switches() == item.switches, "the test has left one of torch's switches changed"
+
+
+def pytest_collection_finish():
+    """The collector would go through all modules and all tests again and again."""
+    gc.freeze()
 
 
 def _backend_parameters():

@@ -38,11 +38,7 @@ def test_ddp_and_fsdp2_on_one_gpu(kernels, tool, patches_first):
 @either_order
 def test_accelerate(backend, patches_first):
     accelerate = pytest.importorskip("accelerate")
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    try:
-        assert_trains_alike(accelerate.Accelerator().prepare, patches_first)
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert_trains_alike(accelerate.Accelerator().prepare, patches_first)
 
 
 @either_order
