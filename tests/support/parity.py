@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import hybridops
+import interpreting
 from hybridops._base.activations import ACTIVATIONS as _ACTIVATIONS
 from hybridops._base.activations import kinks
 from hybridops._base.plan import Device, describe_device
@@ -26,6 +27,9 @@ ROOT = Path(__file__).parents[2]
 INDEX = 0 if DEVICE == "cuda" else -1
 # Forward is recorded on the second call, and backward on the first replay.
 WARM = 3
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    interpreting.speed_up()
 
 GPUS = [
     Device("A100", 80, 108, 164 << 10, 40 << 20),
