@@ -70,6 +70,7 @@ def compile_or_raise(
     stock: GraphModule, inputs: Sequence[Any], bucket_bytes: int | None = None
 ) -> Callable[..., Any]:
     """With `bucket_bytes`, the gradients of about so many bytes of parameters arrive together."""
+    capture.spell_out_scans(stock)
     try:
         compiler = functools.partial(_compile_in_pieces, bucket_bytes=bucket_bytes)
         return subclasses.with_plain_inputs(stock, inputs, compiler)

@@ -17,6 +17,7 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._guards import detect_fake_mode
+from torch._higher_order_ops.associative_scan import associative_scan_op, generic_associative_scan
 from torch._subclasses import fake_tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -140,6 +141,22 @@ def _lowered(
         if isinstance(child, GraphModule):
             setattr(made, name, _lowered(child, lowerings, False))
     return made
+
+
+def spell_out_scans(stock: GraphModule) -> None:
+    """Torch's op for a scan has a wrong gradient where its results depend on each other, as in a
+    linear recurrence. Code may choose it only because it is traced. Plain ops can also be fused.
+    """
+    for module in (each for each in stock.modules() if isinstance(each, GraphModule)):
+        for node in module.graph.find_nodes(op="call_function", target=associative_scan_op):
+            node.target = _scan
+            module.recompile()
+
+
+def _scan(combine: Callable[..., Any], leaves: Sequence[Tensor], others: Sequence[Any]) -> Any:
+    """`combine` was traced for one step, and `others` are what it has closed over."""
+    steps = torch.vmap(lambda *pairs: combine(*pairs, *others))
+    return tuple(generic_associative_scan(steps, leaves))
 
 
 def _resize(op: Any, x: Tensor, size: Any, *options: Any) -> Any:

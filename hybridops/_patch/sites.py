@@ -293,6 +293,7 @@ class Site:
         from hybridops._graph import backend
 
         calls = sum(each.op.startswith("call") for each in graph.graph.nodes)
+        calls += _FEWEST_CALLS * len([*graph.children()])  # each is the body of a loop or a branch
         self._cost, tensors = max(self._cost, calls), [*backend.tensors_of(graph)]
         is_small = calls < _FEWEST_CALLS and all(
             each.is_cuda and example_count(each) < _FEWEST_ELEMENTS for each in tensors

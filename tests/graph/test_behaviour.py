@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
@@ -15,6 +16,7 @@ import hybridops
 from compiling import assert_as_eager, assert_near, compiled, families, fresh, step
 from hybridops._dispatch import dispatcher
 from hybridops._graph import stages
+from hybridops._graph.passes import assembly
 from hybridops._runtime import executable
 from hybridops.tune import isolation
 from hybridops.tune.plan_search import PlanSearch
@@ -77,6 +79,54 @@ def test_an_input_that_only_an_unused_result_reads_gets_no_gradient():
     compiled(lambda a, b: (a.exp(), a * b))(a, b)[0].sum().backward()
     assert b.grad is None
     torch.testing.assert_close(a.grad, a.exp())
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        lambda x: (x * 2).chunk(2),
+        lambda x: (x * 2).unbind(),
+        lambda x: (*(halves := x.sin().chunk(2))[0].chunk(2), halves[1]),
+    ],
+)
+@pytest.mark.parametrize("used", [0, -1])
+def test_an_unused_piece_has_a_gradient_of_zeros(monkeypatch, pieces, used):
+    monkeypatch.setattr(assembly, "_LEAST", 0)
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    torch.use_deterministic_algorithms(True)  # so that memory which nothing writes is NaN
+    try:
+        x = leaf(4, 8)
+        found = [torch.autograd.grad(f(x)[used].sum(), x) for f in (compiled(pieces), pieces)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(*found)
+
+
+def test_a_kernel_writes_the_cast_that_it_was_given():
+    def function(x, w, b):
+        y = x + ((y := x.flip(2)).unsqueeze(0).expand(2, *x.shape) * 1 + y).relu()
+        y = F.conv2d(y * (y.pow(2).mean(3, True) + 1).rsqrt(), w, b, padding=1, groups=4)
+        y = F.gelu(torch.cat([y, y * 2], 3).chunk(2, -1)[0].sum(0))
+        return (y * y + 1).rsqrt()
+
+    inputs = leaf(16, 2, 4).permute(2, 1, 0), leaf(4, 1, 3, 3), leaf(4)
+    assert_as_eager(function, *(each.bfloat16() for each in inputs), tolerance=0.03)
+
+
+@pytest.mark.parametrize("length", [1, 7])
+def test_a_scan_whose_results_depend_on_each_other(length):
+    def recurrence(a, b):
+        a, b, states = a.sigmoid(), b * 2, [0]
+        if torch.compiler.is_compiling():
+            return associative_scan_op(lambda a, b, c, d: [a * c, c * b + d], [a, b], ())[1]
+        for factor, term in zip(a, b, strict=True):
+            states.append(factor * states[-1] + term)
+        return torch.stack(states[1:])
+
+    inputs = leaf(length, 3, 4), leaf(length, 3, 4)
+    found, due = (step(each, inputs)[:2] for each in (compiled(recurrence), recurrence))
+    assert_near(found[0], due[0], 1e-5)
+    assert_near(found[1][length == 1 :], due[1][length == 1 :], 1e-5)
 
 
 def test_each_result_may_have_a_backward_of_its_own():

@@ -10,7 +10,3 @@ import random_programs
 )
 def test_a_program(backend, full_precision, seed):
     random_programs.check(seed)
-
-
-def test_a_program_in_which_a_kernel_writes_the_cast_that_it_was_given(kernels, full_precision):
-    random_programs.check(2042)

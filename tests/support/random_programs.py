@@ -36,6 +36,9 @@ VIEWS = """
     {x}[..., 1::2]; torch.cat([-{x}.chunk(2, -1)[1], {x}.chunk(2, -1)[0]], -1); {x}.chunk(2, -1)[0]
     torch.stack([{x}[..., 1::2], {x}[..., ::2].sin()], -1).flatten(-2); {x}.unbind({a})[1]
     {x}.slice_scatter({x}[..., ::2] * 2, -1, 1, None, 2); torch.cat([{x}, {x}.cos()], -1)
+    {x}.select({a}, 0) * {x}.select({a}, -1); {x}.narrow({a}, 0, 1).sin() + {x}.narrow({a}, 2, 1)
+    torch.stack([{x}.select({a}, 1), {x}.select({a}, 0).cos(), {x}.select({a}, 2)], {a})
+    {x}.select_scatter({x}.sum({a}), {a}, 1); {x}[..., :1] * {x}[..., 1:]; {x}[:1] + {x}[:2].sum(0)
 """
 REDUCTIONS = """
     {x}.sum({a}); {x}.mean({a}, True); {x}.mean(({a}, {b})); {x}.softmax({a}); {x}.log_softmax({a})
@@ -62,7 +65,10 @@ LAYERS = """
     F.max_pool2d(F.pad({x}, (1, 1), value=-9.0), (1, 2), 3)[..., :1]
     F.group_norm({x} + {new[c 1 1]}, 1, eps=0.1) * {new[c 1 1]} + {new[c 1 1]}
 """
-IN_PLACE = "{x}.mul_(2); {x}.relu_(); {x}.add_({y}); {x}.select({a}, 0).zero_(); {x}.mT.sub_(1)"
+IN_PLACE = """
+    {x}.mul_(2); {x}.relu_(); {x}.add_({y}); {x}.select({a}, 0).zero_(); {x}.mT.sub_(1)
+    {x}[..., 1:].copy_({x}[..., :-1] * 2); {x}.select({a}, -1).fill_(torch.tensor(0.5))
+"""
 KINDS = {UNARY: 5, BINARY: 5, VIEWS: 3, REDUCTIONS: 2, LAYERS: 5, IN_PLACE: 1}
 
 
@@ -109,8 +115,9 @@ class Program:
         self.values = self._run(self.lines, self.names)
         while len(self.lines) < 4 + seed % 9:
             self._extend()
-        self.outputs = [self.names[-1], *draw.sample(self.names, draw.randint(0, 2))]
+        self.outputs = [self.names[-1], *draw.sample(self.names, draw.randint(0, 3))]
         self.trains &= self._can_train()
+        self.used = [draw.random() < 0.7 for _ in self.outputs]
 
     def _input(self, shape, wants, offset=0.0):
         order = self.draw.choice(
@@ -207,6 +214,16 @@ def _with_breaks(program):
     return hybridops.patch(program.function(lines=lines))
 
 
+def _in_part(function, program):
+    """Only some of the results get a gradient."""
+
+    def run(*inputs):
+        pairs = zip(function(*inputs), program.used, strict=True)
+        return [each if is_used else each.detach() for each, is_used in pairs]
+
+    return run
+
+
 def _fast(program, seed):
     if seed % 3 == 1:
         return _with_breaks(program)
@@ -219,8 +236,8 @@ def check(seed):
     wide = [each.detach().double().requires_grad_(each.requires_grad) for each in program.inputs]
     try:
         with program.modes():
-            stock = step(program.function(), program.inputs)
-            ours = step(_fast(program, seed), program.inputs)
+            stock = step(_in_part(program.function(), program), program.inputs)
+            ours = step(_in_part(_fast(program, seed), program), program.inputs)
         assert_same_layouts(ours[0], stock[0])
         assert _aliases(ours[0], ours[2]) == _aliases(stock[0], stock[2])
         # Torch draws other masks in float64, and its casts there make no copies.
@@ -228,7 +245,8 @@ def check(seed):
         narrows = " narrow(" in source
         has_casts = narrows or " wide(" in source
         is_alike = "dropout" not in source and not (has_casts and "_(" in source)
-        exact = step(program.function(torch.float64), wide) if is_alike else stock
+        in_float64 = _in_part(program.function(torch.float64), program)
+        exact = step(in_float64, wide) if is_alike else stock
         is_rough = program.autocast or program.dtype != torch.float32 or narrows
         for place, found in enumerate(zip(*map(tree_leaves, (ours, stock, exact)), strict=True)):
             assert (found[0] is None) == (found[1] is None), place

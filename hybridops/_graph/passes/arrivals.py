@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from hybridops._base import graphs, sizes
 from hybridops._base.graphs import kind_of, value
+from hybridops._graph.passes.assembly import assembled
 
 
 def sources_of(graph: Graph, tangents: Sequence[Node]) -> dict[Node, frozenset[int]]:
@@ -37,6 +38,10 @@ def _rest_of(node: Any, zeros: Collection[Node]) -> Node | None:
 def specialize(graph: Graph, tangents: int, missing: Collection[int]) -> None:
     sources = sources_of(graph, graph.find_nodes(op="placeholder")[-tangents:])
     zeros = {node for node, own in sources.items() if own and own.issubset(missing)}
+    # The pieces of a tensor that is needed must be written, also those that are zeros.
+    for node in reversed(graph.nodes):
+        if kind_of(node) is assembled and node not in zeros:
+            zeros.difference_update(node.args)
     for node in tuple(graph.nodes):
         absent = [each for each in node.all_input_nodes if each in zeros]
         if node.op == "output":
