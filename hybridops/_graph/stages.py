@@ -21,11 +21,12 @@ from hybridops._graph.passes.batching import batch_casts
 from hybridops._graph.passes.canonical import canonicalize
 from hybridops._graph.passes.convolutions import pin_convolutions
 from hybridops._graph.passes.float8 import quantize_in_kernels
-from hybridops._graph.passes.in_place import update_in_place
+from hybridops._graph.passes.in_place import scatter_in_place, update_in_place
 from hybridops._graph.passes.layout import choose_layouts
 from hybridops._graph.passes.pairs import pair_halves
 from hybridops._graph.passes.partition import ancestors, extract, partition
 from hybridops._graph.passes.patterns import apply_patterns, replace_torchs_ops
+from hybridops._graph.passes.pieces import join_gradients
 from hybridops._graph.passes.simplify import simplify
 from hybridops._graph.passes.stacking import stack_formulas
 from hybridops._graph.showing import show
@@ -89,7 +90,8 @@ def _only_gpu(graph: Graph) -> int:
 
 
 def _fused(title: str, graph: Graph) -> Graph:
-    show(f"{title}, fused", graph := fuse(graph))
+    scatter_in_place(graph := fuse(graph))
+    show(f"{title}, fused", graph)
     return graph
 
 
@@ -134,6 +136,7 @@ def build(stock: GraphModule, inputs: Sequence[Any], device: torch.device) -> Bu
         for rewrite, *options in (
             (canonicalize, symbols),
             (pair_halves,),
+            (join_gradients,),
             (quantize_in_kernels,),
             (replace_torchs_ops, _PATTERNS),
             (pins.pin_strides, count, _takes_any_strides),

@@ -126,6 +126,57 @@ def test_the_gradients_of_heads_are_written_as_the_product_reads_them():
     assert work_of(function, leaf(6, 8), leaf(8, 16))[1].count("fused") == 2
 
 
+@pytest.mark.parametrize(
+    ("pieces", "launches"),
+    [
+        (lambda x: (x[0], x[1], x[2]), 3),
+        (lambda x: (x[:, :1], x[:, 3:-1]), 4),
+        (lambda x: (x[:, -1], x[:, :2], x[:, 1:3], x[1], x), None),
+        (lambda x: (x[:, ::2], x[:, 1::2], x[:, 0], x[:, 0]), None),
+    ],
+)
+def test_the_gradients_of_pieces_lie_side_by_side(pieces, launches):
+    backward = work_of(lambda x: [each.cumsum(0) for each in pieces(x)], leaf(3, 6, 5))[1].split()
+    own = [each for each in backward if each not in ("flip", "cumsum")]
+    assert launches is None or own == ["fused"] * launches
+
+
+def test_a_loop_fills_a_tensor_in_place():
+    def recurrence(x):
+        y, state = torch.zeros_like(x), 0
+        for step in range(3):
+            y[step] = state = x[step] + state * 0.5
+        y[3:, :2] = x[3:, 2:]
+        return y
+
+    forward = work_of(recurrence, leaf(5, 4))[0]
+    assert (forward.count("put_row"), forward.count("put_slice")) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.select_scatter(x[0] * 2, 0, 1),
+        lambda x: ((y := x.cumsum(0)).select_scatter(x[0], 0, 1), y.T),
+        lambda x: (y := x.cumsum(0)).slice_scatter(y[:-1], 0, 1).cumsum(0),
+        lambda x: x.cumsum(0)[:1].expand(3, 4).select_scatter(x[0], 0, 1).cumsum(0),
+    ],
+)
+def test_a_tensor_that_is_still_needed_is_not_written_over(function):
+    assert "put_" not in work_of(function, leaf(5, 4))[0]
+
+
+def test_like_layers_build_their_mask_once():
+    def layer(x):
+        mask = x.new_zeros(4)
+        mask[:1], mask[2:] = -2.5, 1
+        return (x + mask).cumsum(0)
+
+    forward = work_of(lambda x: layer(layer(x)), leaf(3, 4))[0]
+    assert "lift" not in forward
+    assert forward.count("put_slice") + forward.count("slice_scatter") <= 2
+
+
 def test_channels_last_lasts_through_a_group_norm():
     model = Module(
         lambda m, x: m.second(F.silu(m.norm(m.first(x)) * 1).contiguous()),

@@ -18,13 +18,27 @@ from hybridops._base import graphs, sizes
 from hybridops._base.graphs import aten, insert, kind_of, value
 from hybridops._dispatch.operators import REGISTERED
 from hybridops._graph.symbols import SYMBOLIC, Symbols
+from hybridops._runtime.torch_private import without_dispatch_modes
 
-# For each op that makes a constant: its value, or the place of that among its arguments.
+
+def _literal(tensor: Node) -> Any:
+    """The number in a tensor that the code makes of one, as `x[0] = 1` does. Or else the node."""
+    constant = tensor.meta.get("constant")
+    if constant is None or constant.numel() != 1 or constant.is_complex():
+        return tensor
+    with without_dispatch_modes():
+        return constant.item()
+
+
+# For each op that makes a constant: its value, from its arguments.
 _CONSTANTS: dict[str, Callable[[Sequence[Any]], Any]] = {
+    "lift_fresh_copy": lambda a: _literal(a[0]),
     **dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero"], lambda _: 0),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda _: 1),
     **dict.fromkeys(["full", "full_like", "new_full", "fill", "scalar_tensor"], lambda a: a[-1]),
 }
+# For each op that puts a slice into a larger tensor: the place of that among its arguments.
+_OF_A_SLICE = {"slice_backward": 0, "slice_scatter": 1}
 
 
 def _draw_booleans(like: Tensor, order: Sequence[int], chance: float) -> Tensor:
@@ -59,6 +73,10 @@ def _as_copy(node: Node, source: Any) -> Node:
     return graphs.insert_copy(node, source, sizes.order_of(like))
 
 
+def _is_whole(part: Node, node: Node) -> bool:
+    return sizes.are_same(value(part).shape, value(node).shape) and _is_on_its_device(node, part)
+
+
 def _respelled(node: Node) -> Any:
     """What takes its place, if anything."""
     kind, args = kind_of(node), graphs.arguments(node)
@@ -81,8 +99,12 @@ def _respelled(node: Node) -> Any:
         return insert(node, getattr(aten, f"a{kind}").default, args[0], like=value(node))
     if kind == "constant_pad_nd" and not any(map(sizes.formula, args[1])):
         return _as_copy(node, args[0])
+    if kind in _OF_A_SLICE and _is_whole(part := args[_OF_A_SLICE[kind]], node):
+        return _as_copy(node, part)
     if kind in _CONSTANTS and _is_on_its_device(node, node):
         number = _CONSTANTS[kind](args)
+        if kind_of(number) is graphs.filled and value(number).dtype == value(node).dtype:
+            number = number.args[2]
         return None if isinstance(number, Node) else graphs.insert_filled(node, value(node), number)
     if kind is operator.getitem and kind_of(source := args[0]) == "_foreach_mul":
         listed, factor = source.args

@@ -1,10 +1,15 @@
-"""Changes an input in place as stock did, where the graph first makes its next value apart.
+"""Changes a tensor in place as stock did, where the graph first makes its next value apart.
 
 next = index_copy(cache, 2, at, new)          index_copy_(cache, 2, at, new)
 copy_(cache, next)                      ->
 copy_(count, count + 1)                       add_to_each([count, ...], 1)
+y = select_scatter(x * 2, row, 0, 3)          y = put_row(x * 2, row, 0, 3)
 """
 
+import operator
+from typing import Any
+
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from hybridops._base import graphs
@@ -44,3 +49,34 @@ def update_in_place(graph: Graph) -> None:
         graphs.erase_unused(fresh)
     for step, states in counters.items():
         insert(graph.output_node(), add_to_each, states, step, like=()).meta["has_effect"] = True
+
+
+def put_row(whole: Tensor, row: Tensor, *where: Any) -> Tensor:
+    whole.select(*where).copy_(row)
+    return whole
+
+
+def put_slice(whole: Tensor, part: Tensor, *where: Any) -> Tensor:
+    aten.slice.Tensor(whole, *where).copy_(part)
+    return whole
+
+
+_PUTS = {"select_scatter": put_row, "slice_scatter": put_slice}
+
+
+def _has_fresh_memory(node: Any) -> bool:
+    call = node.args[0] if node.target is operator.getitem else node
+    if type(kind_of(call)) is str:
+        return not (graphs.is_view(call) or graphs.has_effect(call))
+    return "fusion" in call.meta or kind_of(call) in (graphs.filled, *_PUTS.values())
+
+
+def scatter_in_place(graph: Graph) -> None:
+    """A loop that fills a tensor would copy all of it at each step. The order must be final."""
+    for node in [each for each in graph.nodes if kind_of(each) in _PUTS and not each.kwargs]:
+        whole, part = graphs.arguments(node)[:2]
+        while kind_of(whole) in graphs.REARRANGEMENTS:
+            whole = whole.args[0]
+        is_free = max(graphs.readers(whole)) is node and graphs.root_of(part) is not whole
+        if is_free and _has_fresh_memory(whole):
+            node.target = _PUTS[kind_of(node)]
