@@ -5,6 +5,7 @@ python benchmarks/models.py resnet50 --compile
 
 import argparse
 import copy
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -15,24 +16,29 @@ from torch.utils._pytree import tree_leaves
 
 import hybridops
 import zoo
-from hybridops._base.precision import without_tf32
+from hybridops._patch.keeping import Held
+from zoo import Inputs
 
 WARM_UP, ROUNDS, STEPS = 8, 7, 5
+# A result is wrong if its error, as `errors` gives it, is more than this.
+MOST_ERROR = 4
 
 
-def run(model: nn.Module, inputs: Sequence[Tensor], autocast: bool = True) -> list[Tensor]:
-    """The outputs. A model in training mode also gets its gradients."""
-    if not model.training:
-        with torch.no_grad():
-            return tree_leaves(model(*inputs))
-    with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
-        outputs = tree_leaves(model(*inputs))
-        loss = sum(each.float().square().mean() for each in outputs)
-    loss.backward()
+def run(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+    """The floating outputs. A model in training mode also gets its gradients."""
+    args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
+    device = tree_leaves(inputs)[0].device.type
+    with torch.set_grad_enabled(model.training):
+        with torch.autocast(device, torch.bfloat16, enabled=model.training):
+            result = model(*args, **kwargs)
+        outputs = [e for e in tree_leaves(result) if torch.is_tensor(e) and e.is_floating_point()]
+        if model.training:
+            loss = getattr(result, "loss", None)
+            (sum(e.float().square().mean() for e in outputs) if loss is None else loss).backward()
     return outputs
 
 
-def as_step(model: nn.Module, inputs: Sequence[Tensor]) -> Callable[[], None]:
+def as_step(model: nn.Module, inputs: Inputs) -> Callable[[], None]:
     parameters = list(model.parameters()) if model.training else []
 
     def step() -> None:
@@ -67,26 +73,46 @@ def peak_mebibytes(step: Callable[[], None]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def _results(model: nn.Module, inputs: Sequence[Tensor], autocast: bool = True) -> list[Tensor]:
-    """All outputs in one vector, and then all gradients, if any, in another."""
-    torch.manual_seed(0)
-    outputs = run(model := copy.deepcopy(model), inputs, autocast)
-    gradients = [each.grad for each in model.parameters() if each.grad is not None]
-    parts = filter(None, (outputs, gradients))
-    return [torch.cat([t.detach().flatten().float() for t in each]) for each in parts]
+def _results(model: nn.Module, inputs: Inputs) -> list[list[Tensor]]:
+    """The outputs, and the gradients. The buffers and the generators stay as they were."""
+    with Held(model).kept():
+        outputs = run(model, inputs)
+        gradients = [x.new_zeros(()) if x.grad is None else x.grad for x in model.parameters()]
+        return [[x.detach().to("cpu", copy=True) for x in each] for each in (outputs, gradients)]
 
 
-def print_errors(models: dict[str, nn.Module], inputs: Sequence[Tensor]) -> None:
-    wide = [each.float() if each.is_floating_point() else each for each in inputs]
-    with without_tf32():
-        exact = _results(copy.deepcopy(models["eager"]).float(), wide, autocast=False)
-    for name, model in models.items():
-        pairs = zip(_results(model, inputs), exact, strict=True)
-        errors = ", ".join(f"{(found - due).norm() / due.norm():.2%}" for found, due in pairs)
-        print(f"  {name}: outputs, and any gradients, are {errors} from float32", flush=True)
+def _distance(a: Tensor, b: Tensor) -> float:
+    """Values that are equal have none, also if they are not finite."""
+    is_same = (a == b) | (a.isnan() & b.isnan())
+    return float((a.float() - b).masked_fill(is_same, 0).norm().nan_to_num(math.inf, math.inf))
 
 
-def print_times(models: dict[str, nn.Module], inputs: Sequence[Tensor]) -> None:
+def _worst(found: Sequence[Tensor], stock: Sequence[Tensor], near: Sequence[Tensor]) -> float:
+    """A small tensor may hardly move by chance, so each is allowed the share of all together."""
+    moves = [_distance(*each) for each in zip(near, stock, strict=True)]
+    norms = [float(each.float().nan_to_num(0, 0, 0).norm()) for each in stock]
+    whole = math.hypot(*norms) or 1
+    share = max(math.hypot(*moves) / whole, 1e-7)
+    allowed = (max(move, share * (n + whole / 1e4)) for move, n in zip(moves, norms, strict=True))
+    return max(_distance(a, b) / most for a, b, most in zip(found, stock, allowed, strict=True))
+
+
+def errors(patched: nn.Module, inputs: Inputs, rounding: float = 2**-7) -> dict[str, float]:
+    """How far the worst output and the worst gradient are from stock's. This spoils the model.
+
+    The unit is what stock's move when each weight changes by one rounding. Unlike a run in float32,
+    that leaves dropout's masks as they are.
+    """
+    found = _results(patched, inputs)
+    stock = _results(model := hybridops.unpatch(patched), inputs)
+    with torch.no_grad(), torch.random.fork_rng():
+        for each in model.parameters():
+            each.copy_(each * (1 + rounding * torch.randn_like(each, dtype=torch.float32)))
+    worst = map(_worst, found, stock, _results(model, inputs))
+    return dict(zip(("output_error", "gradient_error"), worst, strict=True))
+
+
+def print_times(models: dict[str, nn.Module], inputs: Inputs) -> None:
     steps = {name: as_step(each, inputs) for name, each in models.items()}
     for step in steps.values():
         step()
@@ -110,7 +136,7 @@ def main() -> None:
     parser.add_argument("--inference", action="store_true", help="evaluation mode, in bf16")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--graph", action="store_true", help='also backend="hybridops"')
-    parser.add_argument("--errors", action="store_true", help="also compare with float32")
+    parser.add_argument("--errors", action="store_true", help="also check the results")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
@@ -125,7 +151,7 @@ def main() -> None:
         compiled["graph"] = torch.compile(model, backend="hybridops")
     print_times(models | compiled, inputs)
     if options.errors:
-        print_errors(models, inputs)
+        print(" ", errors(models["patched"], inputs))
 
 
 if __name__ == "__main__":

@@ -1,25 +1,31 @@
-"""Times the whole models in one run: eager, patched and compiled, from their first step on.
+"""Times and checks whole models in one run: eager, patched and compiled, from their first step on.
 
 python benchmarks/suite.py --jobs 3 --json models.json
+python benchmarks/suite.py --draw 16 --seed 1   # models that nobody has tuned for
 
 Each contender has a process of its own, whose caches are empty. Nothing else runs while one is
-timed, except that the first steps under torch.compile of `--jobs` models run at once.
+timed, except that the first steps under torch.compile of `--jobs` models run at once. It runs in
+its default mode and with its CUDA graphs, and the faster of the two counts.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
+import math
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import torch
 
+import drawn
 import hybridops
 import models
 import start
@@ -54,12 +60,13 @@ CASES: dict[str, dict[str, Any]] = {
         "vocoder",
     )
 }
-# The host sets their pace, so torch.compile is better with its CUDA graphs.
-WITH_GRAPHS = "resnet50-16", "resnet50-1", "sd-unet-2", "bert-finetune", "minilm-embed"
-CONTENDERS: dict[str, Callable[[Any], Any]] = {
+CONTENDERS = "eager", "patched", "compiled"
+# The last two are the modes of torch.compile.
+_WAYS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
     "patched": hybridops.patch,
-    "compiled": lambda model: torch.compile(model, dynamic=False, mode=_held["mode"]),
+    "default": lambda model: torch.compile(model, dynamic=False),
+    "reduce-overhead": lambda model: torch.compile(model, dynamic=False, mode="reduce-overhead"),
 }
 
 # What one contender's process holds.
@@ -69,14 +76,13 @@ _held: dict[str, Any] = {}
 def _build(name: str, cache: str, tunes: bool) -> str:
     os.environ["HYBRIDOPS_AUTOTUNE"] = str(int(tunes))
     os.environ.update({each: os.path.join(cache, each) for each in start.CACHES})
-    _held["mode"] = "reduce-overhead" if name in WITH_GRAPHS else None
-    _held["case"] = zoo.build(**CASES[name])
+    _held["case"] = zoo.build(**CASES[name]) if name in CASES else drawn.build(name)
     return torch.cuda.get_device_name()
 
 
-def _first_step(contender: str) -> float:
+def _first_step(way: str) -> float:
     def begin() -> None:
-        _held["step"] = models.as_step(CONTENDERS[contender](model), inputs)
+        _held["step"] = models.as_step(_WAYS[way](model), inputs)
         _held["step"]()
 
     model, inputs, _ = _held["case"]
@@ -106,6 +112,10 @@ def _on_the_device() -> dict[str, float]:
     return found
 
 
+def _errors() -> dict[str, float]:
+    return models.errors(*_held["case"][:2])
+
+
 def _walls(processes: Sequence[ProcessPoolExecutor]) -> list[float]:
     """They take turns, so that a change in the machine's load meets them all."""
     rounds = [[each.submit(_round).result() for each in processes] for _ in range(models.ROUNDS)]
@@ -126,76 +136,124 @@ def _processes(count: int) -> Iterator[list[ProcessPoolExecutor]]:
             [*threads.map(ProcessPoolExecutor.shutdown, started)]
 
 
+def _row(process: dict[str, ProcessPoolExecutor], first: dict[str, float]) -> dict[str, Any]:
+    """The wall times of one model, for those ways that have taken their first step."""
+    for way in first:
+        process[way].submit(_settle).result()
+        process[way].submit(torch.cuda.empty_cache).result()
+    walls = zip(first, _walls([process[way] for way in first]), strict=True)
+    return {way: {"wall_ms": wall, "first_s": first[way]} for way, wall in walls}
+
+
+def _with_the_better_mode(row: dict[str, Any]) -> dict[str, Any]:
+    modes = [row.pop(way) | {"mode": way} for way in [*row] if way not in CONTENDERS]
+    return row | {"compiled": min(modes, key=lambda each: each["wall_ms"])} if modes else row
+
+
 def measure(names: Sequence[str], tuned: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The GPU's name, and the figures by model and contender."""
-    pairs = [(name, contender) for name in names for contender in CONTENDERS]
+    """The GPU's name, and the figures by model and contender. One that fails has none."""
+    pairs = [(name, way) for way in _WAYS for name in names]
     with tempfile.TemporaryDirectory() as cache, _processes(len(pairs)) as started:
         process = dict(zip(pairs, started, strict=True))
         built = [
-            process[n, c].submit(_build, n, os.path.join(cache, n, c), n in tuned) for n, c in pairs
+            process[n, w].submit(_build, n, os.path.join(cache, n, w), n in tuned) for n, w in pairs
         ]
         (gpu,) = {each.result() for each in built}
-        first = {}
-        for name, contender in sorted(pairs, key=lambda pair: [*CONTENDERS].index(pair[1])):
-            first[name, contender] = process[name, contender].submit(_first_step, contender)
-            if contender != "compiled":
-                first[name, contender].result()
-        seconds = {pair: each.result() for pair, each in first.items()}
-        for each in process.values():
-            each.submit(_settle).result()
-            each.submit(torch.cuda.empty_cache).result()
-        walls = [ms for name in names for ms in _walls([process[name, c] for c in CONTENDERS])]
-        for loading in [each.submit(_load_profiler) for each in process.values()]:
-            loading.result()
-        rows: dict[str, Any] = {name: {} for name in names}
-        for (name, contender), wall in zip(pairs, walls, strict=True):
-            found = process[name, contender].submit(_on_the_device).result()
-            rows[name][contender] = {"wall_ms": wall, **found, "first_s": seconds[name, contender]}
-    return gpu, rows
+        steps = {}
+        for name, way in pairs:
+            steps[name, way] = process[name, way].submit(_first_step, way)
+            if way in CONTENDERS:
+                wait([steps[name, way]])
+        first: dict[str, dict[str, float]] = {name: {} for name in names}
+        for (name, way), step in steps.items():
+            if error := step.exception():
+                print(f"{name} fails ({way}): {error!r:.300}", flush=True)
+            else:
+                first[name][way] = step.result()
+        rows = {n: _row({w: process[n, w] for w in _WAYS}, first[n]) for n in names}
+        wait([each.submit(_load_profiler) for each in process.values()])
+        for name, way in (each for each in pairs if each[1] in rows[each[0]]):
+            rows[name][way] |= process[name, way].submit(_on_the_device).result()
+            if way == "patched":
+                rows[name][way] |= process[name, way].submit(_errors).result()
+    return gpu, {name: _with_the_better_mode(row) for name, row in rows.items()}
+
+
+def _first_that_runs(names: Iterable[str]) -> str | None:
+    """Not every model has defaults that fit together, or takes the inputs of its kind."""
+    for name in names:
+        try:
+            models.run(*drawn.build(name)[:2])
+        except Exception as error:
+            print(f"{name} is left out, as stock fails: {error!r:.200}", flush=True)
+        else:
+            return name
+    return None
+
+
+def draw(count: int, seed: int, jobs: int) -> list[str]:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(jobs, spawn, max_tasks_per_child=1) as pool:
+        found = pool.map(_first_that_runs, itertools.islice(drawn.draw(seed), count))
+        return [each for each in found if each]
+
+
+def _is_wrong(row: dict[str, Any]) -> bool:
+    figures = row.get("patched", {"output_error": math.inf})
+    return any(figures.get(f"{e}_error", 0) > models.MOST_ERROR for e in ("output", "gradient"))
 
 
 def summary(rows: dict[str, Any]) -> str:
-    """A table in Markdown: wall ms / kernel ms (first step), and then the mean gains."""
+    """A table in Markdown: wall ms / kernel ms (first step). Then the gains, and any faults."""
     lines = [f"| model | {' | '.join(CONTENDERS)} |", "|---" * (1 + len(CONTENDERS)) + "|"]
+    cell = "{wall_ms:.1f} / {device_ms:.1f} ({first_s:.1f} s)"
     for name, row in rows.items():
-        cells = (
-            "{wall_ms:.1f} / {device_ms:.1f} ({first_s:.1f} s)".format(**row[c]) for c in CONTENDERS
-        )
+        cells = (cell.format(**row[c]) if c in row else "fails" for c in CONTENDERS)
         lines.append(f"| `{name}` | {' | '.join(cells)} |")
     lines.append("")
     for peer in ("eager", "compiled"):
-        gains = [row[peer]["wall_ms"] / row["patched"]["wall_ms"] for row in rows.values()]
-        mean = statistics.geometric_mean(gains)
-        lines.append(
-            f"Patched is {mean:.2f} times as fast as {peer}, and at least {min(gains):.2f}."
-        )
-    return "\n".join(lines)
+        both = {name: row for name, row in rows.items() if {peer, "patched"} <= row.keys()}
+        if gains := {
+            n: row[peer]["wall_ms"] / row["patched"]["wall_ms"] for n, row in both.items()
+        }:
+            mean, least = statistics.geometric_mean(gains.values()), min(gains, key=gains.get)
+            lines.append(
+                f"Patched is {mean:.2f} times as fast as {peer}, and at least {gains[least]:.2f}, "
+                f"on {least}."
+            )
+    wrong = [name for name, row in rows.items() if _is_wrong(row)]
+    return "\n".join([*lines, f"Patched is wrong on {', '.join(wrong) or 'none'}."])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help=f"by default all: {', '.join(CASES)}")
+    names = f"by default all of {', '.join(CASES)}; or KIND/NAME/MODE, as a draw prints them"
+    parser.add_argument("names", nargs="*", help=names)
+    parser.add_argument("--draw", type=int, default=0, metavar="COUNT", help="add drawn models")
+    parser.add_argument("--seed", type=int, default=0, help="that of the draw")
     parser.add_argument("--jobs", type=int, default=1, help="how many models compile at once")
     parser.add_argument("--json", type=Path, help="write the figures, after each group of models")
-    parser.add_argument("--tune", nargs="*", default=[*CASES], help="only these models are tuned")
+    parser.add_argument("--tune", nargs="*", help="only these models are tuned")
     options = parser.parse_args()
-    if unknown := [name for name in (*options.names, *options.tune) if name not in CASES]:
+    given = (*options.names, *(options.tune or ()))
+    if unknown := [name for name in given if not (name in CASES or drawn.is_name(name))]:
         parser.error(f"there is no model named {unknown[0]}")
-    if options.jobs < 1:
-        parser.error("--jobs must be at least 1")
+    if options.jobs < 1 or options.draw < 0:
+        parser.error("--jobs must be at least 1, and --draw at least 0")
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
 
-    names = [*dict.fromkeys(options.names or CASES)]
-    report: dict[str, Any] = {"torch": torch.__version__, "jobs": options.jobs, "models": {}}
-    report["tuned"] = [name for name in names if name in options.tune]
+    names = options.names + (draw(options.draw, options.seed, options.jobs) if options.draw else [])
+    names = [*dict.fromkeys(names if names or options.draw else CASES)]
+    tuned = [name for name in names if options.tune is None or name in options.tune]
+    report = {"torch": torch.__version__, "jobs": options.jobs, "tuned": tuned, "models": {}}
     for place in range(0, len(names), options.jobs):
-        report["gpu"], rows = measure(names[place : place + options.jobs], options.tune)
-        rows |= report["models"]
-        report["models"] = {name: rows[name] for name in CASES if name in rows}
+        report["gpu"], rows = measure(names[place : place + options.jobs], tuned)
+        report["models"] |= rows
         if options.json:
             options.json.write_text(json.dumps(report, indent=1))
-    print(report["gpu"], summary(report["models"]), sep="\n\n")
+    print(report.get("gpu"), summary(report["models"]), sep="\n\n")
+    sys.exit(any(map(_is_wrong, report["models"].values())))
 
 
 if __name__ == "__main__":

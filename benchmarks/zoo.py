@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+# By their places, or by their names.
+Inputs = tuple[Tensor, ...] | dict[str, Any]
+
 
 class Case(NamedTuple):
     model: nn.Module
-    inputs: tuple[Tensor, ...]
+    inputs: Inputs
     # Whether its users would choose that layout.
     channels_last: bool = True
 

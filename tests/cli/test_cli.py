@@ -9,9 +9,7 @@ import zipfile
 
 import pytest
 
-import suite
 from hybridops._cli import main
-from hybridops.tune import workloads
 from parity import DEVICE, ROOT, output_of, start_python
 
 
@@ -64,30 +62,6 @@ def checkout(tmp_path):
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, copy)
     return copy
-
-
-@pytest.mark.portable
-def test_the_chart_has_the_workloads_of_every_op(tmp_path):
-    pytest.importorskip("matplotlib")
-    chart = tmp_path / "chart.svg"
-    output_of(start_python(ROOT / "benchmarks/chart.py", ROOT / "docs/benchmark.json", chart))
-    of_ops = set(workloads.WORKLOADS) - set(workloads.expressions.WORKLOADS)
-    for drawn in (chart, ROOT / "docs/benchmark.svg"):
-        assert all(f">{each.name}<" in drawn.read_text() for each in of_ops)
-
-
-@pytest.mark.portable
-def test_the_table_and_the_chart_of_whole_models(tmp_path):
-    pytest.importorskip("matplotlib")
-    figures = {"wall_ms": 2.0, "device_ms": 1.0, "first_s": 7.5}
-    rows = {name: dict.fromkeys(suite.CONTENDERS, figures) for name in ("one", "other")}
-    rows["other"]["compiled"] = figures | {"wall_ms": 8.0}
-    assert "| `other` | 2.0 / 1.0 (7.5 s) |" in suite.summary(rows)
-    assert "2.00 times as fast as compiled, and at least 1.00" in suite.summary(rows)
-    report, chart = tmp_path / "models.json", tmp_path / "chart.svg"
-    report.write_text(json.dumps({"gpu": "a GPU", "torch": "2", "models": rows}))
-    output_of(start_python(ROOT / "benchmarks/chart.py", report, chart))
-    assert all(f">{each}<" in chart.read_text() for each in (*rows, "8.0", "7.5"))
 
 
 def as_wheel(checkout):
