@@ -73,7 +73,8 @@ def compile_or_raise(
     capture.spell_out_scans(stock)
     try:
         compiler = functools.partial(_compile_in_pieces, bucket_bytes=bucket_bytes)
-        return subclasses.with_plain_inputs(stock, inputs, compiler)
+        with capture.unseen_by_hooks():
+            return subclasses.with_plain_inputs(stock, inputs, compiler)
     except (capture.RestartAnalysis, capture.NotCaptured):  # Dynamo asks itself for another trace
         raise
     except Exception as error:  # a fault of ours, which need not stop the user's program

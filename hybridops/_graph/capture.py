@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import RestartAnalysis as RestartAnalysis
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
@@ -50,6 +51,8 @@ _NEEDING_VALUES = (
     GuardOnDataDependentSymNode,
 )
 print_formula: Callable[[Any], str] = PythonPrinter().doprint
+# A checkpoint around the call would count the fake tensors that are saved meanwhile.
+unseen_by_hooks = _disable_saved_tensors_hooks_during_tracing
 
 
 def _compare_with_text(_: Any, __: Any, other: Any) -> Any:

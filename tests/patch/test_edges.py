@@ -166,6 +166,16 @@ def test_a_recomputation_agrees_with_its_forward(programs, event, reentrant):
     assert len(programs) >= 2
 
 
+def test_a_block_that_returns_a_feature_is_captured_inside_a_checkpoint(programs):
+    def stepping(model):
+        scores, early = checkpoint(model, image(), True, use_reentrant=False)
+        (scores.sum() + early.square().sum()).backward()
+        yield scores, gradients(model)
+
+    assert_as_stock(stepping)
+    assert len(programs) == 4
+
+
 def test_a_patch_between_forward_and_backward(programs):
     model = Checkpointed().to(DEVICE)
     y = model(image())
