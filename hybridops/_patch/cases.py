@@ -69,8 +69,13 @@ class Case:
 
 
 def structure_of(module: nn.Module) -> tuple[Any, ...]:
-    """Modules for which this is equal can mostly share their captures."""
-    return *map(type, module.modules()), *(_shape(each) for each in module.parameters())
+    """Modules for which this is equal can mostly share their captures.
+
+    A graph holds the rate of a dropout, which often grows from block to block.
+    """
+    training = (each for each in module.modules() if each.training)
+    rates = (each for part in training for each in vars(part).values() if type(each) is float)
+    return *map(type, module.modules()), *map(_shape, module.parameters()), *rates
 
 
 def _shape(parameter: Tensor) -> Any:

@@ -103,6 +103,17 @@ def test_a_deep_model_is_captured_as_one_block(traced, programs, monkeypatch):
     assert (traced, len(programs)) == (["Unit"], 4 if DEVICE == "cuda" else 12)
 
 
+def test_blocks_with_rates_of_their_own_are_not_alike(traced, programs, monkeypatch):
+    def make():
+        blocks = (nn.Sequential(Unit(), nn.Dropout(each / 10)) for each in range(1, 5))
+        return nn.Sequential(*blocks).to(memory_format=torch.channels_last)
+
+    monkeypatch.setattr(cases, "_DEEP", 4)
+    assert_as_stock(lambda model: [model(image())], make)
+    assert (traced, len(programs)) == (["Sequential"], 1)
+    assert cases.is_deep(make().eval())
+
+
 @pytest.mark.gpu
 def test_a_deep_model_that_waits_for_the_host_is_captured_whole(traced, monkeypatch):
     monkeypatch.setattr(cases, "_DEEP", 4)
