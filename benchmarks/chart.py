@@ -4,6 +4,7 @@ python benchmarks/chart.py RESULTS.json CHART.svg
 """
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def draw_models(report: dict) -> Figure:
     for panel, (field, title) in zip(panels, PANELS.items(), strict=True):
         for number, (contender, (label, colour)) in enumerate(OF_MODELS.items()):
             places = [place + 0.28 * (number - 1) for place in range(len(rows))]
-            values = [row[contender][field] for row in rows.values()]
+            values = [
+                row[contender][field] if contender in row else math.nan for row in rows.values()
+            ]
             bars = panel.barh(places, values, 0.28, label=label, color=colour)
             panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
         panel.set(title=title, xmargin=0.08)

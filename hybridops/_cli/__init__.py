@@ -57,8 +57,8 @@ def _run_bench(options: argparse.Namespace) -> int:
     chosen = workloads.select(options.workloads)
     if options.list:
         for workload in chosen:
-            shape, dtype = workload.options["shape"], str(workload.options["dtype"])
-            print(f"{workload.name:<16}{shape} {dtype.removeprefix('torch.')}")
+            pairs = (f"{name}={value}" for name, value in workload.options.items())
+            print(f"{workload.name:<16}{' '.join(pairs).replace('torch.', '')}")
         return 0
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         raise ValueError(f"--json must name a file in a folder that exists, not {options.json}")

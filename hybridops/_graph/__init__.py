@@ -1,4 +1,4 @@
-"""What becomes of a captured graph. docs/graph.md follows one through these.
+"""What becomes of a captured graph. docs/internals.md follows one through these.
 
 tracing/         has Dynamo trace one call, for `patch`
 backend.py       the entry point, also for `torch.compile`

@@ -35,6 +35,7 @@ def test_the_table_and_the_chart_of_whole_models(tmp_path):
     assert "| `other` | 2.0 / 1.0 (7.5 s) |" in suite.summary(rows)
     assert "2.00 times as fast as compiled, and at least 1.00" in suite.summary(rows)
     report, chart = tmp_path / "models.json", tmp_path / "chart.svg"
+    rows["failing"] = {"eager": figures}
     report.write_text(json.dumps({"gpu": "a GPU", "torch": "2", "models": rows}))
     output_of(start_python(ROOT / "benchmarks/chart.py", report, chart))
     assert all(f">{each}<" in chart.read_text() for each in (*rows, "8.0", "7.5"))

@@ -15,8 +15,10 @@ from parity import DEVICE, ROOT, output_of, start_python
 
 def test_bench_lists_by_pattern(capsys):
     assert main(["bench", "--list", "BN-*-res", "bn-nhwc-7"]) == 0
-    names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    lines = capsys.readouterr().out.splitlines()
+    names = [line.split()[0] for line in lines]
     assert names == ["bn-nhwc-56-res", "bn-nhwc-14-res", "bn-nhwc-7"]
+    assert all("layout=channels_last" in each for each in lines)
 
 
 @pytest.mark.parametrize(
