@@ -106,13 +106,16 @@ def is_deep(module: nn.Module) -> bool:
     return repeats > _DEEP and repeats > 0.7 * _layers_in(module)
 
 
-def bodies_in(module: nn.Module | None) -> set[int]:
-    """The identities of the deep parts of a language model that is being trained.
-
-    A graph ends at them. So the head and the loss, which take most memory, are captured at once.
+def trains_a_head(module: nn.Module | None) -> bool:
+    """Whether it is a language model that is being trained. Its head and its loss take most of
+    its memory, so they are captured from the first call.
     """
     parts = [*module.modules()][1:] if module is not None and torch.is_grad_enabled() else []
-    if not any(isinstance(each, nn.Linear) and each.out_features >= _VOCABULARY for each in parts):
-        return set()
+    return any(isinstance(each, nn.Linear) and each.out_features >= _VOCABULARY for each in parts)
+
+
+def bodies_in(module: nn.Module | None) -> set[int]:
+    """The identities of the deep parts of such a model. Its graph ends at them."""
+    parts = [*module.modules()][1:] if module is not None and trains_a_head(module) else []
     called = (each for each in parts if not isinstance(each, nn.ModuleList | nn.ModuleDict))
     return {id(each) for each in called if _layers_in(each) > _DEEP and is_deep(each)}

@@ -224,8 +224,8 @@ class Site:
         if case.keeps_recurring() or len(self._captures) >= _MAX_CAPTURES:
             reason = f"it would be captured again and again: {self._why_none_holds(call)}"
             return self._refuse(call, Choice(reason, PARTS))
-        is_whole = self.is_deep and not (case.captures or cases.bodies_in(thread.owner))
-        if is_whole and (choice := self._by_pace(call, case)):
+        is_open = self.is_deep and not (case.captures or cases.trains_a_head(thread.owner))
+        if is_open and (choice := self._by_pace(call, case)):
             return choice
         if thread.notes is None and not case.is_due(self._cost):
             return Choice("such calls are rare so far")

@@ -103,6 +103,27 @@ def test_a_deep_model_is_captured_as_one_block(traced, programs, monkeypatch):
     assert (traced, len(programs)) == (["Unit"], 4 if DEVICE == "cuda" else 12)
 
 
+def test_a_deep_model_that_calls_its_own_blocks_has_its_loss_fused(programs, monkeypatch):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(nn.Linear(8, 8) for _ in range(8))
+            self.head = nn.Linear(8, 32)
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x).tanh()
+            return nn.functional.cross_entropy(self.head(x), torch.arange(4, device=DEVICE))
+
+    monkeypatch.setattr(cases, "_DEEP", 4)
+    monkeypatch.setattr(cases, "_VOCABULARY", 32)
+    monkeypatch.setattr("hybridops._graph.heads._LEAST", 0)
+    report = hybridops.patch_report(
+        hybridops.patch(Model().to(DEVICE)), torch.randn(4, 8, device=DEVICE)
+    )
+    assert "linear_cross_entropy" in {each.op for each in report.sites}
+
+
 def test_blocks_with_rates_of_their_own_are_not_alike(traced, programs, monkeypatch):
     def make():
         blocks = (nn.Sequential(Unit(), nn.Dropout(each / 10)) for each in range(1, 5))
