@@ -25,14 +25,8 @@ import hybridops  # noqa: E402
 from hybridops._base import log, store  # noqa: E402
 from hybridops._dispatch import dispatcher, precompile  # noqa: E402
 from hybridops._patch import sites  # noqa: E402
-from hybridops._runtime import (  # noqa: E402
-    building,
-    cores,
-    executable,
-    host,
-    tapes,
-    worker,
-)
+from hybridops._runtime import building, cores, executable, host, worker  # noqa: E402
+from hybridops._runtime.replaying import tapes  # noqa: E402
 from parity import pairwise, product  # noqa: E402
 
 # The tests leave no core idle, so a worker of low priority would starve.

@@ -13,7 +13,8 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from hybridops._base import settings
-from hybridops._runtime import building, replay, torch_private
+from hybridops._runtime import building, torch_private
+from hybridops._runtime.replaying import replay
 from hybridops.tune import checkpoints, isolation
 from hybridops.tune.search import Answer, Search
 from hybridops.tune.task import Task

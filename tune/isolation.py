@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import torch
 
-from hybridops._runtime import backends, recording, torch_private
+from hybridops._runtime import backends, torch_private
+from hybridops._runtime.replaying import recording
 
 _Result = TypeVar("_Result")
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from hybridops._ops.gemm.problem import GemmProblem
-from hybridops._runtime import replay, traced
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Runnable, Tensors, aligned
-from hybridops._runtime.resizable import NO_TENSOR
-from hybridops._runtime.tracing import Tracer
+from hybridops._runtime.replaying import replay, traced
+from hybridops._runtime.replaying.resizable import NO_TENSOR
+from hybridops._runtime.replaying.tracing import Tracer
 from hybridops.cuda.host import cublas
 
 # The names are those of cublasLt.h, and a test holds the values to it.

@@ -1,4 +1,4 @@
-// The arithmetic by which a tape serves many sizes. hybridops/_runtime/traced.py writes it.
+// The arithmetic by which a tape serves many sizes. _runtime/replaying/traced.py writes it.
 #pragma once
 
 #include <c10/util/SmallVector.h>

@@ -11,13 +11,14 @@ from hybridops._base import log, settings
 from hybridops._base.plan import BackendError, Problem, Tunable
 from hybridops._base.tensors import is_strided
 from hybridops._dispatch import precompile
-from hybridops._runtime import backends, host, override, recording, replay, sharing
+from hybridops._runtime import backends, host, override, sharing
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Executable, Tensors
-from hybridops._runtime.resizable import Resizable
+from hybridops._runtime.replaying import recording, replay
+from hybridops._runtime.replaying.resizable import Resizable
+from hybridops._runtime.replaying.traced import Untraceable, mapped, value_of
+from hybridops._runtime.replaying.tracing import Tracer
 from hybridops._runtime.torch_private import constant, in_forward_mode, in_func_transform, is_fake
-from hybridops._runtime.traced import Untraceable, mapped, value_of
-from hybridops._runtime.tracing import Tracer
 from hybridops.tune import collector, isolation
 from hybridops.tune.background import Background
 from hybridops.tune.entry import describe

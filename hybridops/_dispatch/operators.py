@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from hybridops._dispatch import flops, precompile
-from hybridops._runtime import recording, torch_private
-from hybridops._runtime.replay import Node, from_tape, replayed
+from hybridops._runtime import torch_private
+from hybridops._runtime.replaying import recording
+from hybridops._runtime.replaying.replay import Node, from_tape, replayed
 
 Results = Sequence[Tensor | None]
 # A function, and the number of its results.

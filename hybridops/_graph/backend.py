@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from hybridops._base import log
-from hybridops._graph import attention, capture, cuts, heads, masks, stages, stored, subclasses
+from hybridops._graph import capture, stages, stored
 from hybridops._graph.cuda_graphs.launcher import Launcher
 from hybridops._graph.function import Backward, Compiled
 from hybridops._graph.fusion.calls import runs_kernels
 from hybridops._graph.program import Program
+from hybridops._graph.rewrites import attention, cuts, heads, masks, subclasses
 
 
 def tensors_of(module: GraphModule) -> Iterator[Tensor]:

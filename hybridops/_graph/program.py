@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 from hybridops._base.graphs import arguments, aten, kind_of
 from hybridops._graph.capture import print_formula
 from hybridops._graph.symbols import SYMBOLIC
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 _replayed = functools.cache(replayed)
 _RESHAPES = "view", "_unsafe_view"

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from hybridops._base import sizes
 from hybridops._base.graphs import evaluate, is_tensor, kind_of, nodes_in, outputs_of, value
 from hybridops._dispatch import precompile
-from hybridops._graph import attention, capture
+from hybridops._graph import capture
 from hybridops._graph.again import Roles
 from hybridops._graph.function import is_steady
 from hybridops._graph.fusion.calls import is_fusible
@@ -29,6 +29,7 @@ from hybridops._graph.passes.patterns import apply_patterns, replace_torchs_ops
 from hybridops._graph.passes.pieces import join_gradients
 from hybridops._graph.passes.simplify import simplify
 from hybridops._graph.passes.stacking import stack_formulas
+from hybridops._graph.rewrites import attention
 from hybridops._graph.showing import show
 from hybridops._graph.symbols import Symbols
 from hybridops._ops.registry import FAMILIES

@@ -21,9 +21,10 @@ from hybridops._base.plan import (
     scalars_of,
     torch_device,
 )
-from hybridops._runtime import backends, recording, replay, sharing, torch_private
+from hybridops._runtime import backends, sharing, torch_private
 from hybridops._runtime.backends import Candidate
-from hybridops._runtime.traced import value_of
+from hybridops._runtime.replaying import recording, replay
+from hybridops._runtime.replaying.traced import value_of
 
 Tensors = Sequence[torch.Tensor | None]
 

@@ -11,7 +11,8 @@ from types import ModuleType
 
 from hybridops._base import log, store
 from hybridops._base.plan import BackendError, Recipe
-from hybridops._runtime import backends, building, replay
+from hybridops._runtime import backends, building
+from hybridops._runtime.replaying import replay
 
 
 class MissingTool(BackendError):

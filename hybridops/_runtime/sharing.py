@@ -9,7 +9,8 @@ for this one's results, a cooperative launch would never start.
 
 from hybridops._base import log, settings
 from hybridops._base.plan import Plan
-from hybridops._runtime import recording, replay, torch_private
+from hybridops._runtime import torch_private
+from hybridops._runtime.replaying import recording, replay
 
 COOPERATIVE, CLUSTER = "cooperative", "cluster"
 

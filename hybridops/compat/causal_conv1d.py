@@ -17,7 +17,7 @@ from hybridops._ops.decode.op import decode
 from hybridops._ops.depthwise.op import depthwise_conv1d
 from hybridops._ops.last_tokens.op import last_tokens
 from hybridops._runtime.override import use_backend
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 from hybridops.compat import _checks, _install
 
 __all__ = [

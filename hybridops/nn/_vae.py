@@ -15,7 +15,7 @@ from hybridops._ops.bernoulli.op import loss_and_elbo
 from hybridops._ops.common.modules import can_fuse, is_plain
 from hybridops._ops.gemm.op import linear, relu_and_input
 from hybridops._ops.reparameterize.op import sample
-from hybridops._runtime.replay import Node, replayed
+from hybridops._runtime.replaying.replay import Node, replayed
 from hybridops._runtime.torch_private import parameter, submodules
 
 # Copying fewer weights than this costs less than one more launch.

@@ -22,7 +22,8 @@ from hybridops._graph import stages
 from hybridops._graph.cuda_graphs import captured, launcher, pool
 from hybridops._graph.cuda_graphs.pace import Pace
 from hybridops._graph.cuda_graphs.recording import Recording
-from hybridops._runtime import building, replay
+from hybridops._runtime import building
+from hybridops._runtime.replaying import replay
 from hybridops.tune import background
 from parity import DEVICE
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import hybridops
 from compiling import assert_as_eager, calls_in, compiled, families, shown
 from hybridops import linear_cross_entropy
-from hybridops._graph import heads
+from hybridops._graph.rewrites import heads
 from hybridops._ops.entropy import linear
 from parity import DEVICE, DTYPES, compare
 

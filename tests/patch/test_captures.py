@@ -117,7 +117,7 @@ def test_a_deep_model_that_calls_its_own_blocks_has_its_loss_fused(programs, mon
 
     monkeypatch.setattr(cases, "_DEEP", 4)
     monkeypatch.setattr(cases, "_VOCABULARY", 32)
-    monkeypatch.setattr("hybridops._graph.heads._LEAST", 0)
+    monkeypatch.setattr("hybridops._graph.rewrites.heads._LEAST", 0)
     report = hybridops.patch_report(
         hybridops.patch(Model().to(DEVICE)), torch.randn(4, 8, device=DEVICE)
     )

@@ -195,7 +195,7 @@ def test_generate_and_a_loss_beside_the_cache(programs, family):
 @pytest.mark.parametrize("end", ["a checkpoint", "many blocks"])
 def test_the_loss_of_a_lora_model_is_fused_after_its_graph_ends(programs, monkeypatch, end):
     peft, ids = pytest.importorskip("peft"), torch.arange(3, 11, device=DEVICE).view(2, 4)
-    monkeypatch.setattr("hybridops._graph.heads._LEAST", 0)
+    monkeypatch.setattr("hybridops._graph.rewrites.heads._LEAST", 0)
     if end == "many blocks":
         monkeypatch.setattr("hybridops._patch.cases._VOCABULARY", 32)
         monkeypatch.setattr("hybridops._patch.cases._DEEP", 4)

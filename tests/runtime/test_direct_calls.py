@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hybridops
 from hybridops._dispatch import operators
-from hybridops._runtime import replay
+from hybridops._runtime.replaying import replay
 from parity import DEVICE, WARM, assert_identical
 
 pytestmark = pytest.mark.usefixtures("host_runtime")

@@ -7,7 +7,8 @@ import pytest
 from builders import recipe
 from hybridops._base import log, store
 from hybridops._cli import main
-from hybridops._runtime import building, host, replay
+from hybridops._runtime import building, host
+from hybridops._runtime.replaying import replay
 from hybridops.cuda.host import runtime
 
 

@@ -13,8 +13,9 @@ import hybridops
 from compiling import assert_near, compiled, shown, step
 from hybridops._dispatch import dispatcher
 from hybridops._ops.gemm import products
-from hybridops._runtime import backends, replay, traced
-from hybridops._runtime.traced import Formulas
+from hybridops._runtime import backends
+from hybridops._runtime.replaying import replay, traced
+from hybridops._runtime.replaying.traced import Formulas
 from hybridops.compat.causal_conv1d import causal_conv1d_fn
 from hybridops.tune import hints
 from hybridops.tune.search import Answer

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import hybridops
 from contract import BLOCKS, Call
 from hybridops._dispatch import dispatcher
-from hybridops._runtime import replay, tapes
+from hybridops._runtime.replaying import replay, tapes
 from parity import DEVICE, WARM, assert_identical, sample
 
 pytestmark = pytest.mark.usefixtures("dispatched")

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from contract import gradient_for
 from hybridops._base.family import family_of
 from hybridops._graph.backend import compile_or_raise
-from hybridops._graph.cuts import Pieces
 from hybridops._graph.function import Compiled
-from hybridops._graph.subclasses import Opened
+from hybridops._graph.rewrites.cuts import Pieces
+from hybridops._graph.rewrites.subclasses import Opened
 
 
 def _strictly(graph, inputs):

@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import hybridops
 from hybridops._base.plan import describe_device
 from hybridops._dispatch import dispatcher, finishing
-from hybridops._runtime import backends, building, host, replay
+from hybridops._runtime import backends, building, host
+from hybridops._runtime.replaying import replay
 from hybridops.tune import background, checkpoints, isolation, search, task, trial
 from hybridops.tune.plan_search import PlanSearch
 from parity import GPUS, WARM, sample

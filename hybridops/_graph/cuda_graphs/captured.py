@@ -19,7 +19,7 @@ from hybridops._graph.cuda_graphs.copies import (
 )
 from hybridops._graph.program import Program
 from hybridops._runtime import torch_private
-from hybridops._runtime.recording import tensors_in
+from hybridops._runtime.replaying.recording import tensors_in
 from hybridops._runtime.torch_private import tree_map
 
 # Another library's op may do anything, such as to count its calls.

@@ -18,7 +18,8 @@ from hybridops._graph.cuda_graphs.copies import Layout, NotCapturable
 from hybridops._graph.cuda_graphs.pace import Pace
 from hybridops._graph.cuda_graphs.recording import BackwardCall, Call, Recording
 from hybridops._graph.program import Program
-from hybridops._runtime import replay, sharing, torch_private
+from hybridops._runtime import sharing, torch_private
+from hybridops._runtime.replaying import replay
 from hybridops.tune import isolation
 
 # A replay costs the host about as much as so many calls.

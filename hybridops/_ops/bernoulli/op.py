@@ -19,7 +19,7 @@ from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
 from hybridops._ops.bernoulli import reference
 from hybridops._ops.bernoulli.problem import BernoulliProblem
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 
 def _forward(logits: Tensor, target: Tensor, kl: Tensor | None, setting: str) -> Results:

@@ -28,7 +28,7 @@ from hybridops._ops.causal import op as causal
 from hybridops._ops.common import strides
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 from hybridops._ops.layout.op import arranged
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 # Kernels count positions, the padding's included, in 32 bits.
 _MAX_LENGTH = 2**29

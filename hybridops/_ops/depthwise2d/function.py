@@ -21,7 +21,7 @@ from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.common import strides
 from hybridops._ops.depthwise2d import op
 from hybridops._ops.scale_shift.function import scale_shift
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 Size = int | Sequence[int]
 # Kernels count along a side, the padding included, in 32 bits. Backward has a sum for each tap.

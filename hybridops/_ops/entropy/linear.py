@@ -28,7 +28,7 @@ from hybridops._ops.entropy import op, reference
 from hybridops._ops.gemm import products
 from hybridops._ops.pointwise import formulas
 from hybridops._ops.pointwise.values import Value
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 from hybridops._runtime.torch_private import is_fake, keeps_graph
 
 # A product is slow with fewer rows.

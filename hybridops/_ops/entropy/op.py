@@ -12,7 +12,7 @@ from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
 from hybridops._ops.entropy import reference
 from hybridops._ops.entropy.problem import Direction, EntropyProblem
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 REDUCTIONS = "mean", "sum", "none"
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from hybridops._base.tensors import dense
 from hybridops._dispatch import dispatcher
 from hybridops._ops.fold.problem import FoldProblem
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 # The running mean and variance, the weight, the bias, and eps.
 Norm = tuple[Tensor, Tensor, Tensor, Tensor, float]

@@ -27,7 +27,7 @@ from hybridops._ops.common import strides
 from hybridops._ops.gemm import products
 from hybridops._ops.gemm.products import allows_tf32
 from hybridops._ops.scale_shift import op as scale_shift
-from hybridops._runtime.replay import Node, replayed
+from hybridops._runtime.replaying.replay import Node, replayed
 
 
 def _forward(

@@ -14,11 +14,12 @@ from hybridops._base.plan import Operand, torch_device
 from hybridops._dispatch import dispatcher
 from hybridops._ops.gemm.problem import GemmProblem
 from hybridops._ops.scale_shift.op import finish_product
-from hybridops._runtime import backends, replay
+from hybridops._runtime import backends
 from hybridops._runtime.backends import Candidate
 from hybridops._runtime.executable import Runnable, Tensors
+from hybridops._runtime.replaying import replay
+from hybridops._runtime.replaying.traced import mapped, value_of
 from hybridops._runtime.torch_private import constant, is_fake
-from hybridops._runtime.traced import mapped, value_of
 from hybridops.tune import search, trial
 from hybridops.tune.entry import Findings, Json, describe, nearest
 

@@ -25,7 +25,7 @@ from hybridops._base.tensors import (
 from hybridops._dispatch import dispatcher
 from hybridops._ops.layer_norm import op
 from hybridops._ops.scale_shift.function import scale_shift
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 Shape = int | Sequence[int]
 

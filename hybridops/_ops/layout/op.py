@@ -16,7 +16,7 @@ from hybridops._base.tensors import (
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._ops.layout.problem import LayoutProblem
-from hybridops._runtime.replay import Node
+from hybridops._runtime.replaying.replay import Node
 from hybridops._runtime.torch_private import has_storage
 
 

@@ -24,7 +24,7 @@ from hybridops._ops.norm.arithmetic import scaled_and_shifted
 from hybridops._ops.norm.factors import Factors
 from hybridops._ops.norm.op import Arguments
 from hybridops._ops.scale_shift.function import scale_shift
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 from hybridops._runtime.torch_private import parameter
 
 

@@ -23,7 +23,7 @@ from hybridops._ops.common import strides
 from hybridops._ops.norm import factors
 from hybridops._ops.norm import op as norm
 from hybridops._ops.norm.arithmetic import scaled_and_shifted
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 
 def check_groups(num_groups: int, shape: Sequence[int]) -> int:

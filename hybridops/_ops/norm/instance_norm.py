@@ -14,7 +14,7 @@ from hybridops._ops.norm import op as norm
 from hybridops._ops.norm.arithmetic import scaled_and_shifted
 from hybridops._ops.norm.batch_norm import batch_norm, checked
 from hybridops._ops.norm.op import Arguments
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 from hybridops._runtime.torch_private import parameter
 
 

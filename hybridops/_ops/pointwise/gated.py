@@ -23,7 +23,7 @@ from hybridops._dispatch.operators import Results
 from hybridops._ops.common import strides
 from hybridops._ops.pointwise import formulas
 from hybridops._ops.pointwise.values import Value
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 from hybridops._runtime.torch_private import is_fake
 
 

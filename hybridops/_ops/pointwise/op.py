@@ -12,7 +12,7 @@ from hybridops._base.plan import torch_device
 from hybridops._dispatch import dispatcher
 from hybridops._ops.pointwise.expression import Expression
 from hybridops._ops.pointwise.problem import arrange
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 # For each dimension of a tensor, the axes of the space into which it splits, outermost first.
 Axes = tuple[tuple[int, ...], ...]

@@ -20,7 +20,7 @@ from hybridops._ops.pointwise import formulas
 from hybridops._ops.pointwise.functions import f
 from hybridops._ops.pointwise.schedule import LONGEST_ROW_WITH_TOTALS
 from hybridops._ops.pointwise.values import Value
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 from hybridops._runtime.torch_private import is_fake
 
 Optional = Value | None

@@ -22,7 +22,7 @@ from hybridops._ops.norm.group_norm import autocast_parameters, check_groups, st
 from hybridops._ops.norm.op import Arguments
 from hybridops._ops.pool.op import GroupNormArguments, run_pool
 from hybridops._ops.pool.problem import pooled_length
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 Size = int | Sequence[int]
 

@@ -23,7 +23,7 @@ from hybridops._dispatch.operators import Results
 from hybridops._ops.common import strides
 from hybridops._ops.reparameterize import reference
 from hybridops._ops.reparameterize.problem import ReparameterizeProblem
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 from hybridops._runtime.torch_private import is_fake
 
 

@@ -19,7 +19,7 @@ from hybridops._ops.common import strides
 from hybridops._ops.scale_shift import op
 from hybridops._ops.scale_shift.folding import fold
 from hybridops._ops.scale_shift.op import Numbers, Tensors
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 
 def _tensor_and_number(

@@ -19,7 +19,7 @@ from hybridops._dispatch.operators import Results
 from hybridops._ops.common import strides
 from hybridops._ops.layout.op import arranged
 from hybridops._ops.upsample.problem import UpsampleProblem
-from hybridops._runtime.replay import replayed
+from hybridops._runtime.replaying.replay import replayed
 
 # Of the product of the factors. The kernels count the copies of a value in 32 bits.
 MAX_COPIES = 1 << 30

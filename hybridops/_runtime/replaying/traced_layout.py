@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybridops._runtime.traced import Untraceable, value_of
+from hybridops._runtime.replaying.traced import Untraceable, value_of
 
 _CHANNELS_LAST = torch.channels_last, torch.channels_last_3d
 

@@ -14,9 +14,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from hybridops._runtime import override, recording, tapes, torch_private, traced
-from hybridops._runtime.recording import Tensors
-from hybridops._runtime.tapes import Call, Library
+from hybridops._runtime import override, torch_private
+from hybridops._runtime.replaying import recording, tapes, traced
+from hybridops._runtime.replaying.recording import Tensors
+from hybridops._runtime.replaying.tapes import Call, Library
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

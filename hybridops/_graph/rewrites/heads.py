@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from hybridops._base import sizes
-from hybridops._graph import cuts
+from hybridops._graph.rewrites import cuts
 from hybridops._ops.common.patterns import is_readable
 from hybridops._ops.entropy import linear, patterns
 from hybridops._ops.entropy.head import head_loss, turned_head_loss

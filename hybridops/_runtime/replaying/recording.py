@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybridops._runtime import calls, torch_private
+from hybridops._runtime import torch_private
+from hybridops._runtime.replaying import calls
 
 Tensors = Sequence[Tensor | None]
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from hybridops._base import log
-from hybridops._runtime import recording, torch_private
-from hybridops._runtime.recording import Recorder, Tensors
-from hybridops._runtime.tracing import Tracer
+from hybridops._runtime import torch_private
+from hybridops._runtime.replaying import recording
+from hybridops._runtime.replaying.recording import Recorder, Tensors
+from hybridops._runtime.replaying.tracing import Tracer
 
 # A number that changes with every call, such as a momentum, would otherwise fill the memory.
 MAX_SIGNATURES = 4096

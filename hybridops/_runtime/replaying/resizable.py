@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hybridops._base.plan import Argument, Plan, Problem, describe_device
-from hybridops._runtime import backends, replay, traced
+from hybridops._runtime import backends
 from hybridops._runtime.executable import Executable, Tensors, run_modestly
-from hybridops._runtime.traced import Traced, Untraceable
-from hybridops._runtime.tracing import Tracer
+from hybridops._runtime.replaying import replay, traced
+from hybridops._runtime.replaying.traced import Traced, Untraceable
+from hybridops._runtime.replaying.tracing import Tracer
 
 # In the place of a tensor's slot on a tape.
 NO_TENSOR, _WORKSPACE = -1, -2

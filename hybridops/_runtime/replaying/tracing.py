@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hybridops._runtime import traced
-from hybridops._runtime.recording import Recorder, Step, Tensors
-from hybridops._runtime.traced import Formulas, Traced, Untraceable, value_of
-from hybridops._runtime.traced_layout import TracedLayout
+from hybridops._runtime.replaying import traced
+from hybridops._runtime.replaying.recording import Recorder, Step, Tensors
+from hybridops._runtime.replaying.traced import Formulas, Traced, Untraceable, value_of
+from hybridops._runtime.replaying.traced_layout import TracedLayout
 
 # What a signature's form has settled, and functions that do nothing or else call one of ATen's ops.
 _HARMLESS = {

@@ -1,0 +1,1 @@
+"""What changes in Dynamo's graph, before AOTAutograd traces it."""
