@@ -5,7 +5,6 @@ import os
 import shutil
 import sys
 import tempfile
-from unittest import mock
 
 import pytest
 import torch
@@ -115,9 +114,11 @@ def _switches():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """No test may depend on those before it, although libraries change the whole process."""
-    item.switches = _switches()
-    with mock.patch.dict(os.environ):
-        found = yield
+    item.switches, variables = _switches(), dict(os.environ)
+    found = yield
+    for name in os.environ.keys() - variables.keys():  # our threads read the others meanwhile
+        del os.environ[name]
+    os.environ.update(variables)
     if accelerate := sys.modules.get("accelerate.state"):
         accelerate.AcceleratorState._reset_state(reset_partial_state=True)
         accelerate.GradientState._reset_state()
