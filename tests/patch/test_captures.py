@@ -184,6 +184,14 @@ def test_a_decorated_forward_is_fused_around_a_break(programs, monkeypatch):
     assert len(programs) == 4
 
 
+def test_the_code_is_not_told_that_it_is_exported(programs):
+    def between(x):
+        return x * (3 if torch.compiler.is_exporting() else 2)
+
+    assert_as_stock(lambda model: [model(image())], lambda: Small(between))
+    assert len(programs) == 1
+
+
 def test_a_closure_goes_on_after_a_break(programs):
     def make(gain):
         def function(x):

@@ -149,6 +149,8 @@ class Watch:
         return proxy
 
     def _call_torch(self, usual: Any, variable: Any, *arguments: Any) -> Any:
+        if variable.value is torch.compiler.is_exporting:  # an older Dynamo always says yes
+            return variables.ConstantVariable.create(False)
         self._has_asked |= variable.value is torch.compiler.is_compiling
         return usual(variable, *arguments)
 
