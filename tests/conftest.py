@@ -131,9 +131,12 @@ def pytest_runtest_teardown(item):
     assert _switches() == item.switches, "the test has left one of torch's switches changed"
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     """The collector would go through all modules and all tests again and again."""
     gc.freeze()
+    session.config.add_cleanup(gc.unfreeze)
+    if not HAS_GPU:  # where a cycle may hold gigabytes
+        gc.set_threshold(100_000)
 
 
 def _backend_parameters():
