@@ -141,6 +141,10 @@ def test_the_gradients_of_pieces_lie_side_by_side(pieces, launches):
     assert launches is None or own == ["fused"] * launches
 
 
+def test_the_halves_of_a_gradient_that_is_broadcast():
+    assert_as_eager(lambda x: torch.cat([y := x.sin(), y * 2], 2).mean((2, 1)).sin(), leaf(3, 4, 8))
+
+
 def test_a_loop_fills_a_tensor_in_place():
     def recurrence(x):
         y, state = torch.zeros_like(x), 0

@@ -142,6 +142,8 @@ class Space:
             if len(set(axes)) < len(axes) or not set(axes) <= set(self.axes):
                 raise Mismatch
         self.pair = frozenset(leaves([self._pair] if self._pair else []))
+        if not self.pair.issubset(self.axes):  # the halves are those of a broadcast
+            raise Mismatch
 
     def origin_of(self, argument: Node) -> tuple[Node, int | None]:
         """The value that it stands for here, and the side of that which it is."""
