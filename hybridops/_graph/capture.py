@@ -36,6 +36,7 @@ from hybridops._runtime.override import use_backend
 from hybridops._runtime.torch_private import (
     PLAIN_TENSORS,
     is_fake,
+    share_memory,
     suggest_memory_format,
     without_autocast,
 )
@@ -257,8 +258,12 @@ def _aliases(
         "alias_of_intermediate": inputs + first + metadata.num_outputs,
         "alias_of_intermediate_save_as_output": inputs + first + metadata.num_outputs,
     }
+    changed = [x for x, each in zip(given, metadata.input_info, strict=True) if each.mutates_data]
     for number, output in enumerate(metadata.output_info):
         if (start := starts.get(output.output_type.name)) is None:
+            made = map_arg(outputs_of(stock.graph)[number], lambda e: e.meta.get("example_value"))
+            if isinstance(made, Tensor) and any(share_memory(made, x) for x in changed):
+                raise NotCaptured("it returns a piece of an input that it changes in place")
             continue
         found[first + number] = Alias(place := start + output.base_idx, output.requires_grad)
         if place < inputs:  # only Dynamo has seen the input change in place

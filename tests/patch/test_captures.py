@@ -192,6 +192,12 @@ def test_the_code_is_not_told_that_it_is_exported(programs):
     assert len(programs) == 1
 
 
+def test_a_piece_of_an_input_that_has_changed_stays_a_view_of_it(programs):
+    x = image().requires_grad_() * 1
+    piece = hybridops.patch(lambda x: x.mT.sub_(1).chunk(2, 1)[1])(x)
+    assert piece.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
+
+
 def test_a_closure_goes_on_after_a_break(programs):
     def make(gain):
         def function(x):
