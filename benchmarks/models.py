@@ -78,7 +78,7 @@ def _results(model: nn.Module, inputs: Inputs) -> list[list[Tensor]]:
     with Held(model).kept():
         outputs = run(model, inputs)
         gradients = [x.new_zeros(()) if x.grad is None else x.grad for x in model.parameters()]
-        return [[x.detach().to("cpu", copy=True) for x in each] for each in (outputs, gradients)]
+        return [[x.detach().clone() for x in each] for each in (outputs, gradients)]
 
 
 def _distance(a: Tensor, b: Tensor) -> float:

@@ -233,6 +233,37 @@ NAMED: dict[str, Callable[..., Case]] = {
     "darknet": _darknet,
     "vocoder": _vocoder,
 }
+# The arguments of `build`, for the named models of suite.py.
+CASES: dict[str, dict[str, Any]] = {
+    "resnet50": {"name": "resnet50"},
+    "resnet50-16": {"name": "resnet50", "batch": 16},
+    "resnet50-infer": {"name": "resnet50", "inference": True},
+    "efficientnet-b0": {"name": "efficientnet_b0"},
+    "mobilenet-v3": {"name": "timm/mobilenetv3_large_100"},
+    "convnext-tiny": {"name": "timm/convnext_tiny", "batch": 128},
+    "resnet50-1": {"name": "resnet50", "batch": 1, "channels_last": False, "inference": True},
+    "resnet50-plain": {"name": "resnet50", "batch": 128, "channels_last": False},
+    "densenet121": {"name": "densenet121", "batch": 128},
+    "sd-unet-2": {"name": "sd-unet", "batch": 2, "channels_last": False},
+    "vit-b": {"name": "timm/vit_base_patch16_224", "batch": 64, "channels_last": False},
+    "swin-t": {"name": "timm/swin_tiny_patch4_window7_224", "batch": 96, "channels_last": False},
+    "bert-finetune": {"name": "bert"},
+    "minilm-embed": {"name": "minilm"},
+} | {
+    name: {"name": name}
+    for name in (
+        "detection-fpn",
+        "unet3d",
+        "conformer",
+        "sd-decoder",
+        "sd-unet",
+        "ddpm",
+        "wan-decoder",
+        "flux",
+        "darknet",
+        "vocoder",
+    )
+}
 
 
 def build(
