@@ -19,6 +19,11 @@ def is_one(size: Any) -> bool:
     return bool(formula(size) == 1)
 
 
+def in_eights(size: Any) -> bool:
+    """Whether it is a multiple of 8 whatever the symbols are."""
+    return bool(formula(size) % 8 == 0)
+
+
 def are_fixed(*sizes: Any) -> bool:
     return all(isinstance(formula(each), int) for each in sizes)
 

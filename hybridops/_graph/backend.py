@@ -16,7 +16,15 @@ from hybridops._graph.cuda_graphs.launcher import Launcher
 from hybridops._graph.function import Backward, Compiled
 from hybridops._graph.fusion.calls import runs_kernels
 from hybridops._graph.program import Program
-from hybridops._graph.rewrites import attention, cuts, heads, masks, subclasses
+from hybridops._graph.rewrites import (
+    attention,
+    cuts,
+    heads,
+    masks,
+    projections,
+    subclasses,
+    written_attention,
+)
 
 
 def tensors_of(module: GraphModule) -> Iterator[Tensor]:
@@ -60,7 +68,10 @@ def _compile_in_pieces(
     if masks.may_draw_otherwise(stock):
         raise capture.NotCaptured("a mask that it builds might change attention's dropout")
     cuts.drop_idle_dropout(stock)
+    attention.drop_copies(stock)
     attention.group_heads(stock)
+    written_attention.fuse_attention(stock)
+    projections.join_projections(stock)
     heads.fuse_heads(stock)
     if (pieces := cuts.cut(stock, bucket_bytes)) is None:
         return _compile(stock, inputs)

@@ -43,12 +43,12 @@ def _turning(function: Callable[..., Any], places: tuple[int, ...]) -> Callable[
 
 
 def _function_of(node: Node) -> Any:
-    """Our ops take a `setting`, and their calls are replayed once they recur."""
+    """Our ops take a `setting`, and their calls are replayed once they recur, unless they draw."""
     if kind_of(node) in _RESHAPES:
         return torch.Tensor.reshape  # which copies, if the strides are not as forecast
     if places := node.meta.get("turns"):
         return _replayed(_turning(node.target, places))
-    is_op = "setting" in node.kwargs and "fusion" not in node.meta
+    is_op = "setting" in node.kwargs and not (node.meta.get("fusion") or node.meta.get("is_random"))
     return _replayed(node.target) if is_op else _QUICKER.get(node.target, node.target)
 
 

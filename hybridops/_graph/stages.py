@@ -29,13 +29,17 @@ from hybridops._graph.passes.patterns import apply_patterns, replace_torchs_ops
 from hybridops._graph.passes.pieces import join_gradients
 from hybridops._graph.passes.simplify import simplify
 from hybridops._graph.passes.stacking import stack_formulas
-from hybridops._graph.rewrites import attention
+from hybridops._graph.rewrites import attention, written_attention
 from hybridops._graph.showing import show
 from hybridops._graph.symbols import Symbols
 from hybridops._ops.registry import FAMILIES
 from hybridops._runtime import override
 
-LOWERINGS = [*attention.LOWERINGS, *(e for family in FAMILIES.values() for e in family.lowerings)]
+LOWERINGS = [
+    *attention.LOWERINGS,
+    *written_attention.LOWERINGS,
+    *(e for family in FAMILIES.values() for e in family.lowerings),
+]
 _PATTERNS = [each for family in FAMILIES.values() for each in family.patterns]
 _ANY_STRIDES = {
     operator.getitem,

@@ -5,10 +5,10 @@ import importlib
 from hybridops._base.family import FAMILIES as FAMILIES
 
 _NAMES = (
-    *("norm", "sync_norm", "merge", "pool", "layout", "convolution", "fold", "weights", "unfold"),
+    *("norm", "sync_norm", "merge", "pool", "layout", "convolution", "weights", "unfold"),
     *("depthwise", "depthwise2d", "scale_shift", "upsample", "resample", "layer_norm"),
     *("causal", "decode", "last_tokens"),
-    *("gemm", "reparameterize", "bernoulli", "entropy", "pointwise"),
+    *("gemm", "reparameterize", "bernoulli", "entropy", "dropout", "pointwise"),
 )
 
 for _name in _NAMES:

@@ -37,6 +37,8 @@ class Case:
     captures: list[Any] = field(default_factory=list)
     memory: Any = None
     pace: Any = None
+    # Whether its graphs end at the deep parts of the model.
+    is_split: bool = False
 
     def miss(self, call: int, given: Description) -> None:
         self.weight = 1 + self.weight * _FADING ** (call - self.last_call)
@@ -106,16 +108,20 @@ def is_deep(module: nn.Module) -> bool:
     return repeats > _DEEP and repeats > 0.7 * _layers_in(module)
 
 
+def _parts_beside_a_head(module: nn.Module | None) -> list[nn.Module]:
+    """There are none unless it is a language model."""
+    parts = [] if module is None else [*module.modules()][1:]
+    has_head = any(isinstance(e, nn.Linear) and e.out_features >= _VOCABULARY for e in parts)
+    return parts if has_head else []
+
+
 def trains_a_head(module: nn.Module | None) -> bool:
-    """Whether it is a language model that is being trained. Its head and its loss take most of
-    its memory, so they are captured from the first call.
-    """
-    parts = [*module.modules()][1:] if module is not None and torch.is_grad_enabled() else []
-    return any(isinstance(each, nn.Linear) and each.out_features >= _VOCABULARY for each in parts)
+    """The head and the loss then take most memory, so they are captured from the first call."""
+    return torch.is_grad_enabled() and bool(_parts_beside_a_head(module))
 
 
 def bodies_in(module: nn.Module | None) -> set[int]:
-    """The identities of the deep parts of such a model. Its graph ends at them."""
-    parts = [*module.modules()][1:] if module is not None and trains_a_head(module) else []
+    """The identities of the deep parts of a language model."""
+    parts = _parts_beside_a_head(module)
     called = (each for each in parts if not isinstance(each, nn.ModuleList | nn.ModuleDict))
     return {id(each) for each in called if _layers_in(each) > _DEEP and is_deep(each)}

@@ -32,6 +32,7 @@ _MAX_CAPTURES, _MAX_CASES, _MAX_BREAKS = 24, 256, 16
 _FEWEST_CALLS, _FEWEST_ELEMENTS = 8, 1 << 22
 # Where all are that small, even the guards cost too much. So many calls then go without.
 _REST = 32
+_IN_BLOCKS = "its blocks are captured one by one, as it has many like ones"
 
 
 class _Thread(threading.local):
@@ -224,7 +225,8 @@ class Site:
         if case.keeps_recurring() or len(self._captures) >= _MAX_CAPTURES:
             reason = f"it would be captured again and again: {self._why_none_holds(call)}"
             return self._refuse(call, Choice(reason, PARTS))
-        is_open = self.is_deep and not (case.captures or cases.trains_a_head(thread.owner))
+        case.is_split = case.is_split or cases.trains_a_head(thread.owner)
+        is_open = self.is_deep and not (case.captures or case.is_split)
         if is_open and (choice := self._by_pace(call, case)):
             return choice
         if thread.notes is None and not case.is_due(self._cost):
@@ -235,16 +237,20 @@ class Site:
         """A deep model is captured as a whole only if the GPU waits for the host."""
         from hybridops._graph.cuda_graphs.pace import Pace
 
-        blocks = Choice("its blocks are captured one by one, as it has many like ones", PARTS)
         index = max((each.get_device() for each in call.given.tensors), default=-1)
         if index < 0 or torch.are_deterministic_algorithms_enabled():
-            return self._refuse(call, blocks)
+            return self._in_blocks(call, case)
         if case.pace:
-            return None if case.pace.is_the_hosts() else self._refuse(call, blocks)
+            return None if case.pace.is_the_hosts() else self._in_blocks(call, case)
         if thread.notes is not None:
-            return blocks
+            return Choice(_IN_BLOCKS, PARTS)
         case.pace = Pace(index) if case.misses > 1 else None
         return Choice("its first calls tell whether the host sets the pace", pace=case.pace)
+
+    def _in_blocks(self, call: _Call, case: cases.Case) -> Choice | None:
+        """What lies around a language model's body is worth a graph of its own."""
+        case.is_split = bool(cases.bodies_in(thread.owner))
+        return None if case.is_split else self._refuse(call, Choice(_IN_BLOCKS, PARTS))
 
     def _why_none_holds(self, call: _Call) -> str:
         owner = thread.owner
@@ -274,7 +280,7 @@ class Site:
                     resumer=self._follower,
                     memory=case.memory,
                     earlier=case.other_tensors(call.given),
-                    apart=cases.bodies_in(thread.owner),
+                    apart=cases.bodies_in(thread.owner) if case.is_split else (),
                 )
                 case.start_anew()
                 choice.reason = trace.reason or choice.reason

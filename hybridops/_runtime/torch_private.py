@@ -42,6 +42,8 @@ share_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 storage_of: Callable[[Tensor], int] = _C._storage_id  # the same for those that share memory
 add_to_each: Callable[[list[Tensor], int], None] = torch._foreach_add_  # in one launch
 copy_each: Callable[[Any, Any], Any] = torch._foreach_copy_
+dropout_with: Any = torch._fused_dropout  # a share to keep, and a generator
+on_real_tensors: Any = _disable_current_modes
 # By the name of an op, one that takes lists of tensors.
 FOR_EACH: dict[str, Callable[..., Sequence[Tensor]]] = {
     name: getattr(torch, f"_foreach_{name}")
@@ -434,6 +436,7 @@ class QuietMode(TorchDispatchMode):
 
 # Devices and ranks
 
+address_of: Callable[[Any], int] = attrgetter("_cdata")  # of a generator in C++
 spin: Callable[[int], None] = torch.cuda._sleep  # for so many cycles
 # From torch's allocator, by size and stream. A build for the CPU has neither.
 allocate_raw: Any = getattr(_C, "_cuda_cudaCachingAllocator_raw_alloc", None)

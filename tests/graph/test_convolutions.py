@@ -22,7 +22,7 @@ from compiling import (
 from hybridops._base.tensors import in_layout
 from hybridops._dispatch import dispatcher
 from hybridops._graph.passes import assembly
-from hybridops._ops.convolution import folding, reshaped
+from hybridops._ops.convolution import folding, grouped, reshaped
 from hybridops._ops.convolution.problem import ConvolutionProblem, Geometry
 from hybridops._patch import cases
 from parity import DEVICE, each_candidate
@@ -34,6 +34,7 @@ pytestmark = pytest.mark.usefixtures("kernels")
 def _at_any_size(monkeypatch):
     for name in ("_LEAST_RESULT", "_LEAST_WEIGHT", "_LEAST_WORK"):
         monkeypatch.setattr(reshaped, name, 0)
+    monkeypatch.setattr(grouped, "_LEAST_WORK", 0)
     monkeypatch.setattr(assembly, "_LEAST", 0)
 
 
@@ -156,6 +157,12 @@ def test_a_graph_takes_the_routes(dynamic, launches):
     assert families(launches).count("unfold") == 3
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_weight_of_a_head_with_odd_classes_gets_its_gradient_from_a_product(stride):
+    model = Mixed(nn.Conv2d(8, 16, 3), nn.Tanh(), nn.Conv2d(16, 21, 1, stride))
+    assert work_of(model, normal(2, 8, 9, 9), tolerance=0.03)[1].count("weight_gradient") == 1
+
+
 def test_a_large_weight_at_few_positions_is_read_where_it_lies(launches):
     layer = nn.Conv2d(16, 64, 3, padding=1).to(DEVICE, torch.bfloat16).requires_grad_(False)
     x = in_layout(normal(2, 16, 3, 3, dtype=torch.bfloat16), True)
@@ -173,6 +180,32 @@ def test_every_route_passes_its_trial(name, tuning):
         search = reshaped._Search(reshaped.describe(x, weight, geometry, False, job), "cuda", 0)
         found = search.tune("quick", hurried=False)
         assert (len(found.times), found.rejected) == (len(search.routes()), {})
+
+
+# The groups, their channels and their filters; and how many of the three jobs have another route.
+GROUPS = {"widened": (3, 12, 24, 3), "apart": (2, 136, 8, 3), "paired": (4, 4, 2, 1)}
+
+
+@pytest.mark.options(form=[*GROUPS], rank=[1, 2, 3], stride=[1, 2], dynamic=[False, True])
+def test_awkward_groups_take_another_route(case):
+    groups, channels, filters, routed = GROUPS[case["form"]]
+    make = getattr(nn, f"Conv{case['rank']}d")
+    layer = make(groups * channels, groups * filters, 3, case["stride"], 1, groups=groups)
+    x = normal(2, groups * channels, *(7, 4, 3)[: case["rank"]]).requires_grad_()
+    work = work_of(Mixed(layer, nn.Tanh()), x, tolerance=0.02, dynamic=case["dynamic"])
+    assert " ".join(work).count("convolve_groups") == routed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", GROUPS)
+def test_every_route_of_groups_passes_its_trial(form, tuning):
+    groups, channels, filters, routed = GROUPS[form]
+    shapes = (4, groups * channels, 9, 9), (groups * filters, channels, 3, 3)
+    geometry = Geometry((1, 1), (1, 1), (1, 1), False, (0, 0), groups)
+    for job in grouped.JOBS if routed > 1 else ["weight gradient"]:
+        search = grouped._Search(grouped.describe(shapes, geometry, torch.bfloat16, job), "cuda", 0)
+        found = search.tune("quick", hurried=False)
+        assert (len(found.times), found.rejected) == (2, {})
 
 
 @pytest.mark.parametrize("wants_gradients", [False, True])

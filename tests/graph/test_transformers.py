@@ -4,8 +4,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compiling import assert_as_eager, compiled, shown, step, work_of
-from hybridops._ops.gemm import patterns, rewrites
+from compiling import (
+    assert_as_eager,
+    assert_near,
+    assert_same_layouts,
+    compiled,
+    shown,
+    step,
+    work_of,
+)
+from hybridops._graph.rewrites import projections, written_attention
+from hybridops._ops.gemm import padding, patterns, products, rewrites
+from hybridops._runtime import override
 from parity import DEVICE, assert_accurate
 
 pytestmark = pytest.mark.usefixtures("kernels", "full_precision")
@@ -115,3 +125,134 @@ def test_a_key_that_changes_after_its_copy_keeps_that():
         return F.scaled_dot_product_attention(q, repeated, repeated) + k.sum()
 
     assert_as_eager(attend, tensor(2, 4, 5, 8), tensor(2, 2, 5, 8))
+
+
+@pytest.fixture
+def multiplied(monkeypatch):
+    """Pads at any size, and lists the shapes of the factors that are then multiplied."""
+    found, usual = [], products.GemmProblem
+    for name, least in (("_COPY_COSTS", (0, 0)), ("_PIECE", 1)):
+        monkeypatch.setattr(padding, name, least)
+    monkeypatch.setattr(patterns, "_LEAST_TUNED", 0)
+    monkeypatch.setattr(products, "GemmProblem", lambda *a: found.append(a[1:4]) or usual(*a))
+    return found
+
+
+@pytest.mark.options(turns_left=[False, True], turns_right=[False, True], has_gaps=[False, True])
+def test_a_product_of_odd_sizes_is_padded(multiplied, case):
+    def matrix(rows, columns, is_turned):
+        return (
+            tensor(columns, rows, dtype=HALF).mT if is_turned else tensor(rows, columns, dtype=HALF)
+        )
+
+    left, right = matrix(301, 21, case["turns_left"]), matrix(21, 37, case["turns_right"])
+    bias = tensor(37, dtype=HALF)
+    for _ in range(3):
+        found = products.product(
+            left, right, setting=override.backend(), bias=bias, has_gaps=case["has_gaps"]
+        )
+        assert_accurate(
+            found, bias.addmm(left, right), bias.double().addmm(left.double(), right.double())
+        )
+    assert found.is_contiguous() != case["has_gaps"]
+    assert {columns for _, _, columns in multiplied} <= {21, 24}
+    assert {columns for _, columns, _ in multiplied} == {40}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ending", [lambda y: y, lambda y: y.float(), lambda y: y * 2])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_head_with_an_odd_vocabulary(multiplied, ending, dynamic):
+    def head(x, weight, bias):
+        return ending(F.linear(x, weight, bias))
+
+    ours = compiled(head, dynamic=None if dynamic else False)
+    for length in (90, 70, 71, 75, 80, 81, 81, 81) if dynamic else [90] * 6:
+        given = [leaf(*each, dtype=HALF) for each in ((3, length, 64), (1001, 64), (1001,))]
+        found, expected = step(ours, given), step(head, given)
+        assert_same_layouts(found[:2], expected[:2])
+        assert_near(found, expected, 0.01)
+    assert multiplied
+    assert not any(1001 in each for each in multiplied)
+
+
+WRITTEN = {
+    "operators": lambda q, k, v: ((q * 0.5) @ k.mT / 3).softmax(dim=-1) @ v,
+    "casts": lambda q, k, v: torch.matmul(
+        F.softmax(torch.matmul(q, k.transpose(2, 3)) * 0.2, -1, dtype=torch.float32).to(v.dtype), v
+    ),
+    "bmm": lambda q, k, v: torch.bmm(
+        torch.softmax(q[0].bmm(k[0].mT).float() / 4, 2).type_as(v), v[1]
+    ),
+    "einsum": lambda q, k, v: torch.einsum(
+        "b h i j, b h j d -> b h i d", (torch.einsum("bhid,bhjd->bhij", q, k) * 0.2).softmax(-1), v
+    ),
+}
+LEFT = {
+    "a mask": lambda q, k, v: (q @ k.mT / 4 + k[..., None, :, 0]).softmax(-1) @ v,
+    "another axis": lambda q, k, v: (q @ k.mT / 4).softmax(-2) @ v,
+    "returned weights": lambda q, k, v: ((w := (q @ k.mT / 4).softmax(-1)) @ v, w.detach()),
+    "a shared key": lambda q, k, v: (q @ k[:, :1].mT / 4).softmax(-1) @ v,
+    "a later change": lambda q, k, v: (
+        (scores := (own := q.detach() * 1) @ k.detach().mT / 4),
+        own.zero_(),
+        scores.softmax(-1) @ v.detach(),
+    )[2],
+    "a turned result": lambda q, k, v: torch.einsum(
+        "bhij,bhid->bhjd", (q @ k.mT / 4).softmax(-1), v
+    ),
+}
+
+
+@pytest.mark.parametrize("name", [*WRITTEN, *LEFT])
+def test_attention_that_is_written_out(name, monkeypatch):
+    monkeypatch.setattr(written_attention, "_SHORTEST", 0)
+    given = [leaf(2, 3, 20, 16, dtype=HALF) for _ in range(3)]
+    forward = work_of((WRITTEN | LEFT)[name], *given, tolerance=0.02)[0]
+    assert ("attention" in forward) == (name in WRITTEN)
+
+
+class Attending(torch.nn.Module):
+    def __init__(self, returns_key=False):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(6))
+        self.returns_key = returns_key
+        self.to(DEVICE, HALF).requires_grad_(False)
+
+    def forward(self, x):
+        for start in (0, 3):
+            q, k, v = (
+                e(x).view(2, -1, 2, 16).transpose(1, 2) for e in self.layers[start : start + 3]
+            )
+            x = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(x.shape)
+        return (x, k) if self.returns_key else x
+
+
+@pytest.mark.options(returns_key=[False, True], dynamic=[False, True])
+def test_the_layers_before_attention_share_a_product(case, monkeypatch):
+    monkeypatch.setattr(projections, "_FEWEST_ROWS", 0)
+    model, x = Attending(case["returns_key"]), tensor(2, 9, 32, dtype=HALF)
+    calls = work_of(model, x, tolerance=0.02, dynamic=case["dynamic"])[0].split()
+    assert calls.count("addmm") + calls.count("product") == 2 + case["returns_key"]
+    assert calls.count("cat") == 2
+    ours = compiled(model)
+    ours(x)
+    model.layers[4].weight.data.neg_()
+    assert_near(ours(x), model(x), 0.02)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_heads_are_not_made_contiguous_for_attention(changes, rate):
+    def attend(x, weight):
+        wholes = [(x @ each).view(2, 9, 2, 16) for each in weight]
+        q, k, v = (each.transpose(1, 2).contiguous() for each in wholes)
+        if changes:
+            wholes[1].zero_()
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=rate)
+        return y.transpose(1, 2).contiguous().view(2, 9, 32) @ weight[0]
+
+    given = tensor(2, 9, 32, dtype=HALF), tensor(3, 32, 32, dtype=HALF) / 6
+    forward = work_of(attend, *given, tolerance=0.02)[0]
+    has_kernel = DEVICE == "cuda" or not rate
+    assert not has_kernel or forward.count("fused") == changes

@@ -75,6 +75,37 @@ def test_options(backend, launches, case):
     assert rows_of_each_launch(launches, "forward") == [8, 8, 4] * (not is_early)
 
 
+@pytest.mark.options(
+    dtype=DTYPES[1:], reduction=["mean", "none"], has_bias=[False, True], softcap=[None, 3.0]
+)
+def test_odd_classes_get_spare_ones_that_change_nothing(backend, launches, monkeypatch, case):
+    monkeypatch.setattr(linear, "_LEAST_PADDED", 0)
+    options = {k: case[k] for k in ("reduction", "has_bias", "softcap")}
+    check(labelled(case["dtype"], classes=37), **options)
+    assert launches[families(launches).index("entropy")].problem.classes == (
+        37 if case["softcap"] else 40
+    )
+
+
+def test_spare_classes_beside_returned_logits_and_a_second_derivative(
+    kernels, launches, monkeypatch
+):
+    monkeypatch.setattr(linear, "_LEAST_PADDED", 0)
+    x, matrix, target = given = labelled(torch.bfloat16, classes=37)
+
+    def model(x, matrix, target):
+        logits = F.linear(x, matrix)
+        return F.cross_entropy(logits.float().flatten(0, 1), target.flatten()), logits
+
+    assert_as_eager(model, *given, tolerance=0.02)
+    assert launches[families(launches).index("entropy")].problem.classes == 40
+    found = []
+    for function in (linear_cross_entropy, stock):
+        (first,) = torch.autograd.grad(function(x, matrix, target), x, create_graph=True)
+        found.append(torch.autograd.grad(first.square().sum(), matrix))
+    torch.testing.assert_close(*found, atol=2e-3, rtol=0.05)
+
+
 @pytest.mark.gpu
 @pytest.mark.triton_too
 @pytest.mark.parametrize("classes", [50257, 32000])

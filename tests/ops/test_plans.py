@@ -187,7 +187,7 @@ def test_kernels_compile(name, architecture):
         "causal_backward",
         "decode_step",
         "last_tokens_gather",
-        "fold_norm",
+        "dropout_mask",
         "resample_gather",
         "weights_turn",
         "unfold_windows",

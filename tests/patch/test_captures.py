@@ -124,6 +124,28 @@ def test_a_deep_model_that_calls_its_own_blocks_has_its_loss_fused(programs, mon
     assert "linear_cross_entropy" in {each.op for each in report.sites}
 
 
+def test_the_head_of_a_deep_model_is_fused_in_inference_too(traced, programs, monkeypatch):
+    monkeypatch.setattr(cases, "_DEEP", 4)
+    monkeypatch.setattr(cases, "_VOCABULARY", 32)
+    monkeypatch.setattr("hybridops._graph.cuda_graphs.pace.Pace.is_the_hosts", lambda _: False)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            blocks = (nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(8))
+            self.body, self.head = nn.Sequential(*blocks), nn.Linear(8, 32)
+
+        def forward(self, x):
+            return self.head(self.body(x)).log_softmax(-1)
+
+    model, x = Model().to(DEVICE), torch.randn(4, 8, device=DEVICE)
+    with torch.no_grad():
+        expected, found = model(x), [hybridops.patch(model)(x) for _ in range(6)]
+    torch.testing.assert_close(found[-1], expected, atol=1e-3, rtol=1e-3)
+    assert len({*programs[-9:]}) == 2
+    assert "32]" in programs[-1].source
+
+
 def test_blocks_with_rates_of_their_own_are_not_alike(traced, programs, monkeypatch):
     def make():
         blocks = (nn.Sequential(Unit(), nn.Dropout(each / 10)) for each in range(1, 5))

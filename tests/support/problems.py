@@ -14,8 +14,8 @@ from hybridops._ops.decode.problem import DecodeProblem
 from hybridops._ops.depthwise.problem import DepthwiseProblem
 from hybridops._ops.depthwise2d.problem import Depthwise2dProblem
 from hybridops._ops.depthwise2d.problem import Window as Taps
+from hybridops._ops.dropout.problem import DropoutProblem
 from hybridops._ops.entropy.problem import EntropyProblem
-from hybridops._ops.fold.problem import FoldProblem
 from hybridops._ops.last_tokens.problem import LastTokensProblem
 from hybridops._ops.layer_norm.problem import LayerNormProblem
 from hybridops._ops.layout.problem import LayoutProblem
@@ -227,7 +227,9 @@ def kernel_problems():
     problems += [*resample_problems(), *weights_problems(), *unfold_problems(), *sliced_problems()]
     crossing = modulated_problems((3, 48, 24, 24), torch.bfloat16, "channels_last", 4)[1]
     problems.append(crossing._replace(crossed=True))
-    problems.append(FoldProblem("forward", 24, 99, torch.bfloat16, *[torch.float32] * 2, True))
+    problems += [
+        DropoutProblem(3001, run, 1024, packed) for run in (4, 8) for packed in (True, False)
+    ]
     problems += [LayoutProblem(4, 64, 289, torch.bfloat16), MergeProblem(5, 70, torch.float32)]
     return problems + list(sync_norm_problems((5, 24, 90), torch.bfloat16, "channels_last"))
 

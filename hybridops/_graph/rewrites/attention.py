@@ -1,4 +1,4 @@
-"""Lets attention run on the kernel of torch's that suits it, and without copies of its keys."""
+"""Lets attention run on the kernel of torch's that suits it, and without copies of its inputs."""
 
 import operator
 from typing import Any
@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from hybridops._base import graphs, sizes
 from hybridops._base.patterns import Lowering
+from hybridops._graph.rewrites.nodes import example_of, keep_layout, word_of
 from hybridops._ops.common.patterns import like_stock
 from hybridops._runtime import torch_private
 
@@ -18,7 +19,7 @@ _ALL = slice(None)
 _REPEATING = operator.getitem, "unsqueeze", "expand", "reshape", "flatten", "repeat_interleave"
 
 
-def _has_kernel(dtype: torch.dtype, *arguments: Any) -> bool:
+def has_kernel(dtype: torch.dtype, *arguments: Any) -> bool:
     """Whether flash or memory-efficient attention takes these. Autocast has yet to cast them."""
     cast: list[Any] = [
         x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments
@@ -27,7 +28,7 @@ def _has_kernel(dtype: torch.dtype, *arguments: Any) -> bool:
     return cuda.can_use_flash_attention(described) or cuda.can_use_efficient_attention(described)
 
 
-def _attention(
+def for_changing_lengths(
     stock: Tensor,
     query: Tensor,
     key: Tensor,
@@ -45,7 +46,7 @@ def _attention(
     if is_fixed or dropout_p or not (query.is_cuda and cuda.cudnn_sdp_enabled()):
         return None
     arguments = query, key, value, attn_mask, 0.0, bool(is_causal)
-    if not _has_kernel(stock.dtype, *arguments, options.get("enable_gqa", False)):
+    if not has_kernel(stock.dtype, *arguments, options.get("enable_gqa", False)):
         return None
     cuda.enable_cudnn_sdp(False)
     try:
@@ -72,11 +73,11 @@ def _grouped(stock: Tensor, query: Tensor, key: Tensor, value: Tensor, **options
     given = query, key, value
     if sizes.is_one(query.shape[2]) and is_shared and not is_causal:
         given = query[:, :, 0].unflatten(1, (key.shape[1], -1)), key, value
-    elif not query.is_cuda or _has_kernel(stock.dtype, *given, mask, 0.0, is_causal, True):
+    elif not query.is_cuda or has_kernel(stock.dtype, *given, mask, 0.0, is_causal, True):
         options["enable_gqa"] = True
     else:
         given = query, _repeated(key, query), _repeated(value, query)
-    y = _attention(stock, *given, **options)
+    y = for_changing_lengths(stock, *given, **options)
     y = F.scaled_dot_product_attention(*given, **options) if y is None else y
     shape = *query.shape[:-1], value.shape[-1]
     return like_stock(y.reshape(shape), stock.dtype, sizes.order_of(stock))
@@ -137,7 +138,31 @@ def group_heads(module: GraphModule) -> None:
     module.recompile()
 
 
+def _is_spare_copy(node: Any) -> bool:
+    """Every kernel reads rows of whole vectors where they lie, and so none draws other numbers."""
+    if word_of(node) != "contiguous" or not graphs.only_user(node):
+        return False
+    x = example_of(node.args[0])
+    are_vectors = all(map(sizes.in_eights, (*x.stride()[:-1], x.storage_offset())))
+    given = example_of([*node.graph.find_nodes(op="placeholder")])
+    is_fresh = not any(torch.is_tensor(e) and torch_private.share_memory(e, x) for e in given)
+    is_intact = not (torch_private.version_of(x) or torch_private.version_of(example_of(node)))
+    return sizes.is_one(x.stride(-1)) and are_vectors and is_fresh and is_intact
+
+
+def drop_copies(module: GraphModule) -> None:
+    """Code that makes the heads contiguous then has the result to copy too."""
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        copies = [*filter(_is_spare_copy, dict.fromkeys(graphs.arguments(node)[:3]))]
+        for each in copies:
+            each.replace_all_uses_with(each.args[0])
+            module.graph.erase_node(each)
+        if copies:
+            keep_layout(node)
+    module.recompile()
+
+
 LOWERINGS = (
-    Lowering((F.scaled_dot_product_attention,), _attention),
+    Lowering((F.scaled_dot_product_attention,), for_changing_lengths),
     Lowering((grouped_attention,), _grouped),
 )

@@ -23,23 +23,20 @@ from torch.fx.passes.split_module import split_module
 from hybridops._base.graphs import nodes_in, outputs_of
 from hybridops._base.patterns import Lowering
 from hybridops._graph import capture
+from hybridops._graph.rewrites.nodes import example_of
 from hybridops._graph.symbols import SYMBOLIC
 from hybridops._runtime.torch_private import tree_leaves
 
 
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _wanting(node: Node) -> list[Tensor]:
-    return [x for x in tree_leaves(_example(node)) if isinstance(x, Tensor) and x.requires_grad]
+    return [x for x in tree_leaves(example_of(node)) if isinstance(x, Tensor) and x.requires_grad]
 
 
 def _passing_gradients(calls: Sequence[Node], returned: Sequence[Node]) -> set[Node]:
     """Those that backward may come through."""
     found = {each for each in returned if _wanting(each)}
     for node in reversed(calls):
-        is_in_place = any(_example(each) is _example(node) for each in node.all_input_nodes)
+        is_in_place = any(example_of(each) is example_of(node) for each in node.all_input_nodes)
         is_read = not found.isdisjoint(node.users)
         if node.target is operator.setitem or (_wanting(node) and (is_in_place or is_read)):
             found.add(node)
@@ -52,11 +49,11 @@ def _readers_of_features(calls: Sequence[Node], returned: Sequence[Node]) -> Ite
     passing, made_here = _passing_gradients(calls, returned), set[int]()
     for node in calls:
         own = {id(x) for x in _wanting(node)}
-        read = {id(_example(each)) for each in node.all_input_nodes}
+        read = {id(example_of(each)) for each in node.all_input_nodes}
         if node in passing and (read - own) & features & made_here:
             made_here.clear()
             yield node
-        if isinstance(_example(node), Tensor):
+        if isinstance(example_of(node), Tensor):
             made_here |= own - read
 
 
@@ -64,7 +61,7 @@ def _starts_of_buckets(calls: Sequence[Node], bucket_bytes: int) -> Iterator[Nod
     """DDP fills them from the last layer backwards. A cut lies just before a matrix's reader."""
     filled = 0
     for node in reversed(calls[1:]):
-        given = (_example(each) for each in node.all_input_nodes if each.op == "placeholder")
+        given = (example_of(each) for each in node.all_input_nodes if each.op == "placeholder")
         weights = [x for x in given if isinstance(x, nn.Parameter) and x.requires_grad]
         filled += sum(x.numel() * x.itemsize for x in weights)
         if filled >= bucket_bytes and any(x.dim() > 1 for x in weights):
@@ -91,8 +88,8 @@ def _unpack_tuples(graph: Graph, numbers: dict[Node, int]) -> None:
         made.meta["example_value"], numbers[made] = example, number
         return made
 
-    for node in [each for each in graph.nodes if isinstance(_example(each), tuple | list)]:
-        whole, own, after = _example(node), numbers[node], node.next
+    for node in [each for each in graph.nodes if isinstance(example_of(each), tuple | list)]:
+        whole, own, after = example_of(node), numbers[node], node.next
         if later := [each for each in node.users if numbers[each] > own]:
             items = [
                 each if type(each) is int else add(after, own, each, operator.getitem, node, place)
@@ -106,11 +103,11 @@ def _name_each_tensor_once(graph: Graph, numbers: dict[Node, int]) -> bool:
     """A call that does nothing gives the very tensor that it takes, and so must its piece."""
     names: dict[int, list[Node]] = {}
     for node in graph.nodes:
-        if isinstance(_example(node), Tensor) and node.op != "placeholder":
-            names.setdefault(id(_example(node)), []).append(node)
+        if isinstance(example_of(node), Tensor) and node.op != "placeholder":
+            names.setdefault(id(example_of(node)), []).append(node)
     for user in graph.nodes:
         for node in user.all_input_nodes:
-            same = [e for e in names.get(id(_example(node)), ()) if numbers[e] < numbers[user]]
+            same = [e for e in names.get(id(example_of(node)), ()) if numbers[e] < numbers[user]]
             if same and numbers[node] < numbers[user]:
                 user.replace_input_with(node, same[-1])
     returned = nodes_in(outputs_of(graph))

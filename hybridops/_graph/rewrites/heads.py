@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 
 from hybridops._base import sizes
 from hybridops._graph.rewrites import cuts
+from hybridops._graph.rewrites.nodes import example_of, word_of
 from hybridops._ops.common.patterns import is_readable
 from hybridops._ops.entropy import linear, patterns
 from hybridops._ops.entropy.head import head_loss, turned_head_loss
@@ -23,25 +24,14 @@ from hybridops._runtime import torch_private
 
 # In logits. Fewer take little memory, and stay inside the program.
 _LEAST = 1 << 25
-_HOMES = "torch", "_operator", "torch._C._nn"
 _CASTS = "float", "to", "contiguous"
 _RESHAPES = "view", "reshape", "flatten"
 _TRANSPOSES = "transpose", "permute"
 
 
-def _example(argument: Any) -> Any:
-    return map_arg(argument, lambda node: node.meta.get("example_value"))
-
-
-def _word(node: Any) -> str:
-    is_call = isinstance(node, Node) and node.op in ("call_function", "call_method")
-    is_torchs = is_call and getattr(node.target, "__module__", "torch") in _HOMES
-    return str(getattr(node.target, "__name__", node.target)) if is_torchs else ""
-
-
 def _rows_taken(node: Any) -> tuple[Any, ...] | None:
     """The index, if it is a plain slice that leaves the classes whole."""
-    index, rank = node.args[1], _example(node.args[0]).dim()
+    index, rank = node.args[1], example_of(node.args[0]).dim()
     index = index if isinstance(index, tuple) else (index,)
     ends = [end for e in index if isinstance(e, slice) for end in (e.start, e.stop, e.step)]
     is_plain = all(each is ... or isinstance(each, slice) for each in index)
@@ -55,21 +45,21 @@ def _rows_taken(node: Any) -> tuple[Any, ...] | None:
 def _walk_back(logits: Any) -> tuple[list[Node], tuple[Any, ...], float | None] | None:
     """The calls from the loss to the layer; the rows that they take; and their soft cap."""
     steps, rows, cap = [], (...,), None
-    made = _example(logits)
-    if made.dim() == 3 and _word(logits) in _TRANSPOSES:
-        if not sizes.are_same(made.mT.stride(), _example(logits.args[0]).stride()):
+    made = example_of(logits)
+    if made.dim() == 3 and word_of(logits) in _TRANSPOSES:
+        if not sizes.are_same(made.mT.stride(), example_of(logits.args[0]).stride()):
             return None
         steps, logits = [logits], logits.args[0]
     elif made.dim() != 2:
         return None
-    while (word := _word(logits)) not in ("linear", "matmul"):
+    while (word := word_of(logits)) not in ("linear", "matmul"):
         if (
             not word
             or not logits.args
-            or not isinstance(before := _example(logits.args[0]), Tensor)
+            or not isinstance(before := example_of(logits.args[0]), Tensor)
         ):
             return None
-        own, step = _example(logits), [logits]
+        own, step = example_of(logits), [logits]
         if word == "getitem" and rows == (...,) and (taken := _rows_taken(logits)) is not None:
             rows = taken
         elif word == "mul" and cap is None and (found := _soft_cap(logits)):
@@ -88,7 +78,7 @@ def _walk_back(logits: Any) -> tuple[list[Node], tuple[Any, ...], float | None] 
 def _soft_cap(product: Any) -> tuple[list[Node], float] | None:
     """`tanh(x / cap) * cap`"""
     curve, cap = product.args
-    if _word(curve) != "tanh" or not curve.args or _word(ratio := curve.args[0]) != "truediv":
+    if word_of(curve) != "tanh" or not curve.args or word_of(ratio := curve.args[0]) != "truediv":
         return None
     is_cap = type(cap) in (int, float) and 0 < cap < torch.inf and ratio.args[1] == cap
     return ([product, curve, ratio], cap) if is_cap else None
@@ -97,7 +87,7 @@ def _soft_cap(product: Any) -> tuple[list[Node], float] | None:
 def _layer_of(node: Any) -> Sequence[Any] | None:
     """Its input, weight and bias. The weight of a `matmul` is yet to be transposed."""
     layer = (*node.args, None)[:3]
-    x, weight, bias = _example(layer)
+    x, weight, bias = example_of(layer)
     if node.kwargs or not (is_readable(x, weight, bias) and x.dim() > 1 and weight.dim() == 2):
         return None
     return layer if bias is None or sizes.are_same(bias.shape, weight.shape[:1]) else None
@@ -105,24 +95,24 @@ def _layer_of(node: Any) -> Sequence[Any] | None:
 
 def _stays_as_it_is(steps: Sequence[Node], layer: Sequence[Any], loss: Node) -> bool:
     """Whether nothing changes a step in place, and nothing touches the layer on the way."""
-    read = [x for x in _example(layer) if x is not None]
+    read = [x for x in example_of(layer) if x is not None]
     node = steps[-1].next
     while node is not loss:
-        given = (x for x in _example(node.all_input_nodes) if isinstance(x, Tensor))
+        given = (x for x in example_of(node.all_input_nodes) if isinstance(x, Tensor))
         if any(torch_private.share_memory(x, each) for x in given for each in read):
             return False
         node = node.next
-    return not any(torch_private.version_of(_example(each)) for each in steps)
+    return not any(torch_private.version_of(example_of(each)) for each in steps)
 
 
 def _replace(loss: Any) -> bool:
     parts = patterns.parts_of(*loss.args, **loss.kwargs)
-    if not (parts and patterns.is_covered(*_example(parts[:3]))):
+    if not (parts and patterns.is_covered(*example_of(parts[:3]))):
         return False
     logits, target, weight, options = parts
     if not (found := _walk_back(logits)) or not (layer := _layer_of(head := found[0][-1])):
         return False
-    (steps, rows, cap), made, result = found, _example(head), _example(loss)
+    (steps, rows, cap), made, result = found, example_of(head), example_of(loss)
     is_read = len(head.users) > 1
     is_early = result.requires_grad and linear.has_early_gradients(made.dtype, options.reduction)
     is_alone = all(len(each.users) == 1 for each in steps[:-1]) and (is_early or not is_read)
@@ -133,7 +123,7 @@ def _replace(loss: Any) -> bool:
         return False
     # A graph keeps tuples, but not their classes.
     form = (*options._replace(softcap=cap),), rows, made.dtype, result.dtype
-    is_turned = _word(head) == "matmul"
+    is_turned = word_of(head) == "matmul"
     loss.target, loss.kwargs = turned_head_loss if is_turned else head_loss, {}
     loss.args = layer, head if is_read else None, target, weight, form
     loss.meta |= {"runs_eagerly": "linear_cross_entropy", "module": head.meta.get("module", "")}

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from hybridops._base import sizes
 from hybridops._graph.passes.partition import ancestors
-from hybridops._ops.common.patterns import like_stock
+from hybridops._graph.rewrites.nodes import keep_layout
 from hybridops._runtime import torch_private
 
 # In elements: the largest mask that is worked out during a capture.
@@ -91,11 +91,8 @@ def drop_masks(module: GraphModule) -> None:
                 continue
             node.update_kwarg("is_causal", True)
         node.update_kwarg("attn_mask", None)
-        traced, dropped = node.meta["example_value"], True
-        with graph.inserting_after(node):
-            same = graph.call_function(like_stock, (node, traced.dtype, sizes.order_of(traced)))
-        same.meta["example_value"] = traced
-        node.replace_all_uses_with(same, lambda user, same=same: user is not same)
+        keep_layout(node)
+        dropped = True
     if dropped:
         module.recompile()
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from hybridops._dispatch import dispatcher
 from hybridops._ops.convolution import switches
+from hybridops._ops.convolution.folded_weight import Norm, fold
 from hybridops._ops.convolution.problem import ConvolutionProblem, Geometry
 from hybridops._ops.convolution.search import Contest, RouteSearch
-from hybridops._ops.fold.op import Norm, fold
 from hybridops._ops.gemm.products import allows_tf32
 from hybridops._ops.norm.batch_norm import batch_norm
 from hybridops._ops.scale_shift.function import scale_shift

@@ -10,7 +10,7 @@ from hybridops._ops.unfold.problem import Window, places_of
 
 Sizes = tuple[int, ...]
 # What a convolution in a graph is asked for. A result with gaps may be a slice of its channels.
-Job = Literal["result", "result with gaps", "weight gradient"]
+Job = Literal["result", "result with gaps", "weight gradient", "input gradient"]
 
 
 class Geometry(NamedTuple):

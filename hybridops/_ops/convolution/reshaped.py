@@ -70,7 +70,9 @@ def routes(problem: ConvolutionProblem) -> list[Route]:
     (filters, channels, *taps), size = problem.weight, math.prod(problem.weight)
     count = math.prod(problem.result)
     if math.prod(taps) == 1 or not count:
-        return [_PLAIN]
+        # With odd filters, cuDNN gives all positions of a weight's gradient to a few blocks.
+        is_slow = problem.job == "weight gradient" and filters % 8 and count >= _LEAST_RESULT // 8
+        return [_PRODUCT] * bool(is_slow and count) + [_PLAIN]
     if channels < 8:
         return [*(_for_few_channels(problem) if count >= _LEAST_RESULT else ()), _PLAIN]
     if problem.job == "weight gradient":

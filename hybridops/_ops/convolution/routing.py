@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from hybridops._base import graphs, sizes
 from hybridops._base.graphs import aten, insert, kind_of, only_user, result, value
 from hybridops._base.patterns import Call, Found, Pattern
-from hybridops._ops.convolution import reshaped
+from hybridops._ops.convolution import grouped, reshaped
 from hybridops._ops.convolution.calls import WANTED, geometry_of, operands_of, stop_wanting
 from hybridops._ops.convolution.problem import Job
 from hybridops._ops.layout.op import arranged
@@ -90,6 +90,41 @@ def _route_gradient(found: Found) -> None:
     stop_wanting(node, old)
 
 
+def _operands_by_place(node: Node) -> tuple[list[Any], list[int]]:
+    """x, the weight and any gradient; and the places of those that the call makes."""
+    if kind_of(node) == "convolution":
+        return [*node.args[:2], node], [2] * (node.args[2] is None)
+    wanted: Any = node.args[WANTED]
+    return [*node.args[1:3], node.args[0]], [place for place in (0, 1) if wanted[place]]
+
+
+def _grouped_place(found: Found) -> int | None:
+    """That of a tensor which it makes, and for which there are other routes."""
+    node, geometry = found.root, geometry_of(found.root)
+    (x, weight, _), places = _operands_by_place(node)
+    numbers = *value(weight).shape, geometry.groups, *(n for each in geometry[:3] for n in each)
+    is_plain = all(type(each) is int for each in numbers) and not geometry.transposed
+    if not (node.meta.get("is_turned") and is_plain and geometry.groups > 1 and value(x).dim() > 3):
+        return None
+    shapes = [*map(sizes.example, value(x).shape)], value(weight).shape
+    problems = (grouped.describe(shapes, geometry, value(x).dtype, grouped.JOBS[e]) for e in places)
+    return next(
+        (i for i, e in zip(places, problems, strict=True) if len(grouped.routes(e)) > 1), None
+    )
+
+
+def _route_groups(found: Found) -> None:
+    node, place, tensors = found.root, _grouped_place(found) or 0, _operands_by_place(found.root)[0]
+    old, tensors[place] = node if place == 2 else result(node, place), None
+    arguments = tensors, [*value(old).shape], tuple(geometry_of(node))
+    made = insert(node, grouped.convolve_groups, *arguments, like=value(old), setting="auto")
+    old.replace_all_uses_with(made)
+    if old is node:
+        graphs.erase_unused(node)
+    else:
+        stop_wanting(node, old)
+
+
 def _reads_a_tangent(found: Found) -> bool:
     return bool(found.root.meta.get("is_turned")) and found.gradient.op == "placeholder"
 
@@ -101,10 +136,13 @@ def _arrange_tangent(found: Found) -> None:
     found.root.update_arg(0, made)
 
 
-_BACKWARD = Call("convolution_backward", "gradient")
+_BACKWARD, _EITHER = Call("convolution_backward", "gradient"), Call(tuple(graphs.CONVOLUTIONS))
 PATTERNS = (
     Pattern("tangent", _BACKWARD, _reads_a_tangent, _arrange_tangent, stage=3),
-    Pattern("line", Call(tuple(graphs.CONVOLUTIONS)), _is_a_line, _as_image, stage=3),
+    Pattern("line", _EITHER, _is_a_line, _as_image, stage=3),
     Pattern("route", Call("convolution"), _has_routes, _route, stage=3),
     Pattern("route back", _BACKWARD, _has_routes, _route_gradient, stage=3),
+    Pattern(
+        "groups", _EITHER, lambda found: _grouped_place(found) is not None, _route_groups, stage=3
+    ),
 )

@@ -7,6 +7,7 @@ must come before the rounding.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,12 +28,15 @@ from hybridops._dispatch.operators import Results
 from hybridops._ops.entropy import op, reference
 from hybridops._ops.gemm import products
 from hybridops._ops.pointwise import formulas
+from hybridops._ops.pointwise.copies import padded
 from hybridops._ops.pointwise.values import Value
 from hybridops._runtime.replaying.replay import replayed
 from hybridops._runtime.torch_private import is_fake, keeps_graph
 
 # A product is slow with fewer rows.
 _ROWS, _LEAST_BYTES = 1024, 32 << 20
+# In rows: from where a padded copy of the weight pays.
+_LEAST_PADDED = 64
 
 
 def _chunk(rows: int, row_bytes: int, adds_up: bool) -> int:
@@ -58,6 +62,8 @@ def _take_chunk(
     (x, matrix, bias), (losses, grad_x, grad_matrix) = layer, results
     multiply = functools.partial(products.matmul, tf32=products.allows_tf32(False), setting=setting)
     logits = multiply(x, matrix.mT, bias=bias) if known is None else known
+    if logits.shape[1] < len(matrix):
+        logits, known = padded(logits, (len(x), len(matrix)), setting, -math.inf), None
     given = logits, *labels, losses.new_empty((x.shape[0], 3)), losses
     if grad_losses is None:
         op.run("forward", given, (smoothing, softcap), setting)
@@ -205,6 +211,14 @@ def has_early_gradients(dtype: torch.dtype, reduction: str) -> bool:
     return reduction != "none" and dtype != torch.float16
 
 
+def _with_spare_classes(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Sequence[Any]:
+    """The products are far faster if the classes come in eights. A spare one has no chance."""
+    if operators.is_traced(x) or not (spare := -len(matrix) % 8) or len(x) < _LEAST_PADDED:
+        return x, matrix, bias
+    bias = matrix.new_zeros(len(matrix)) if bias is None else bias
+    return x, F.pad(matrix, (0, 0, 0, spare)), F.pad(bias, (0, spare), value=-math.inf)
+
+
 def of_layer(
     layer: Sequence[Any],
     target: Tensor,
@@ -223,6 +237,8 @@ def of_layer(
     if setting is None or input.numel() == 0:
         losses = _compose(layer, labels, *options.scalars)
         return op.reduced(losses, labels[1], target, options.reduction)
+    if input.itemsize == 2 and not any(options.scalars):
+        layer = _with_spare_classes(*layer)
     if is_wanted and has_early_gradients(input.dtype, options.reduction):
         factor = 1 / labels[1].sum() if options.reduction == "mean" else labels[1].new_ones(())
         wanted = [int(each is not None and each.requires_grad) for each in layer]

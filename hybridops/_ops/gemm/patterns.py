@@ -95,6 +95,7 @@ def is_a_pass_of_its_own(add: Node) -> bool:
 
 
 _HEAVY = "mm", "addmm", "bmm", "convolution", "convolution_backward", "add"
+_ELEMENTWISE = "add", "mul", "div", graphs.cast
 
 
 def _can_add(found: Found) -> bool:
@@ -155,9 +156,23 @@ def _gains_by_a_search(found: Found) -> bool:
     return is_plain and (work >= _LEAST_TUNED or not _is_fixed(mm))
 
 
+def _is_read_by_expressions(node: Node) -> bool:
+    """Those take any strides, and a reshape on the way to them leaves the rows whole."""
+
+    def takes_gaps(user: Node) -> bool:
+        if kind_of(user) not in graphs.RESHAPES:
+            return kind_of(user) in _ELEMENTWISE
+        has_rows = sizes.are_same(value(user).shape[-1:], value(node).shape[-1:])
+        return has_rows and _is_read_by_expressions(user)
+
+    return all(map(takes_gaps, node.users))
+
+
 def _take_over(found: Found) -> None:
     *bias, left, right = found.root.args
-    ending = {"bias": bias[0]} if bias else {}
+    ending: dict[str, Any] = {"bias": bias[0]} if bias else {}
+    if sizes.example(value(right).shape[1]) % 8 and _is_read_by_expressions(found.root):
+        ending["has_gaps"] = True
     replace(found.root, insert_product(found.root, left, right, **ending))
 
 

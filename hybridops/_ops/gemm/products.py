@@ -12,6 +12,7 @@ from hybridops._base import log
 from hybridops._base.activations import activate
 from hybridops._base.plan import Operand, torch_device
 from hybridops._dispatch import dispatcher
+from hybridops._ops.gemm import padding
 from hybridops._ops.gemm.problem import GemmProblem
 from hybridops._ops.scale_shift.op import finish_product
 from hybridops._runtime import backends
@@ -153,14 +154,22 @@ def matmul(
     activation: str | None = None,
     dtype: torch.dtype | None = None,
     into: Tensor | None = None,
+    has_gaps: bool = False,
 ) -> Tensor:
     """activation(left @ right + addend + bias). `right` may be a batch, and then `left` too.
 
-    It may be written `into` a contiguous tensor on a 16-byte boundary, such as the addend.
+    It may be written `into` a contiguous tensor on a 16-byte boundary, such as the addend. A
+    result that `has_gaps` may be a slice of longer rows.
     """
     shape, dtype = (*right.shape[:-2], left.shape[-2], right.shape[-1]), dtype or left.dtype
     if is_fake(left):
         return left.new_empty(shape, dtype=dtype)
+    may_pad = right.dim() == 2 and addend is into is None and (tf32 or left.itemsize == 2)
+    if may_pad and (whole := padding.sizes_for(left, right, has_gaps)):
+        plain = functools.partial(
+            matmul, tf32=tf32, setting=setting, activation=activation, dtype=dtype
+        )
+        return padding.multiply(plain, left, right, whole, has_gaps, setting, bias, dtype)
 
     sizes = shape[0] if right.dim() == 3 else 1, shape[-2], shape[-1], left.shape[-1]
     (first, left_transposed), (second, right_transposed) = _dense(left), _dense(right)
@@ -204,6 +213,7 @@ def product(
     setting: str,
     is_convolution: bool = False,
     varies: bool = False,
+    has_gaps: bool = False,
     **ending: Any,
 ) -> Tensor:
     """For a graph. `ending` has the options of `matmul`.
@@ -215,4 +225,4 @@ def product(
     counts = left.numel(), right.numel(), left.shape[0] * right.shape[1]
     if 0 in counts or any(each >= _MOST for each in counts):
         return compose(left, right, **ending)
-    return matmul(left, right, allows_tf32(is_convolution), setting, **ending)
+    return matmul(left, right, allows_tf32(is_convolution), setting, has_gaps=has_gaps, **ending)

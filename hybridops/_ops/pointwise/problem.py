@@ -10,7 +10,7 @@ from hybridops._base.plan import Operand, coarsely, round_up, widest_in
 from hybridops._ops.pointwise.expression import Expression
 
 Sizes = tuple[int, ...]
-# An operand with at least this share of the elements decides how the work is cut.
+# An operand with more than this share of the elements decides how the work is cut.
 _LARGE = 1 / 8
 
 
@@ -72,7 +72,7 @@ class PointwiseProblem(NamedTuple):
 def _large(shape: Sequence[int], strides: Sequence[Sequence[int]], inputs: int) -> list[int]:
     """The largest comes first, and among equals a result, because scattered writes cost most."""
     counts = [math.prod(n for n, step in zip(shape, s, strict=True) if step) for s in strides]
-    places = [place for place, count in enumerate(counts) if count >= _LARGE * max(counts)]
+    places = [place for place, count in enumerate(counts) if count > _LARGE * max(counts)]
     return sorted(places, key=lambda place: (-counts[place], place < inputs))
 
 
