@@ -85,7 +85,8 @@ def _torchvision(package: str, batch: int, *shape: int) -> Kind:
 
 def _tokens(config: Any, size: Size) -> Inputs:
     """A quarter of every second sequence is padding."""
-    length, batch = size.of(512, 16), size.of(8)
+    places = getattr(config, "max_position_embeddings", 0)  # some models skip the first few
+    length, batch = size.of(504 if places in range(512, 520) else 512, 16), size.of(8)
     words = min(config.get_text_config().vocab_size, 1000)
     tokens, labels = (torch.randint(10, words, (batch, length)) for _ in range(2))
     mask = torch.arange(length) < length - length // 4 * (torch.arange(batch)[:, None] % 2)

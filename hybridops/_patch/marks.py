@@ -66,7 +66,10 @@ def _could_gain(module: nn.Module) -> bool:
 
 
 def add(module: nn.Module, is_root: bool) -> None:
-    if is_root or (NAME not in vars(module) and _could_gain(module)):
+    """A mark that will do stays, and so do its captures."""
+    mark = vars(module).get(NAME)
+    is_lacking = not (mark and mark.is_root) if is_root else mark is None and _could_gain(module)
+    if is_lacking:
         vars(module)[NAME] = Mark(is_root)
 
 

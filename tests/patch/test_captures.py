@@ -90,6 +90,14 @@ def test_a_module_that_would_be_captured_for_ever_gives_way_to_its_parts(traced,
     assert "count" in stock.reason
 
 
+def test_patching_again_keeps_the_captures(traced, programs):
+    model = Small().to(DEVICE)
+    for _ in range(3):
+        hybridops.patch(model)(image())
+        gc.collect()
+    assert (traced, len(programs)) == (["Small"], 3)
+
+
 def deep():
     return nn.Sequential(*(Unit() for _ in range(4))).to(memory_format=torch.channels_last)
 
