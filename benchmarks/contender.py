@@ -149,4 +149,6 @@ def on_the_device() -> dict[str, Any]:
 
 def errors() -> dict[str, float]:
     """Afterwards, its steps are eager again."""
-    return models.errors(*_held["case"][:2])
+    found = models.errors(*_held["case"][:2])
+    torch.cuda.empty_cache()
+    return found

@@ -35,7 +35,8 @@ def _first_step(name: str, is_ours: bool) -> Callable[[], Callable[[], None]]:
     """What makes the step. For us that includes `patch`."""
     if name != "group_norm":
         name, _, batch = name.partition("@")
-        model, inputs, _ = zoo.build(name, int(batch or 0), channels_last=True)
+        options = zoo.CASES.get(name, {"name": name}) | ({"batch": int(batch)} if batch else {})
+        model, inputs, _ = zoo.build(**options)
         return lambda: models.as_step(hybridops.patch(model) if is_ours else model, inputs)
     x = torch.randn(12, 320, 48, 48, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     weight, bias = (x.new_ones(320).requires_grad_() for _ in range(2))
@@ -126,7 +127,7 @@ def steady_steps(name: str, cores: int, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
-        "names", nargs="*", help="group_norm; or a MODEL of models.py, or MODEL@BATCH"
+        "names", nargs="*", help="group_norm; or a MODEL of suite.py or models.py, or MODEL@BATCH"
     )
     parser.add_argument("--cores", type=int, action="append", help="only the first gets a warm run")
     parser.add_argument("--steady", type=float, metavar="SECONDS", help="go on training instead")

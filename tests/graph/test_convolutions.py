@@ -22,7 +22,7 @@ from compiling import (
 from hybridops._base.tensors import in_layout
 from hybridops._dispatch import dispatcher
 from hybridops._graph.passes import assembly
-from hybridops._ops.convolution import folding, grouped, reshaped
+from hybridops._ops.convolution import awkward, folding, reshaped
 from hybridops._ops.convolution.problem import ConvolutionProblem, Geometry
 from hybridops._patch import cases
 from parity import DEVICE, each_candidate
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.usefixtures("kernels")
 def _at_any_size(monkeypatch):
     for name in ("_LEAST_RESULT", "_LEAST_WEIGHT", "_LEAST_WORK"):
         monkeypatch.setattr(reshaped, name, 0)
-    monkeypatch.setattr(grouped, "_LEAST_WORK", 0)
+    monkeypatch.setattr(awkward, "_LEAST_WORK", 0)
     monkeypatch.setattr(assembly, "_LEAST", 0)
 
 
@@ -112,7 +112,7 @@ AWKWARD = {
 }
 
 
-def awkward(name):
+def sizes_of(name):
     shape, weight, *numbers, _ = AWKWARD[name]
     lists = [(each,) * (len(shape) - 2) for each in (*numbers, 0)]
     return shape, weight, Geometry(*lists[:3], False, lists[3], 1)
@@ -123,7 +123,7 @@ def awkward(name):
     ("name", "form"), [(name, each) for name, row in AWKWARD.items() for each in row[-1].split()]
 )
 def test_each_route_is_the_convolution(name, form, is_last, backend, full_precision, monkeypatch):
-    shape, weight, geometry = awkward(name)
+    shape, weight, geometry = sizes_of(name)
     x, w = in_layout(normal(*shape), True), in_layout(normal(*weight), is_last).requires_grad_()
     problem = reshaped.describe(x, weight, geometry, is_last, "result with gaps")
     assert {*map(str, reshaped.routes(problem))} == {"plain", *AWKWARD[name][-1].split()}
@@ -139,7 +139,7 @@ def test_each_route_is_the_convolution(name, form, is_last, backend, full_precis
 
 @pytest.mark.parametrize("form", ["product", "rows"])
 def test_a_nan_reaches_only_the_windows_that_hold_it(form, backend, monkeypatch):
-    shape, weight, geometry = awkward("stem")
+    shape, weight, geometry = sizes_of("stem")
     x, w = in_layout(normal(*shape), True), normal(*weight)
     x[0, 1, 9, 10] = torch.nan
     monkeypatch.setattr(reshaped, "_choose", lambda *_: reshaped.Route(form))
@@ -174,7 +174,7 @@ def test_a_large_weight_at_few_positions_is_read_where_it_lies(launches):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["stem", "few-positions", "odd-filters"])
 def test_every_route_passes_its_trial(name, tuning):
-    shape, weight, geometry = awkward(name)
+    shape, weight, geometry = sizes_of(name)
     x = in_layout(normal(*shape, dtype=torch.bfloat16), True)
     for job in ("result with gaps", "weight gradient")[: 1 + (shape[1] < 8)]:
         search = reshaped._Search(reshaped.describe(x, weight, geometry, False, job), "cuda", 0)
@@ -186,14 +186,52 @@ def test_every_route_passes_its_trial(name, tuning):
 GROUPS = {"widened": (3, 12, 24, 3), "apart": (2, 136, 8, 3), "paired": (4, 4, 2, 1)}
 
 
-@pytest.mark.options(form=[*GROUPS], rank=[1, 2, 3], stride=[1, 2], dynamic=[False, True])
+@pytest.mark.options(
+    form=[*GROUPS],
+    kind=["Conv", "ConvTranspose"],
+    rank=[1, 2, 3],
+    stride=[1, 2],
+    dynamic=[False, True],
+)
 def test_awkward_groups_take_another_route(case):
     groups, channels, filters, routed = GROUPS[case["form"]]
-    make = getattr(nn, f"Conv{case['rank']}d")
+    make = getattr(nn, f"{case['kind']}{case['rank']}d")
     layer = make(groups * channels, groups * filters, 3, case["stride"], 1, groups=groups)
     x = normal(2, groups * channels, *(7, 4, 3)[: case["rank"]]).requires_grad_()
     work = work_of(Mixed(layer, nn.Tanh()), x, tolerance=0.02, dynamic=case["dynamic"])
-    assert " ".join(work).count("convolve_groups") == routed
+    assert " ".join(work).count("convolve_awkward") == routed
+
+
+@pytest.mark.options(
+    kind=["Conv1d", "ConvTranspose1d"],
+    geometry=[(16, 8, 4), (10, 5, 3), (4, 4, 0), (12, 4, 9), (7, 3, 1)],
+    length=[29, 32],
+    route=[0, -1],
+    dynamic=[False, True],
+)
+def test_a_line_with_a_long_stride(case, monkeypatch):
+    extra = {"output_padding": case["length"] % 2} if "Transpose" in case["kind"] else {}
+    layer = getattr(nn, case["kind"])(8, 8, *case["geometry"], **extra)
+    taken = []
+
+    def decide(problem, *_):
+        taken.append(awkward.routes(problem)[case["route"]])
+        return taken[-1]
+
+    monkeypatch.setattr(awkward._Search, "decide", decide)
+    x = normal(2, 8, case["length"]).requires_grad_()
+    assert_as_eager(Mixed(layer, nn.Tanh()), x, tolerance=0.02, dynamic=case["dynamic"])
+    first = "plain" if case["geometry"][0] == 7 else "folded"
+    assert [*map(str, taken)] == ["contiguous" if case["route"] else first] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("job", awkward.JOBS)
+def test_every_route_of_a_long_stride_passes_its_trial(job, tuning):
+    geometry = Geometry((1, 8), (0, 4), (1, 1), False, (0, 0), 1)
+    problem = awkward.describe([(3, 32, 1, 501), (64, 32, 1, 16)], geometry, torch.bfloat16, job)
+    found = awkward._Search(problem, "cuda", 0).tune("quick", hurried=False)
+    assert (len(found.times), found.rejected) == (3, {})
 
 
 @pytest.mark.gpu
@@ -202,8 +240,8 @@ def test_every_route_of_groups_passes_its_trial(form, tuning):
     groups, channels, filters, routed = GROUPS[form]
     shapes = (4, groups * channels, 9, 9), (groups * filters, channels, 3, 3)
     geometry = Geometry((1, 1), (1, 1), (1, 1), False, (0, 0), groups)
-    for job in grouped.JOBS if routed > 1 else ["weight gradient"]:
-        search = grouped._Search(grouped.describe(shapes, geometry, torch.bfloat16, job), "cuda", 0)
+    for job in awkward.JOBS if routed > 1 else ["weight gradient"]:
+        search = awkward._Search(awkward.describe(shapes, geometry, torch.bfloat16, job), "cuda", 0)
         found = search.tune("quick", hurried=False)
         assert (len(found.times), found.rejected) == (2, {})
 

@@ -44,7 +44,8 @@ class ConvolutionProblem(NamedTuple):
 
     A `norm` is the dtype of the tensors of a BatchNorm in evaluation, which follows with any
     `residual` and a ReLU. One that is `biased` has a bias in the place of that norm. With a `job`,
-    x is channels-last, and `channels_last` tells the weight's layout.
+    x is channels-last, and `channels_last` tells the weight's layout. One that `is_awkward` has the
+    routes of awkward.py.
     """
 
     shape: Sizes
@@ -59,6 +60,7 @@ class ConvolutionProblem(NamedTuple):
     residual: bool = False
     biased: bool = False
     job: Job | None = None
+    is_awkward: bool = False
 
     @property
     def result(self) -> Sizes:

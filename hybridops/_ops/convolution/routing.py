@@ -12,9 +12,9 @@ from torch.fx.node import map_aggregate
 from hybridops._base import graphs, sizes
 from hybridops._base.graphs import aten, insert, kind_of, only_user, result, value
 from hybridops._base.patterns import Call, Found, Pattern
-from hybridops._ops.convolution import grouped, reshaped
+from hybridops._ops.convolution import awkward, reshaped
 from hybridops._ops.convolution.calls import WANTED, geometry_of, operands_of, stop_wanting
-from hybridops._ops.convolution.problem import Job
+from hybridops._ops.convolution.problem import Geometry, Job
 from hybridops._ops.layout.op import arranged
 
 
@@ -90,34 +90,52 @@ def _route_gradient(found: Found) -> None:
     stop_wanting(node, old)
 
 
-def _operands_by_place(node: Node) -> tuple[list[Any], list[int]]:
-    """x, the weight and any gradient; and the places of those that the call makes."""
-    if kind_of(node) == "convolution":
-        return [*node.args[:2], node], [2] * (node.args[2] is None)
-    wanted: Any = node.args[WANTED]
-    return [*node.args[1:3], node.args[0]], [place for place in (0, 1) if wanted[place]]
-
-
-def _grouped_place(found: Found) -> int | None:
-    """That of a tensor which it makes, and for which there are other routes."""
-    node, geometry = found.root, geometry_of(found.root)
-    (x, weight, _), places = _operands_by_place(node)
-    numbers = *value(weight).shape, geometry.groups, *(n for each in geometry[:3] for n in each)
-    is_plain = all(type(each) is int for each in numbers) and not geometry.transposed
-    if not (node.meta.get("is_turned") and is_plain and geometry.groups > 1 and value(x).dim() > 3):
-        return None
-    shapes = [*map(sizes.example, value(x).shape)], value(weight).shape
-    problems = (grouped.describe(shapes, geometry, value(x).dtype, grouped.JOBS[e]) for e in places)
-    return next(
-        (i for i, e in zip(places, problems, strict=True) if len(grouped.routes(e)) > 1), None
+def _jobs(node: Node) -> tuple[Geometry, list[tuple[Node, list[Any]]]]:
+    """As a convolution that is not transposed: its geometry; and each tensor that the call makes,
+    beside x, the weight and the result with None in the place of that one.
+    """
+    geometry, (*gradient, x, weight) = geometry_of(node), operands_of(node)
+    if gradient:
+        wanted: Any = node.args[WANTED]
+        made = [(place, result(node, place)) for place in (0, 1) if wanted[place]]
+    else:
+        made = [(2, node)] * (node.args[2] is None)
+    given, order = (
+        (x, weight, *(gradient or [node])),
+        (2, 1, 0) if geometry.transposed else range(3),
     )
+    jobs = [(old, [None if i == place else given[i] for i in order]) for place, old in made]
+    return geometry._replace(transposed=False, output_padding=(0,) * len(geometry.stride)), jobs
 
 
-def _route_groups(found: Found) -> None:
-    node, place, tensors = found.root, _grouped_place(found) or 0, _operands_by_place(found.root)[0]
-    old, tensors[place] = node if place == 2 else result(node, place), None
-    arguments = tensors, [*value(old).shape], tuple(geometry_of(node))
-    made = insert(node, grouped.convolve_groups, *arguments, like=value(old), setting="auto")
+def _awkward_job(found: Found) -> tuple[Node, list[Any], Geometry] | None:
+    """The first for which there are other routes."""
+    x, weight = map(value, operands_of(node := found.root)[-2:])
+    own = geometry_of(node)
+    numbers = (
+        *weight.shape,
+        own.groups,
+        *(n for each in (*own[:3], own.output_padding) for n in each),
+    )
+    if not (node.meta.get("is_turned") and x.dim() > 3 and all(type(e) is int for e in numbers)):
+        return None
+    # So much would give the plain one another result.
+    if any(a >= b for a, b in zip(own.output_padding, own.stride, strict=True)):
+        return None
+    geometry, jobs = _jobs(node)
+    for old, tensors in jobs:
+        shapes = [[*map(sizes.example, value(each or old).shape)] for each in tensors]
+        problem = awkward.describe(shapes, geometry, x.dtype, awkward.JOBS[tensors.index(None)])
+        if len(awkward.routes(problem)) > 1:
+            return old, tensors, geometry
+    return None
+
+
+def _route_awkward(found: Found) -> None:
+    job: Any = _awkward_job(found)
+    node, (old, tensors, geometry) = found.root, job
+    arguments = tensors, [*value(old).shape], tuple(geometry)
+    made = insert(node, awkward.convolve_awkward, *arguments, like=value(old), setting="auto")
     old.replace_all_uses_with(made)
     if old is node:
         graphs.erase_unused(node)
@@ -142,7 +160,5 @@ PATTERNS = (
     Pattern("line", _EITHER, _is_a_line, _as_image, stage=3),
     Pattern("route", Call("convolution"), _has_routes, _route, stage=3),
     Pattern("route back", _BACKWARD, _has_routes, _route_gradient, stage=3),
-    Pattern(
-        "groups", _EITHER, lambda found: _grouped_place(found) is not None, _route_groups, stage=3
-    ),
+    Pattern("awkward", _EITHER, _awkward_job, _route_awkward, stage=3),
 )

@@ -31,6 +31,8 @@ from hybridops._ops.pointwise.problem import PointwiseProblem
 LONGEST_ROW_WITH_TOTALS = 8192
 _THREADS, _MOST_THREADS = 256, 512
 _TRIED = 5
+# In large squares, so few elements would be the work of a few threads.
+_FEW = 1 << 18
 _SHARED_BYTES, _LEAST_STAGED = 46 << 10, 1 << 18
 
 
@@ -166,6 +168,8 @@ def configs(problem: PointwiseProblem, fitted: Callable[[int], int] = int) -> li
     patches = _patches(problem)
     if min(patches[0]) > 4:
         patches.append((8, 4) if _leads_along(problem) else (4, 8))
+    if min(patches[0]) > 2 and math.prod(problem.shape) <= _FEW and not problem.expression.phases:
+        patches.insert(0, (2, 2))
     if problem.expression.phases:
         if problem.expression.has_totals and math.prod(problem.along) > _MOST_THREADS * 4:
             patches = [(width, 1) for width, _ in patches]
