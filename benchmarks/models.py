@@ -34,7 +34,8 @@ def run(model: nn.Module, inputs: Inputs) -> list[Tensor]:
         outputs = [e for e in tree_leaves(result) if torch.is_tensor(e) and e.is_floating_point()]
         if model.training:
             loss = getattr(result, "loss", None)
-            (sum(e.float().square().mean() for e in outputs) if loss is None else loss).backward()
+            terms = (e.float().square() for e in outputs) if loss is None else [loss]
+            sum(each.mean() for each in terms).backward()
     return outputs
 
 
