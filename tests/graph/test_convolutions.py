@@ -225,10 +225,24 @@ def test_a_line_with_a_long_stride(case, monkeypatch):
     assert [*map(str, taken)] == ["contiguous" if case["route"] else first] * 3
 
 
+@pytest.mark.options(kind=["Conv1d", "ConvTranspose1d"], length=[63, 67], padding=[0, 27, 36])
+def test_a_line_with_a_wide_dilation(case, monkeypatch):
+    monkeypatch.setattr(awkward, "_DEPTH", 0)
+    taken, usual = [], awkward._run
+    monkeypatch.setattr(
+        awkward, "_run", lambda route, work: taken.append(route) or usual(route, work)
+    )
+    layer = getattr(nn, case["kind"])(8, 16, 7, padding=case["padding"], dilation=9)
+    x = normal(2, 8, case["length"]).requires_grad_()
+    assert_as_eager(Mixed(layer, nn.Tanh()), x, tolerance=0.02)
+    assert [*map(str, taken)] == ["interleaved"] * 3
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("job", awkward.JOBS)
-def test_every_route_of_a_long_stride_passes_its_trial(job, tuning):
-    geometry = Geometry((1, 8), (0, 4), (1, 1), False, (0, 0), 1)
+@pytest.mark.parametrize(("stride", "dilation"), [(8, 1), (1, 4)])
+def test_every_route_of_a_line_passes_its_trial(job, stride, dilation, tuning):
+    geometry = Geometry((1, stride), (0, 4), (1, dilation), False, (0, 0), 1)
     problem = awkward.describe([(3, 32, 1, 501), (64, 32, 1, 16)], geometry, torch.bfloat16, job)
     found = awkward._Search(problem, "cuda", 0).tune("quick", hurried=False)
     assert (len(found.times), found.rejected) == (3, {})

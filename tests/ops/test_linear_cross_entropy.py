@@ -325,3 +325,21 @@ def test_fsdps_hook_does_not_ask_for_the_gradient_of_the_logits(kernels, launche
     finally:
         torch.distributed.destroy_process_group()
     assert families(launches).count("entropy") == len(rows_of_each_launch(launches)) == 3
+
+
+@pytest.mark.options(trains=[False, True], has_loss=[False, True], dynamic=[False, True])
+def test_returned_logits_are_made_in_a_program_of_their_own(programs, monkeypatch, case):
+    def model(tokens, matrix, inner):
+        x = F.embedding(tokens, matrix)
+        for _ in range(2):
+            x = F.linear(x, inner).tanh()
+        logits = F.linear(x, matrix)
+        loss = case["has_loss"] and F.cross_entropy(logits.view(-1, CLASSES), tokens.view(-1))
+        return loss, logits
+
+    monkeypatch.setattr(heads, "_FEWEST_LAYERS", 2)
+    _, matrix, target = labelled(features=4)
+    weights = (each.detach().requires_grad_(case["trains"]) for each in (matrix, matrix[:4] * 2))
+    assert_as_eager(model, target.clamp(min=0), *weights, dynamic=case["dynamic"])
+    assert "embedding" in programs[0].source
+    assert len(programs) == 2

@@ -6,7 +6,8 @@
 
 The gradient of `h` now holds the head's share, as in stock. Under DDP there is also a cut after
 each bucket of parameters, so that its all-reduce starts while backward goes on. A call that is
-marked `runs_eagerly` is a piece of its own, which is not compiled.
+marked `runs_eagerly` is a piece of its own, which is not compiled, and another may be marked
+`starts_a_piece`.
 """
 
 import itertools
@@ -133,7 +134,7 @@ def cut(stock: GraphModule, bucket_bytes: int | None) -> GraphModule | None:
     for node in _starts_of_buckets(calls, bucket_bytes) if bucket_bytes else ():
         if not is_inside_a_context(node):
             starts.add(node)
-    starts.update(filter(_runs_eagerly, calls))
+    starts.update(e for e in calls if _runs_eagerly(e) or e.meta.get("starts_a_piece"))
     starts.update(node for before, node in itertools.pairwise(calls) if _runs_eagerly(before))
     numbers, number = {}, 0
     for node in stock.graph.nodes:

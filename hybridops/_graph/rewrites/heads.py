@@ -3,7 +3,8 @@
     logits = linear(h, w)
     loss = cross_entropy(logits.float().view(-1, n), labels)    ->    loss = head_loss(h, w, labels)
 
-That call runs between two programs. If nothing else reads the logits, they are never made.
+That call runs between two programs. If nothing else reads the logits, they are never made. If they
+are made, a new program starts with them, because a CUDA graph would have to copy them out.
 """
 
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ from hybridops._runtime import torch_private
 
 # In logits. Fewer take little memory, and stay inside the program.
 _LEAST = 1 << 25
+# Before a head. Fewer would not gain by a CUDA graph.
+_FEWEST_LAYERS = 8
 _CASTS = "float", "to", "contiguous"
 _RESHAPES = "view", "reshape", "flatten"
 _TRANSPOSES = "transpose", "permute"
@@ -132,7 +135,17 @@ def _replace(loss: Any) -> bool:
     return True
 
 
+def _set_apart(module: GraphModule) -> None:
+    layers = [each for each in module.graph.nodes if word_of(each) == "linear"]
+    if len(layers) > _FEWEST_LAYERS and (head := layers[-1]).args:
+        x, logits = (sizes.example_count(example_of(each)) for each in (head.args[0], head))
+        head.meta["starts_a_piece"] = logits >= max(_LEAST, 8 * x) and not cuts.is_inside_a_context(
+            head
+        )
+
+
 def fuse_heads(module: GraphModule) -> None:
     losses = module.graph.find_nodes(op="call_function", target=F.cross_entropy)
     if any([*map(_replace, losses)]):
         module.recompile()
+    _set_apart(module)

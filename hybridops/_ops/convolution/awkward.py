@@ -2,7 +2,8 @@
 
 Channels-last, cuDNN takes three to fifty times as long over some of these. So groups are widened
 with zeros to a power of two, or run one by one if they are very wide, or in pairs if they are very
-narrow. A line's stride is folded into its channels. And a trial may go back to the default layout.
+narrow. A line's stride is folded into its channels, and its dilation becomes the width of an image.
+And a trial may go back to the default layout.
 
 Each job makes one of x, the weight and the result from the other two. A transposed convolution is
 the job that makes x.
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from hybridops._base.graphs import aten
-from hybridops._base.plan import power_of_two_above
+from hybridops._base.plan import divide_up, power_of_two_above
 from hybridops._base.tensors import empty_in_layout, in_layout
 from hybridops._ops.convolution import switches
 from hybridops._ops.convolution.problem import ConvolutionProblem, Geometry, Job
@@ -30,12 +31,14 @@ _LEAST_WORK = 1 << 28
 _NARROWEST, _WIDEST, _MOST_APART = 8, 128, 32
 # The longest stride and window that cuDNN is known to run well.
 _STRIDE, _WINDOW = 2, 7
+# Beyond so wide a window it may find no fast kernel. From so deep a one, two copies cost little.
+_REACH, _DEPTH = 32, 2048
 JOBS: tuple[Job, ...] = "input gradient", "weight gradient", "result"
 _X, _WEIGHT, _RESULT = range(3)
 
 
 class Route(NamedTuple):
-    form: Literal["plain", "contiguous", "widened", "apart", "paired", "folded"]
+    form: Literal["plain", "contiguous", "widened", "apart", "paired", "folded", "interleaved"]
 
     def __str__(self) -> str:
         return self.form
@@ -71,12 +74,18 @@ def _for_groups(problem: ConvolutionProblem) -> list[Route]:
     return [Route("widened")] * any(each != power_of_two_above(each) for each in widths)
 
 
-def _can_fold(problem: ConvolutionProblem) -> bool:
-    """Whether it is a line, and its window has a whole number of strides."""
-    geometry, taps = problem.geometry, problem.weight[2:]
+def _for_a_line(problem: ConvolutionProblem, reach: int) -> list[Route]:
+    geometry, (_, channels, *taps) = problem.geometry, problem.weight
     axes = zip(problem.shape[2:], taps, geometry.stride, geometry.padding, strict=True)
-    is_line = len(taps) == 2 and (1, 1, 1, 0) in axes and max(geometry.dilation) == 1
-    return is_line and max(taps) % max(geometry.stride) == 0
+    stride, padding, dilation = map(max, geometry[:3])
+    if len(taps) != 2 or (1, 1, 1, 0) not in axes:
+        return [_PLAIN]
+    if stride > _STRIDE and dilation == 1 and max(taps) % stride == 0:
+        return [Route("folded"), _PLAIN]
+    if stride == 1 < dilation and reach > _REACH and padding % dilation == 0:
+        is_cheap = max(problem.shape[2:]) % dilation == 0 or channels * max(taps) >= _DEPTH
+        return [Route("interleaved"), _PLAIN][:: 1 if is_cheap else -1]
+    return [_PLAIN]
 
 
 def routes(problem: ConvolutionProblem) -> list[Route]:
@@ -85,12 +94,9 @@ def routes(problem: ConvolutionProblem) -> list[Route]:
     work = math.prod((*problem.result, channels, *taps))
     if problem.dtype.itemsize != 2 or channels == 1 or math.prod(taps) == 1 or work < _LEAST_WORK:
         return [_PLAIN]
-    has_long_stride = max(geometry.stride) > _STRIDE
-    if geometry.groups > 1:
-        first = _for_groups(problem)
-    else:
-        first = [Route("folded")] * (has_long_stride and _can_fold(problem))
-    return [*first, _PLAIN, *[Route("contiguous")] * (has_long_stride or max(taps) > _WINDOW)]
+    reach = max((n - 1) * step + 1 for n, step in zip(taps, geometry.dilation, strict=True))
+    found = [*_for_groups(problem), _PLAIN] if geometry.groups > 1 else _for_a_line(problem, reach)
+    return found + [Route("contiguous")] * (max(geometry.stride) > _STRIDE or reach > _WINDOW)
 
 
 def _plain(work: _Work, is_last: bool = True) -> Tensor:
@@ -140,6 +146,15 @@ def _widened(work: _Work) -> Tensor:
     return _in_another_form(work, shapes, work.geometry, resized, resized)
 
 
+def _as_line(image: Tensor) -> Tensor:
+    """As (rows, positions, channels)."""
+    return in_layout(image, True).movedim(1, -1).reshape(len(image), -1, image.shape[1])
+
+
+def _as_image(line: Tensor, shape: Sequence[int]) -> Tensor:
+    return line.reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+
 def _folded(work: _Work) -> Tensor:
     """Each stride's worth of the padded x, and of the weight, becomes one position."""
     stride, padding = max(work.geometry.stride), max(work.geometry.padding)
@@ -148,29 +163,20 @@ def _folded(work: _Work) -> Tensor:
     length = (count + steps - 1) * stride
     read = min(max(plane), length - padding)
 
-    def line(image: Tensor) -> Tensor:
-        """As (rows, positions, channels)."""
-        return in_layout(image, True).movedim(1, -1).reshape(len(image), -1, channels)
-
-    def image(x: Tensor, _: int, shape: Sequence[int]) -> Tensor:
-        return (
-            in_layout(x, True).movedim(1, -1).reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
-        )
-
     def there(x: Tensor, place: int, shape: Sequence[int]) -> Tensor:
-        if place == _X:
-            whole = x.new_empty((batch, length, channels))
-            whole[:, :padding].zero_()
-            whole[:, padding + read :].zero_()
-            copy(line(x)[:, :read], whole[:, padding : padding + read], work.setting)
-            x = whole.mT
-        return image(x, place, shape)
+        if place != _X:
+            return _as_image(_as_line(x), shape)
+        whole = x.new_empty((batch, length, channels))
+        whole[:, :padding].zero_()
+        whole[:, padding + read :].zero_()
+        copy(_as_line(x)[:, :read], whole[:, padding : padding + read], work.setting)
+        return _as_image(whole, shape)
 
     def back(x: Tensor, place: int, shape: Sequence[int]) -> Tensor:
-        if place == _X:
-            inside = line(x)[:, padding : padding + read]
-            x = padded(inside, (batch, max(plane), channels), work.setting).mT
-        return image(x, place, shape)
+        if place != _X:
+            return _as_image(_as_line(x), shape)
+        inside = _as_line(x).view(batch, length, channels)[:, padding : padding + read]
+        return _as_image(padded(inside, (batch, max(plane), channels), work.setting), shape)
 
     wide = stride * channels
     shapes = (
@@ -179,6 +185,22 @@ def _folded(work: _Work) -> Tensor:
         (batch, filters, 1, count),
     )
     return _in_another_form(work, shapes, work.geometry.along(0), there, back)
+
+
+def _interleaved(work: _Work) -> Tensor:
+    """In rows as long as the dilation, the taps of a window lie one below the other."""
+    width, padding = max(work.geometry.dilation), max(work.geometry.padding)
+
+    def resized(x: Tensor, _: int, shape: Sequence[int]) -> Tensor:
+        due = shape[0], math.prod(shape[2:]), shape[1]
+        return _as_image(padded(_as_line(x)[:, : due[1]], due, work.setting), shape)
+
+    shapes = [
+        (*each[:2], divide_up(max(each[2:]), own), own)
+        for each, own in zip(work.shapes, (width, 1, width), strict=True)
+    ]
+    geometry = work.geometry.along(0)._replace(padding=(padding // width, 0))
+    return _in_another_form(work, shapes, geometry, resized, resized)
 
 
 def _apart(work: _Work) -> Tensor:
@@ -207,6 +229,7 @@ _FORMS: dict[str, Callable[[_Work], Tensor]] = {
     "apart": _apart,
     "paired": _paired,
     "folded": _folded,
+    "interleaved": _interleaved,
 }
 
 
