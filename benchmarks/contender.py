@@ -39,9 +39,8 @@ def _with_room(call: Callable[..., Any], *arguments: Any) -> Any:
         time.sleep(random.uniform(0, 2))
 
 
-def enter(cache: str, tunes: bool, turns: Any) -> None:
+def enter(cache: str, turns: Any) -> None:
     """`turns` is a semaphore that admits `AT_ONCE` processes."""
-    os.environ["HYBRIDOPS_AUTOTUNE"] = str(int(tunes))
     os.environ.update({each: os.path.join(cache, each) for each in start.CACHES})
     torch.set_num_threads(1)
     _held["turns"] = turns
@@ -49,7 +48,7 @@ def enter(cache: str, tunes: bool, turns: Any) -> None:
 
 def build(name: str) -> None:
     case = zoo.build(**zoo.CASES[name]) if name in zoo.CASES else drawn.build(name)
-    _held.update(case=case, step=models.as_step(*case[:2]))
+    _held.update(name=name, case=case, step=models.as_step(*case[:2]))
 
 
 def first_that_runs(names: Sequence[str]) -> tuple[str, float]:
@@ -81,7 +80,9 @@ def _begin(model: Any) -> float:
     return _FIRST_STEPS * _with_room(models.seconds, _held["step"], _FIRST_STEPS)
 
 
-def patch() -> float:
+def patch(tuned: Sequence[str] | None) -> float:
+    """Without names, any model is `tuned`."""
+    os.environ["HYBRIDOPS_AUTOTUNE"] = str(int(tuned is None or _held["name"] in tuned))
     return _begin(hybridops.patch(_held["case"].model))
 
 
@@ -101,7 +102,8 @@ def compile_with_both_modes() -> float:
 
 
 def settle() -> None:
-    _with_room(hybridops.finish_tuning)
+    hybridops.finish_tuning()
+    torch.cuda.empty_cache()
 
 
 def wall_milliseconds() -> float:

@@ -10,6 +10,7 @@ runs in its default mode and with its CUDA graphs, and the faster of the two cou
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -74,12 +75,12 @@ class Side:
 
 
 def _start(
-    choices: Sequence[Sequence[str]], tunes: bool, stack: contextlib.ExitStack
+    choices: Sequence[Sequence[str]], stack: contextlib.ExitStack
 ) -> tuple[Side, Side, dict[str, float]]:
     """The processes, which hold their models; and the seconds of eager's first step."""
     cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
     turns, places = _FORKS.Semaphore(contender.AT_ONCE), range(2 * len(choices))
-    started = [Process(os.path.join(cache, str(place)), tunes, turns) for place in places]
+    started = [Process(os.path.join(cache, str(place)), turns) for place in places]
     for each in started:
         stack.callback(each.close)
     tried = {started.pop(): names for names in choices}
@@ -95,16 +96,19 @@ def _start(
     return *sides, first
 
 
-def measure(choices: Sequence[Sequence[str]], tunes: bool, patience: float) -> dict[str, Any]:
+def measure(
+    choices: Sequence[Sequence[str]], tuned: Sequence[str] | None, patience: float
+) -> dict[str, Any]:
     """The figures by model and contender, for the first of each choice that stock can run."""
     with contextlib.ExitStack() as stack:
-        ours, peers, first = _start(choices, tunes, stack)
+        ours, peers, first = _start(choices, stack)
         firsts, walls = {"eager": first}, {"eager": ours.in_turn(contender.wall_milliseconds)}
         compiling = peers.submit(contender.compile_with_both_modes)
-        patching, settling = ours.submit(contender.patch), ours.submit(contender.settle)
-        wait([*compiling.values(), *settling.values()], patience)
+        patching = ours.submit(functools.partial(contender.patch, tuned))
+        wait([*compiling.values(), *patching.values()], patience)
         firsts["patched"] = {n: first[n] + e for n, e in ours.results(patching, 0).items()}
         firsts["compiled"] = peers.results(compiling, 0)
+        ours.in_turn(contender.settle)
         walls["patched"] = ours.in_turn(contender.wall_milliseconds)
         walls["compiled"] = peers.in_turn(contender.wall_milliseconds)
         replayed = peers.in_turn(contender.replayed_milliseconds)
@@ -163,9 +167,10 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="how many models start at once")
     parser.add_argument("--patience", type=float, metavar="SECONDS", help="for those first steps")
     parser.add_argument("--json", type=Path, help="write the figures, after each group of models")
-    parser.add_argument("--untuned", action="store_true", help="keep our first guesses")
+    parser.add_argument("--tune", nargs="*", help="only these models are tuned")
     options = parser.parse_args()
-    if unknown := [e for e in options.names if not (e in zoo.CASES or drawn.is_name(e))]:
+    given = (*options.names, *(options.tune or ()))
+    if unknown := [e for e in given if not (e in zoo.CASES or drawn.is_name(e))]:
         parser.error(f"there is no model named {unknown[0]}")
     if options.jobs < 1 or options.draw < 0:
         parser.error("--jobs must be at least 1, and --draw at least 0")
@@ -177,10 +182,10 @@ def main() -> None:
     choices += itertools.islice(drawn.draw(options.seed), options.draw)
     rows: dict[str, Any] = {}
     report = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "models": rows}
-    report |= {"jobs": options.jobs, "tuned": not options.untuned}
+    report |= {"jobs": options.jobs, "tuned": "all" if options.tune is None else options.tune}
     for place in range(0, len(choices), options.jobs):
         group = choices[place : place + options.jobs]
-        rows |= measure(group, not options.untuned, options.patience)
+        rows |= measure(group, options.tune, options.patience)
         if options.json:
             options.json.write_text(json.dumps(report, indent=1))
     print(report["gpu"], summary(rows), sep="\n\n")

@@ -256,3 +256,19 @@ def test_heads_are_not_made_contiguous_for_attention(changes, rate):
     forward = work_of(attend, *given, tolerance=0.02)[0]
     has_kernel = DEVICE == "cuda" or not rate
     assert not has_kernel or forward.count("fused") == changes
+
+
+def test_a_shared_product_gives_no_gradient_that_stock_does_not(monkeypatch):
+    class Partly(Attending):
+        def forward(self, x):
+            def attend(layers):
+                heads = (each(x).view(2, -1, 2, 16).transpose(1, 2) for each in layers)
+                return F.scaled_dot_product_attention(*heads)
+
+            frozen = attend(self.layers[:3])
+            with torch.no_grad():
+                return frozen, attend(self.layers[3:])
+
+    monkeypatch.setattr(projections, "_FEWEST_ROWS", 0)
+    (model := Partly()).layers[3:].requires_grad_()
+    assert work_of(model, tensor(2, 9, 32, dtype=HALF), tolerance=0.02)[0].split().count("cat") == 4

@@ -343,3 +343,16 @@ def test_returned_logits_are_made_in_a_program_of_their_own(programs, monkeypatc
     assert_as_eager(model, target.clamp(min=0), *weights, dynamic=case["dynamic"])
     assert "embedding" in programs[0].source
     assert len(programs) == 2
+
+
+@pytest.mark.options(returns_logits=[False, True], divides=[False, True], changes=[False, True])
+def test_scaled_logits_go_to_the_fused_loss(kernels, launches, case):
+    def model(x, matrix, target):
+        logits = F.linear(x, matrix) / 8 if case["divides"] else F.linear(x, matrix) * 0.3
+        if case["changes"]:
+            logits[..., 0] += 1
+        loss = F.cross_entropy(logits.view(-1, CLASSES), target.view(-1))
+        return (loss, logits) if case["returns_logits"] else loss
+
+    assert_as_eager(model, *labelled(features=4))
+    assert rows_of_each_launch(launches)[:3] == [8, 8, 4] * (not case["changes"])

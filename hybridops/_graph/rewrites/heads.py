@@ -7,6 +7,7 @@ That call runs between two programs. If nothing else reads the logits, they are 
 are made, a new program starts with them, because a CUDA graph would have to copy them out.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from hybridops._base import sizes
+from hybridops._base import graphs, sizes
 from hybridops._graph.rewrites import cuts
-from hybridops._graph.rewrites.nodes import example_of, word_of
+from hybridops._graph.rewrites.nodes import example_of, factor_of, insert, is_scaling, word_of
 from hybridops._ops.common.patterns import is_readable
 from hybridops._ops.entropy import linear, patterns
 from hybridops._ops.entropy.head import head_loss, turned_head_loss
@@ -135,17 +136,35 @@ def _replace(loss: Any) -> bool:
     return True
 
 
-def _set_apart(module: GraphModule) -> None:
+def _head_of(module: GraphModule) -> Any:
+    """The last linear layer, if it makes many logits from a far smaller input."""
     layers = [each for each in module.graph.nodes if word_of(each) == "linear"]
-    if len(layers) > _FEWEST_LAYERS and (head := layers[-1]).args:
-        x, logits = (sizes.example_count(example_of(each)) for each in (head.args[0], head))
-        head.meta["starts_a_piece"] = logits >= max(_LEAST, 8 * x) and not cuts.is_inside_a_context(
-            head
-        )
+    if not layers or layers[-1].kwargs or cuts.is_inside_a_context(head := layers[-1]):
+        return None
+    x, logits = (sizes.example_count(example_of(each)) for each in (head.args[0], head))
+    return head if logits >= max(_LEAST, 8 * x) else None
+
+
+def _scale_early(head: Any) -> None:
+    """Scaled logits would otherwise be held twice. Float16 has too little range for this."""
+    scaling, has_bias = head.next, (*head.args, None)[2] is not None
+    is_scaled = graphs.only_user(head) is scaling and is_scaling(scaling)
+    if (
+        is_scaled
+        and not has_bias
+        and torch.float16 not in (x.dtype for x in example_of((head, head.args[0])))
+    ):
+        head.update_arg(0, insert(head, operator.mul, head.args[0], factor_of(scaling)))
+        head.meta["example_value"] = example_of(scaling)
+        scaling.replace_all_uses_with(head)
+        head.graph.erase_node(scaling)
 
 
 def fuse_heads(module: GraphModule) -> None:
+    if head := _head_of(module):
+        _scale_early(head)
+        count = sum(word_of(each) == "linear" for each in module.graph.nodes)
+        head.meta["starts_a_piece"] = count > _FEWEST_LAYERS
     losses = module.graph.find_nodes(op="call_function", target=F.cross_entropy)
-    if any([*map(_replace, losses)]):
+    if any([*map(_replace, losses)]) or head:
         module.recompile()
-    _set_apart(module)

@@ -1,5 +1,6 @@
 """Reads and adds the calls of Dynamo's graph, which spells each op as the user did."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,16 @@ def word_of(node: Any) -> str:
     is_call = isinstance(node, Node) and node.op in ("call_function", "call_method")
     is_torchs = is_call and getattr(node.target, "__module__", "torch") in _HOMES
     return str(getattr(node.target, "__name__", node.target)) if is_torchs else ""
+
+
+def is_scaling(node: Any) -> bool:
+    """Whether it multiplies or divides its first argument by a positive number."""
+    is_step = word_of(node) in ("mul", "truediv", "div") and not node.kwargs
+    return is_step and type(node.args[1]) in (int, float) and 0 < node.args[1] < math.inf
+
+
+def factor_of(scaling: Any) -> float:
+    return float(scaling.args[1] if word_of(scaling) == "mul" else 1 / scaling.args[1])
 
 
 def insert(place: Node, function: Callable[..., Any], *args: Any) -> Node:

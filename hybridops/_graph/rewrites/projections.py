@@ -90,7 +90,9 @@ def join_projections(module: GraphModule) -> None:
     batches: dict[Any, list[list[Layers]]] = {}
     for group in _groups(module):
         weight = example_of(group[0].args[1])
-        kind = weight.shape[1], weight.dtype, weight.device, _bias(group[0]) is None
+        # One that wants a gradient is read without one, and so the copy must be made there too.
+        wants = any(x.requires_grad for e in group for x in example_of(e.all_input_nodes[1:]))
+        kind = weight.shape[1], weight.dtype, weight.device, _bias(group[0]) is None, wants
         alike = batches.setdefault(kind, [[]])
         if (
             sum(example_of(e.args[1]).numel() for own in (*alike[-1], group) for e in own)

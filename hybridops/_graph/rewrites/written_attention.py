@@ -7,6 +7,7 @@ One with a mask or with dropout stays as it is. Those kernels would treat a row 
 in another way, and would draw other numbers.
 """
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ from torch.fx import GraphModule, Node
 from hybridops._base import graphs, sizes
 from hybridops._base.patterns import Lowering
 from hybridops._graph.rewrites import attention, cuts
-from hybridops._graph.rewrites.nodes import example_of, word_of
+from hybridops._graph.rewrites.nodes import example_of, factor_of, is_scaling, word_of
 from hybridops._ops.common.patterns import is_readable, like_stock
 from hybridops._ops.pointwise.expression import FLOATS
 from hybridops._runtime import torch_private
@@ -71,11 +72,6 @@ def _is_cast(node: Any) -> bool:
     return after.device == before.device and after.dtype in FLOATS
 
 
-def _is_scaling(node: Any) -> bool:
-    is_step = word_of(node) in ("mul", "truediv", "div") and not node.kwargs
-    return is_step and type(node.args[1]) in (int, float) and 0 < node.args[1] < torch.inf
-
-
 def _walk_back(node: Any, is_step: Callable[[Any], bool]) -> list[Any]:
     """These steps, from the last; and then what the first of them takes."""
     steps = [node]
@@ -102,7 +98,7 @@ def _replace(last: Node) -> bool:
         return False
     if not _is_softmax((late := _walk_back(second[0], _is_cast))[-1]):
         return False
-    early = _walk_back(late[-1].args[0], lambda each: _is_cast(each) or _is_scaling(each))
+    early = _walk_back(late[-1].args[0], lambda each: _is_cast(each) or is_scaling(each))
     if not (first := _factors(early[-1])):
         return False
     steps, given = late + early, (*first[:2], second[1])
@@ -113,9 +109,7 @@ def _replace(last: Node) -> bool:
     is_cut_off = len({each.requires_grad for each in example_of((*steps, last))}) > 1
     if changes or is_cut_off or cuts.is_inside_a_context(last):
         return False
-    scale = 1.0
-    for each in filter(_is_scaling, early):
-        scale *= each.args[1] if word_of(each) == "mul" else 1 / each.args[1]
+    scale = math.prod(map(factor_of, filter(is_scaling, early)), start=1.0)
     last.op, last.target, last.args = (
         "call_function",
         written_attention,
