@@ -9,38 +9,40 @@ import sys
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 CONTENDERS = {"auto": ("hybridops", "#0b6bcb"), "compile": ("torch.compile", "#e8a33d")}
 
 OF_MODELS = {
-    "eager": ("eager PyTorch", "#9aa0a6"),
-    "compiled": CONTENDERS["compile"],
     "patched": ("hybridops.patch", CONTENDERS["auto"][1]),
+    "compiled": CONTENDERS["compile"],
 }
-PANELS = {"wall_ms": "a step, in milliseconds", "first_s": "the first step, in seconds"}
+
+
+def draw_gains(panel: Axes, times: dict[str, dict[str, float]], contenders: dict) -> None:
+    """`times` has, by name, eager's and any of the contenders'."""
+    for number, (contender, (label, colour)) in enumerate(contenders.items()):
+        places = [place + 0.4 * number - 0.2 for place in range(len(times))]
+        gains = [
+            row.get("eager", math.nan) / row.get(contender, math.nan) for row in times.values()
+        ]
+        bars = panel.barh(places, gains, 0.4, label=label, color=colour)
+        panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
+    panel.axvline(1, color="black", linewidth=0.8)
+    panel.set(xlabel="times faster than eager PyTorch", xmargin=0.08)
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.set_yticks(range(len(times)), list(times))
+    panel.set_ylim(len(times) - 0.4, -0.6)
 
 
 def draw_models(report: dict) -> Figure:
-    rows = report["models"]
-    figure = Figure(figsize=(10, 1.4 + 0.5 * len(rows)), layout="constrained")
-    panels = figure.subplots(1, len(PANELS), sharey=True)
-    for panel, (field, title) in zip(panels, PANELS.items(), strict=True):
-        for number, (contender, (label, colour)) in enumerate(OF_MODELS.items()):
-            places = [place + 0.28 * (number - 1) for place in range(len(rows))]
-            values = [
-                row[contender][field] if contender in row else math.nan for row in rows.values()
-            ]
-            bars = panel.barh(places, values, 0.28, label=label, color=colour)
-            panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
-        panel.set(title=title, xmargin=0.08)
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(rows)), list(rows))
-    panels[0].set_ylim(len(rows) - 0.4, -0.6)
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
-    )
-    figure.suptitle(f"Wall time on {report['gpu']}, torch {report['torch']}; shorter is better")
+    rows = report["models"].items()
+    times = {name: {way: each["wall_ms"] for way, each in row.items()} for name, row in rows}
+    figure = Figure(figsize=(8, 1.2 + 0.25 * len(times)), layout="constrained")
+    draw_gains(panel := figure.subplots(), times, OF_MODELS)
+    panel.legend(loc="lower right", frameon=False)
+    figure.suptitle(f"Wall time on {report['gpu']}, torch {report['torch']}")
     return figure
 
 
@@ -50,17 +52,9 @@ def draw_workloads(report: dict) -> Figure:
     figure = Figure(figsize=(10, 1.2 + 0.3 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(passes), sharex=True, sharey=True, squeeze=False)[0]
     for panel, title in zip(panels, passes, strict=True):
-        rows = [row for row in report["rows"] if row["pass"] == title]
-        for number, (contender, (label, colour)) in enumerate(CONTENDERS.items()):
-            places = [names.index(row["workload"]) + 0.4 * number - 0.2 for row in rows]
-            gains = [row["device_us"]["eager"] / row["device_us"][contender] for row in rows]
-            bars = panel.barh(places, gains, 0.4, label=label, color=colour)
-            panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
-        panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(title=title, xlabel="times faster than eager PyTorch", xmargin=0.08)
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(names)), names)
-    panels[0].set_ylim(len(names) - 0.4, -0.6)
+        times = {e["workload"]: e["device_us"] for e in report["rows"] if e["pass"] == title}
+        draw_gains(panel, {name: times.get(name, {}) for name in names}, CONTENDERS)
+        panel.set(title=title)
     panels[0].legend(loc="upper right", frameon=False)
     figure.suptitle(f"Device time on {report['gpu']}, torch {report['torch']}")
     return figure

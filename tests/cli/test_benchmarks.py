@@ -38,7 +38,7 @@ def test_the_table_and_the_chart_of_whole_models(tmp_path):
     rows["failing"] = {"eager": figures}
     report.write_text(json.dumps({"gpu": "a GPU", "torch": "2", "models": rows}))
     output_of(start_python(ROOT / "benchmarks/chart.py", report, chart))
-    assert all(f">{each}<" in chart.read_text() for each in (*rows, "8.0", "7.5"))
+    assert all(f">{each}<" in chart.read_text() for each in (*rows, "1.0", "0.2"))
 
 
 def test_the_summary_names_what_is_wrong_or_fails():
