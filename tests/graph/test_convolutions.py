@@ -238,6 +238,12 @@ def test_a_line_with_a_wide_dilation(case, monkeypatch):
     assert [*map(str, taken)] == ["interleaved"] * 3
 
 
+def test_a_dilation_across_a_line_is_not_taken_for_its_own(monkeypatch):
+    monkeypatch.setattr(awkward, "_DEPTH", 0)
+    layer = nn.Conv2d(8, 8, (1, 41), dilation=(2, 1))
+    assert_as_eager(Mixed(layer, nn.Tanh()), normal(2, 8, 1, 96).requires_grad_(), tolerance=0.02)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("job", awkward.JOBS)
 @pytest.mark.parametrize(("stride", "dilation"), [(8, 1), (1, 4)])

@@ -178,6 +178,9 @@ def test_a_head_with_an_odd_vocabulary(multiplied, ending, dynamic):
 
 WRITTEN = {
     "operators": lambda q, k, v: ((q * 0.5) @ k.mT / 3).softmax(dim=-1) @ v,
+    "gaps": lambda q, k, v: (
+        (q[..., ::2] @ k[:1, ..., :8].expand(2, -1, -1, -1).mT / 3).softmax(-1) @ v[..., :8]
+    ),
     "casts": lambda q, k, v: torch.matmul(
         F.softmax(torch.matmul(q, k.transpose(2, 3)) * 0.2, -1, dtype=torch.float32).to(v.dtype), v
     ),
@@ -192,6 +195,7 @@ LEFT = {
     "a mask": lambda q, k, v: (q @ k.mT / 4 + k[..., None, :, 0]).softmax(-1) @ v,
     "another axis": lambda q, k, v: (q @ k.mT / 4).softmax(-2) @ v,
     "returned weights": lambda q, k, v: ((w := (q @ k.mT / 4).softmax(-1)) @ v, w.detach()),
+    "an odd start": lambda q, k, v: (q[..., 1:9] @ k[..., :8].mT / 4).softmax(-1) @ v,
     "a shared key": lambda q, k, v: (q @ k[:, :1].mT / 4).softmax(-1) @ v,
     "a later change": lambda q, k, v: (
         (scores := (own := q.detach() * 1) @ k.detach().mT / 4),
@@ -208,7 +212,8 @@ LEFT = {
 def test_attention_that_is_written_out(name, monkeypatch):
     monkeypatch.setattr(written_attention, "_SHORTEST", 0)
     given = [leaf(2, 3, 20, 16, dtype=HALF) for _ in range(3)]
-    forward = work_of((WRITTEN | LEFT)[name], *given, tolerance=0.02)[0]
+    function = (WRITTEN | LEFT)[name]
+    forward = work_of(lambda *x: function(*(each.neg() for each in x)), *given, tolerance=0.02)[0]
     assert ("attention" in forward) == (name in WRITTEN)
 
 

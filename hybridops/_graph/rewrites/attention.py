@@ -138,16 +138,24 @@ def group_heads(module: GraphModule) -> None:
     module.recompile()
 
 
+def starts_aligned(node: Node) -> bool:
+    """Whether it does in every call. No guard tells that of an input."""
+    x, given = example_of((node, [*node.graph.find_nodes(op="placeholder")]))
+    is_given = any(torch.is_tensor(e) and torch_private.share_memory(e, x) for e in given)
+    return not is_given and sizes.in_eights(x.storage_offset())
+
+
+def has_whole_vectors(x: Tensor) -> bool:
+    """Every kernel reads such rows where they lie, and so none draws other numbers."""
+    *steps, last = x.stride()
+    return sizes.is_one(last) and all(sizes.in_eights(e) and sizes.example(e) for e in steps)
+
+
 def _is_spare_copy(node: Any) -> bool:
-    """Every kernel reads rows of whole vectors where they lie, and so none draws other numbers."""
     if word_of(node) != "contiguous" or not graphs.only_user(node):
         return False
-    x = example_of(node.args[0])
-    are_vectors = all(map(sizes.in_eights, (*x.stride()[:-1], x.storage_offset())))
-    given = example_of([*node.graph.find_nodes(op="placeholder")])
-    is_fresh = not any(torch.is_tensor(e) and torch_private.share_memory(e, x) for e in given)
-    is_intact = not (torch_private.version_of(x) or torch_private.version_of(example_of(node)))
-    return sizes.is_one(x.stride(-1)) and are_vectors and is_fresh and is_intact
+    changes = any(map(torch_private.version_of, example_of((node, source := node.args[0]))))
+    return not changes and has_whole_vectors(example_of(source)) and starts_aligned(source)
 
 
 def drop_copies(module: GraphModule) -> None:

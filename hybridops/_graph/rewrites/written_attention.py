@@ -40,7 +40,7 @@ def written_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, is_turned: 
 def _fused(stock: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, is_turned: bool) -> Any:
     def as_heads(x: Tensor) -> Tensor:
         x = (x if x.dim() == 4 else x[None]).to(stock.dtype)
-        return x if sizes.is_one(x.stride(-1)) else x.contiguous()
+        return x if attention.has_whole_vectors(x) else x.contiguous()
 
     query, key, value = map(as_heads, (q, k.mT if is_turned else k, v))
     if q.is_cuda and not attention.has_kernel(
@@ -104,6 +104,8 @@ def _replace(last: Node) -> bool:
     steps, given = late + early, (*first[:2], second[1])
     is_alone = all(graphs.only_user(each) for each in steps) and second[1] not in steps
     if not (is_alone and _fits(*example_of((*given, early[-1], last)))):
+        return False
+    if not all(map(attention.starts_aligned, given)):
         return False
     changes = any(map(torch_private.version_of, example_of((*steps, *given[:2]))))
     is_cut_off = len({each.requires_grad for each in example_of((*steps, last))}) > 1

@@ -76,9 +76,9 @@ def _for_groups(problem: ConvolutionProblem) -> list[Route]:
 
 def _for_a_line(problem: ConvolutionProblem, reach: int) -> list[Route]:
     geometry, (_, channels, *taps) = problem.geometry, problem.weight
-    axes = zip(problem.shape[2:], taps, geometry.stride, geometry.padding, strict=True)
+    axes = zip(problem.shape[2:], taps, *geometry[:3], strict=True)
     stride, padding, dilation = map(max, geometry[:3])
-    if len(taps) != 2 or (1, 1, 1, 0) not in axes:
+    if len(taps) != 2 or (1, 1, 1, 0, 1) not in axes:
         return [_PLAIN]
     if stride > _STRIDE and dilation == 1 and max(taps) % stride == 0:
         return [Route("folded"), _PLAIN]
