@@ -101,7 +101,7 @@ def _before_repeating(node: Any) -> Node | None:
             return None
     else:
         return None
-    before, after = (each.meta["example_value"] for each in (steps[-1].args[0], node))
+    before, after = (example_of(each) for each in (steps[-1].args[0], node))
     is_alike = before.dim() == after.dim() == 4 and sizes.are_fixed(before.shape[1], after.shape[1])
     others = ([x.shape[0], *x.shape[2:]] for x in (before, after))
     if not (is_alike and sizes.are_same(*others)) or torch_private.version_of(after):
@@ -112,9 +112,9 @@ def _before_repeating(node: Any) -> Node | None:
 
 def _is_left_alone(source: Node, copy: Node, attention: Node) -> bool:
     """Whether nothing between the two could change the source in place."""
-    memory, node = source.meta["example_value"], attention.prev
+    memory, node = example_of(source), attention.prev
     while torch_private.version_of(memory) and node is not copy:
-        given = (each.meta.get("example_value") for each in node.all_input_nodes)
+        given = (example_of(each) for each in node.all_input_nodes)
         is_read = any(torch.is_tensor(x) and torch_private.share_memory(x, memory) for x in given)
         if is_read and node.target not in _REPEATING:
             return False
@@ -131,7 +131,7 @@ def group_heads(module: GraphModule) -> None:
         sources = [each for each in map(_before_repeating, repeated) if each]
         if len(sources) < 2 or not all(map(_is_left_alone, sources, repeated, [node] * 2)):
             continue
-        q, k, v, *copies = (each.meta["example_value"] for each in (query, *sources, *repeated))
+        q, k, v, *copies = (example_of(each) for each in (query, *sources, *repeated))
         heads = {sizes.formula(each.shape[-3]) for each in (q, *copies) if each.dim() == 4}
         if q.dim() == 4 and len(heads) == 1 and sizes.are_same(k.shape[:2], v.shape[:2]):
             node.target, node.args = grouped_attention, (query, *sources)

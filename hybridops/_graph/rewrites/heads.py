@@ -149,11 +149,8 @@ def _scale_early(head: Any) -> None:
     """Scaled logits would otherwise be held twice. Float16 has too little range for this."""
     scaling, has_bias = head.next, (*head.args, None)[2] is not None
     is_scaled = graphs.only_user(head) is scaling and is_scaling(scaling)
-    if (
-        is_scaled
-        and not has_bias
-        and torch.float16 not in (x.dtype for x in example_of((head, head.args[0])))
-    ):
+    dtypes = {x.dtype for x in example_of((head, head.args[0]))}
+    if is_scaled and not has_bias and torch.float16 not in dtypes:
         head.update_arg(0, insert(head, operator.mul, head.args[0], factor_of(scaling)))
         head.meta["example_value"] = example_of(scaling)
         scaling.replace_all_uses_with(head)

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from hybridops._base import sizes
 from hybridops._graph.passes.partition import ancestors
-from hybridops._graph.rewrites.nodes import keep_layout
+from hybridops._graph.rewrites.nodes import example_of, keep_layout
 from hybridops._runtime import torch_private
 
 # In elements: the largest mask that is worked out during a capture.
@@ -55,7 +55,7 @@ def _allows_everything(mask: Any) -> bool:
 
 
 def _is_constant(node: Node) -> bool:
-    made: Any = node.meta.get("example_value")
+    made: Any = example_of(node)
     if not (node.op.startswith("call") and isinstance(made, Tensor)):
         return False
     is_small = sizes.are_fixed(*made.shape) and sizes.example_count(made) <= _MOST
@@ -66,7 +66,7 @@ def _is_constant(node: Node) -> bool:
 def _is_causal(module: GraphModule, mask: Node, lengths: tuple[Any, ...]) -> bool:
     """One that depends on no input is worked out, and compared with the triangle."""
     steps = sorted(ancestors([mask]))
-    if not all(map(_is_constant, steps)) or mask.meta["example_value"].dtype != torch.bool:
+    if not all(map(_is_constant, steps)) or example_of(mask).dtype != torch.bool:
         return False
     interpreter = Interpreter(module)
     for node in steps:
@@ -85,7 +85,7 @@ def drop_masks(module: GraphModule) -> None:
         if not _allows_everything(mask):
             # Stock may pass this very mask, and another kernel would draw other numbers.
             is_plain = not (options.get("dropout_p") or options.get("is_causal"))
-            given = (options[each].meta["example_value"] for each in ("query", "key"))
+            given = (example_of(options[each]) for each in ("query", "key"))
             lengths = tuple(sizes.formula(each.shape[-2]) for each in given)
             if not (is_plain and causal(module, mask, lengths)):
                 continue
@@ -106,7 +106,7 @@ def may_draw_otherwise(module: GraphModule) -> bool:
         mask = _source(node.kwargs.get("attn_mask"))
         is_built = isinstance(mask, Node) and mask.meta.get("knows_of_tracing")
         if is_built and mask.op != "placeholder" and node.kwargs.get("dropout_p"):
-            result = node.meta["example_value"]
+            result = example_of(node)
             width = sizes.example(result.shape[-1])
             if torch_private.mask_changes_attention(width, result.dtype, result.device):
                 return True

@@ -94,10 +94,8 @@ def join_projections(module: GraphModule) -> None:
         wants = any(x.requires_grad for e in group for x in example_of(e.all_input_nodes[1:]))
         kind = weight.shape[1], weight.dtype, weight.device, _bias(group[0]) is None, wants
         alike = batches.setdefault(kind, [[]])
-        if (
-            sum(example_of(e.args[1]).numel() for own in (*alike[-1], group) for e in own)
-            > _MOST_COPIED
-        ):
+        weights = (example_of(each.args[1]) for own in (*alike[-1], group) for each in own)
+        if sum(each.numel() for each in weights) > _MOST_COPIED:
             alike.append([])
         alike[-1].append(group)
     for batch in (each for alike in batches.values() for each in alike):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hybridops._ops.common import masks
 from hybridops._ops.dropout.problem import DropoutProblem, from_pieces
 
 _WORD = (1 << 32) - 1
@@ -33,8 +34,8 @@ def expected(
     problem: DropoutProblem, given: dict[str, Tensor], indirect: float, share: float, **state: float
 ) -> dict[str, Tensor]:
     seed, *offsets = from_pieces([*state.values()])
-    bits, masks = (1 << torch.arange(8)).byte(), []
+    found = []
     for eights in torch.arange(problem.eights).split(_CHUNK):
-        rows = kept(problem, eights, seed, sum(offsets), share).byte()
-        masks.append((rows * bits).sum(1, dtype=torch.uint8) if problem.packed else rows)
-    return {"mask": torch.cat(masks)} | ({"bits": bits} if problem.packed else {})
+        rows = kept(problem, eights, seed, sum(offsets), share)
+        found.append(masks.packed(rows) if problem.packed else rows)
+    return {"mask": torch.cat(found), "bits": masks.packed(torch.eye(8))}

@@ -20,14 +20,14 @@ _LAUNCHES, _PIECE = 1 << 22, 1 << 26
 Sizes = tuple[int, int, int]
 
 
-def _is_turned(matrix: Tensor) -> bool:
+def is_turned(matrix: Tensor) -> bool:
     return not matrix.is_contiguous() and matrix.mT.is_contiguous()
 
 
 def sizes_for(left: Tensor, right: Tensor, has_gaps: bool) -> Sizes | None:
     """The rows, the depth and the columns to pad to, if that gains."""
     (rows, depth), columns, vector = left.shape, right.shape[1], 16 // left.itemsize
-    has_runs = _is_turned(left), _is_turned(right) or not _is_turned(left), True
+    has_runs = (turns := is_turned(left)), not turns or is_turned(right), True
     rests = [
         n % vector if has else 0 for n, has in zip((rows, depth, columns), has_runs, strict=True)
     ]
@@ -45,7 +45,7 @@ def sizes_for(left: Tensor, right: Tensor, has_gaps: bool) -> Sizes | None:
 
 
 def _matrix(x: Tensor, rows: int, columns: int, setting: str) -> Tensor:
-    if _is_turned(x):
+    if is_turned(x):
         return padded(x.mT, (columns, rows), setting).mT
     return padded(x, (rows, columns), setting)
 
@@ -67,7 +67,7 @@ def multiply(
     if has_gaps or columns == shape[1]:
         return plain(left, right, bias=bias)[: shape[0], : shape[1]]
     result = left.new_empty(shape, dtype=dtype)
-    step = rows if _is_turned(left) else round_up(_PIECE // columns + 1, 256)
+    step = rows if is_turned(left) else round_up(_PIECE // columns + 1, 256)
     for piece, target in zip(left.split(step), result.split(step), strict=True):
         copy(plain(piece, right, bias=bias)[: len(target), : shape[1]], target, setting)
     return result

@@ -120,7 +120,7 @@ class _AlgorithmSearch(search.Search[GemmProblem]):
 
 def _dense(matrix: Tensor) -> tuple[Tensor, bool]:
     """The matrix as it lies in memory, and whether that is its transpose."""
-    if not matrix.is_contiguous() and matrix.mT.is_contiguous():
+    if padding.is_turned(matrix):
         return matrix.mT, True
     return matrix.contiguous(), False
 

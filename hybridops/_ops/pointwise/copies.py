@@ -5,10 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from hybridops._ops.pointwise import formulas
+from hybridops._ops.pointwise.values import Value
+
+
+def _unchanged(x: Value) -> Sequence[Value]:
+    return (x,)
 
 
 def copy(x: Tensor, target: Tensor, setting: str) -> Tensor:
-    formulas.compute(formulas.unchanged, (x,), (target,), setting=setting)
+    formulas.compute(_unchanged, (x,), (target,), setting=setting)
     return target
 
 

@@ -49,10 +49,6 @@ def backpropagate(x: Value, gradient: Value, activation: str | None) -> Value:
     return x.builder.apply(f"{activation}_backward", gradient, saved)
 
 
-def unchanged(x: Value) -> Sequence[Value]:
-    return (x,)
-
-
 @functools.lru_cache(maxsize=1024)
 def written(
     formula: Formula,

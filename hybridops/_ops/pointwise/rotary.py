@@ -17,6 +17,7 @@ from hybridops._base.tensors import (
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
 from hybridops._ops.pointwise import formulas
+from hybridops._ops.pointwise.copies import copy
 from hybridops._ops.pointwise.functions import f
 from hybridops._ops.pointwise.schedule import LONGEST_ROW_WITH_TOTALS
 from hybridops._ops.pointwise.values import Value
@@ -97,7 +98,7 @@ def _covered(cos: Tensor | None, x: Tensor, y: Tensor, setting: str) -> Sequence
     """The parts of x and y that cos covers. The rest of x is copied to y."""
     if cos is None or (width := cos.shape[-1]) == x.shape[-1] or is_fake(x):
         return x, y
-    formulas.compute(formulas.unchanged, (x[..., width:],), (y[..., width:],), setting=setting)
+    copy(x[..., width:], y[..., width:], setting)
     return x[..., :width], y[..., :width]
 
 
