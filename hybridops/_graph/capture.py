@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.exc import RestartAnalysis as RestartAnalysis
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._dynamo.variables import ConstantVariable, TensorVariable

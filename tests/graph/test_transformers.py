@@ -246,6 +246,16 @@ def test_the_layers_before_attention_share_a_product(case, monkeypatch):
     assert_near(ours(x), model(x), 0.02)
 
 
+def test_a_shared_product_of_an_image_whose_size_changes(monkeypatch):
+    def attend(image):
+        return model(image.flatten(2).mT)
+
+    monkeypatch.setattr(projections, "_FEWEST_ROWS", 0)
+    model = Attending(False)
+    calls = work_of(attend, tensor(2, 32, 3, 5, dtype=HALF), tolerance=0.02, dynamic=True)[0]
+    assert "cat" in calls.split()
+
+
 @pytest.mark.parametrize("changes", [False, True])
 @pytest.mark.parametrize("rate", [0.0, 0.5])
 def test_heads_are_not_made_contiguous_for_attention(changes, rate):

@@ -106,9 +106,21 @@ def test_rows_of_several_stretches(backend, layout):
     check((1, 8, 4500), 3, layout=layout, activation="silu", dilation=5, padding=12)
 
 
+@pytest.mark.options(
+    taps=[(31, "same"), (12, "causal"), (9, "valid"), (3, 5)],
+    shape=[(2, 3, 64), (1, 4, 4400)],
+    dtype=DTYPES[:2],
+    activation=[None, "silu"],
+)
+def test_rows_of_whole_vectors(backend, case):
+    width, padding = case["taps"]
+    check(width=width, padding=padding, **{k: v for k, v in case.items() if k != "taps"})
+
+
 LARGE_CASES = [
     ((37, 130, 2048), 4, {"dtype": torch.bfloat16, "padding": "causal", "activation": "silu"}),
     ((41, 150, 999), 31, {"dtype": torch.float16}),
+    ((9, 70, 5000), 31, {"dtype": torch.bfloat16, "activation": "silu"}),
     ((2, 5, 300_001), 3, {"dilation": 64, "activation": "gelu", "padding": "valid"}),
     ((19, 264, 1500), 9, {"layout": "channels_last", "activation": "gelu", "dilation": 2}),
     ((70_000, 6, 5), 2, {"layout": "channels_last", "dtype": torch.bfloat16}),
@@ -117,7 +129,7 @@ LARGE_CASES = [
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cuda", "triton"])
-@pytest.mark.parametrize(("shape", "width", "options"), only_with_full(LARGE_CASES, 2, 3), ids=str)
+@pytest.mark.parametrize(("shape", "width", "options"), only_with_full(LARGE_CASES, 3, 4), ids=str)
 @pytest.mark.long
 def test_every_candidate(monkeypatch, launches, name, shape, width, options):
     for _ in each_candidate(monkeypatch, launches, name):

@@ -3,6 +3,9 @@
 A program has a few channels, and takes tiles of [channels, lanes]. A lane has a strip of positions
 that lie one dilation apart, so that its taps share one window. Strips and windows are tuples of
 tiles. Neighbouring windows overlap in L1: memory is crossed twice forward, three times backward.
+
+Where rows and strips hold whole vectors, those are read and written at once. A window's `skew` is
+how far into a vector it starts.
 """
 
 import triton
@@ -45,6 +48,7 @@ def rows_of(tensor: tl.tensor, place: "Area", length: tl.tensor, config: tl.cons
     """
     sample, channel, present, channels = place
     if config.planar:
+        length = length // config.vector * config.vector  # which tells the compiler so
         rows = tensor + (sample * channels + channel) * length, 1, present, length
     else:
         rows = tensor + sample * length * channels + channel, channels, present, length
@@ -57,18 +61,56 @@ def has(rows: "Area", position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def vector_at(rows: "Area", position: tl.tensor, size: tl.constexpr) -> "Pair":
+    """Pointers and their mask, as [channels, lanes, size]."""
+    pointers = (rows[0] + position // size * size)[:, :, None] + tl.arange(0, size)
+    return pointers, has(rows, position)[:, :, None]
+
+
+@triton.jit
+def separate(tile: tl.tensor, count: tl.constexpr, config: tl.constexpr) -> "Tiles":
+    """It undoes `interleave`."""
+    if count == 1:
+        tiles = (tl.reshape(tile, [config.columns, config.lanes]),)  # type: Tiles
+    else:
+        even, odd = tl.split(tl.reshape(tile, [config.columns, config.lanes, count // 2, 2]))
+        evens, odds = separate(even, count // 2, config), separate(odd, count // 2, config)
+        tiles = ()
+        for i in tl.static_range(count // 2):
+            tiles += (evens[i], odds[i])
+    return tiles
+
+
+@triton.jit
 def read_window(
-    rows: "Area", start: tl.tensor, count: tl.constexpr, shift: tl.tensor, config: tl.constexpr
+    rows: "Area",
+    start: tl.tensor,
+    skew: tl.constexpr,
+    count: tl.constexpr,
+    shift: tl.tensor,
+    config: tl.constexpr,
 ) -> "Tiles":
     """The values plus `shift`; zero outside the rows."""
-    pointers = rows[0] + start * rows[1]
     window = ()  # type: Tiles
-    for i in tl.static_range(count):
-        inside = has(rows, start + i * config.dilation)
-        value = read(pointers, i * config.dilation * rows[1], inside, False)
-        if shift is not None:
-            value += tl.where(inside, shift, 0.0)
-        window += (value,)
+    if config.vector > 1:
+        size: tl.constexpr = config.vector if rows[0].dtype.element_ty != tl.float32 else 4
+        values = ()  # type: Tiles
+        for i in tl.static_range(0, skew % size + count, size):
+            pointers, inside = vector_at(rows, start + (i - skew % size), size)
+            value = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+            if shift is not None:
+                value += tl.where(inside, shift[:, :, None], 0.0)
+            values += separate(value, size, config)
+        for i in tl.static_range(count):
+            window += (values[skew % size + i],)
+    else:
+        pointers = rows[0] + start * rows[1]
+        for i in tl.static_range(count):
+            inside = has(rows, start + i * config.dilation)
+            value = read(pointers, i * config.dilation * rows[1], inside, False)
+            if shift is not None:
+                value += tl.where(inside, shift, 0.0)
+            window += (value,)
     return window
 
 
@@ -86,7 +128,16 @@ def interleave(tiles: "Tiles", count: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def write_strip(rows: "Area", start: tl.tensor, strip: "Tiles", config: tl.constexpr) -> None:
-    if config.planar and config.dilation == 1:
+    if config.vector > 1:
+        size: tl.constexpr = config.vector if rows[0].dtype.element_ty != tl.float32 else 4
+        for i in tl.static_range(0, config.strip, size):
+            piece = ()  # type: Tiles
+            for j in tl.static_range(size):
+                piece += (strip[i + j],)
+            tile = tl.reshape(interleave(piece, size), [config.columns, config.lanes, size])
+            pointers, inside = vector_at(rows, start + i, size)
+            tl.store(pointers, tile, mask=inside)
+    elif config.planar and config.dilation == 1:
         # The lanes' strips follow each other, so as one tile they make whole sectors.
         tile = tl.reshape(interleave(strip, config.strip), [config.columns, config.tile])
         position = tl.reshape(start[:, :, None] + tl.arange(0, config.strip), [1, config.tile])
@@ -101,6 +152,7 @@ def write_strip(rows: "Area", start: tl.tensor, strip: "Tiles", config: tl.const
 def add_taps(
     sums: "Tiles",
     source: "Area",
+    skew: tl.constexpr,
     shift: tl.tensor,
     weights: "Area",
     first: tl.tensor,
@@ -109,7 +161,7 @@ def add_taps(
 ) -> "Tiles":
     """`source` is the rows and where windows start; `weights` are pointers, their step, a mask."""
     start = source[1] + first * config.dilation
-    window = read_window(source[0], start, config.strip + count - 1, shift, config)
+    window = read_window(source[0], start, skew, config.strip + count - 1, shift, config)
     for tap in tl.static_range(count):
         factor = read(weights[0], (first + tap) * weights[1], weights[2], False)
         updated = ()  # type: Tiles
@@ -131,6 +183,7 @@ def repeated(value: tl.tensor, count: tl.constexpr, config: tl.constexpr) -> "Ti
 def convolve(
     rows: "Area",
     start: tl.tensor,
+    skew: tl.constexpr,
     shift: tl.tensor,
     weights: "Area",
     bias: tl.tensor,
@@ -139,8 +192,10 @@ def convolve(
     """Taps go in `rounds` of a few, and then the `rest`: compile time soars with unrolled loads."""
     sums, source = repeated(bias, config.strip, config), (rows, start)
     for turn in range(config.rounds):
-        sums = add_taps(sums, source, shift, weights, turn * config.round, config.round, config)
-    return add_taps(sums, source, shift, weights, config.rounds * config.round, config.rest, config)
+        first = turn * config.round
+        sums = add_taps(sums, source, skew, shift, weights, first, config.round, config)
+    last: tl.constexpr = config.rounds * config.round
+    return add_taps(sums, source, skew, shift, weights, last, config.rest, config)
 
 
 @triton.jit
@@ -166,7 +221,8 @@ def depthwise_forward(
     shift = None if input_bias is None else parameter(input_bias, channel, present)
     weights = weight + channel * config.taps, 1, present
     start, inputs = strip_starts(tile * config.lanes, config), rows_of(x, place, length, config)
-    z = convolve(inputs, start - left, shift, weights, parameter(bias, channel, present), config)
+    own_bias = parameter(bias, channel, present)
+    z = convolve(inputs, start - left, config.skew, shift, weights, own_bias, config)
     strip = ()  # type: Tiles
     for i in tl.static_range(config.strip):
         strip += (activate(z[i], config.activation),)
@@ -207,7 +263,7 @@ def correlate(
 ) -> "Tiles":
     """Adds to the first `count` sums and moves them to the end, for a loop cannot index a tuple."""
     start = source[1] + first * config.dilation
-    window = read_window(source[0], start, config.strip + count - 1, shift, config)
+    window = read_window(source[0], start, config.skew, config.strip + count - 1, shift, config)
     moved = ()  # type: Tiles
     for tap in tl.static_range(count, len(sums)):
         moved += (sums[tap],)
@@ -277,10 +333,10 @@ def depthwise_backward(
 
         for first in span(origin // config.strip, strips_before(end, config), config.lanes):
             start = strip_starts(first, config)
-            strip = read_window(incoming, start, config.strip, None, config)
+            strip = read_window(incoming, start, tl.constexpr(0), config.strip, None, config)
             if gated is not None:
                 own_bias = parameter(bias, channel, present)
-                z = convolve(inputs, start - left, shift, weights, own_bias, config)
+                z = convolve(inputs, start - left, config.skew, shift, weights, own_bias, config)
                 passed = ()  # type: Tiles
                 for i in tl.static_range(config.strip):
                     gradient = backpropagate(z[i], strip[i], config.activation)
@@ -317,7 +373,7 @@ def depthwise_backward(
         outgoing = whole[0], whole[1], present, stop
         for first in span(begin // config.strip, strips_before(stop, config), config.lanes):
             start = strip_starts(first, config)
-            result = convolve(source, start + lead, None, flipped, 0.0, config)
+            result = convolve(source, start + lead, config.skew_back, None, flipped, 0.0, config)
             write_strip(outgoing, start, result, config)
             if input_bias is not None:
                 for i in tl.static_range(config.strip):

@@ -37,9 +37,17 @@ class DepthwiseConfig(NamedTuple):
         return f"strips of {self.strip}, {self.columns} channels a program"
 
 
+def _vector(problem: DepthwiseProblem, strip: int) -> int:
+    """How many positions a thread reads at once."""
+    size = 16 // problem.dtype.itemsize
+    has_runs = not problem.channels_last and problem.dilation == 1 and strip >= 4
+    is_even = has_runs and problem.length % size == problem.output_length % size == 0
+    return min(size, strip) if is_even else 1
+
+
 def configs(problem: DepthwiseProblem, device: Device) -> list[DepthwiseConfig]:
     found = []
-    for longest in (8, 4):
+    for longest in (16, 8) if problem.width > _ROUND + 1 and _vector(problem, 8) > 1 else (8, 4):
         strip = min(longest, power_of_two_above(divide_up(problem.length, problem.dilation)))
         lanes = min(max(power_of_two_above(divide_up(problem.output_length, strip)), 4), _THREADS)
         across = min(power_of_two_above(problem.channels), 32)
@@ -56,7 +64,11 @@ def plan(problem: DepthwiseProblem, config: DepthwiseConfig, device: Device) -> 
     rest = problem.width - rounds * _ROUND
     # As many strips as the dilation interleave, and make one braid of positions.
     braid = config.strip * problem.dilation
+    vector = _vector(problem, config.strip)
     constants = {
+        "vector": vector,
+        "skew": -problem.left % vector,
+        "skew_back": (problem.left - problem.reach) % vector,
         "planar": not problem.channels_last,
         "taps": problem.width,
         "dilation": problem.dilation,
@@ -94,7 +106,7 @@ def plan(problem: DepthwiseProblem, config: DepthwiseConfig, device: Device) -> 
     before, room = 0, min(stretch, extent)
     if problem.activation:
         before = round_up(max(problem.reach - problem.left, 0), braid) if stretches > 1 else 0
-        room = before + min(stretch + problem.left, extent)
+        room = round_up(before + min(stretch + problem.left, extent), vector)
         workspaces["gated"] = Workspace(torch.float32, team * slabs * config.columns * room)
     arguments |= by_name(*workspaces) | {"stretch": stretch, "stretches": stretches, "part": part}
     arguments |= {"before": before, "room": room}

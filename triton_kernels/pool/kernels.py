@@ -3,6 +3,9 @@
 A program has a slab of channels and one part of the cells, in tiles of [cells, channels]. Cells
 tile the input without overlap, so that every value is counted, or written, once. The input crosses
 memory once in either kernel. The CUDA kernel tells when the winner is known before the statistics.
+
+Threads follow a tile's last axis, so planes have theirs turned. A thread then takes a cell in
+several channels, and works out its place only once.
 """
 
 import triton
@@ -42,6 +45,25 @@ def tap_of(number: tl.tensor, config: tl.constexpr) -> "Pair":
 
 
 @triton.jit
+def by_cell(values: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(values, 1 - config.cells_axis)
+
+
+@triton.jit
+def by_channel(values: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(values, config.cells_axis)
+
+
+@triton.jit
+def empty_tile(config: tl.constexpr) -> tl.tensor:
+    cells, channels = (
+        tl.zeros([config.tile_cells], tl.float32),
+        tl.zeros([config.tile_channels], tl.float32),
+    )
+    return by_cell(cells, config) + by_channel(channels, config)
+
+
+@triton.jit
 def locate(
     sample: tl.tensor,
     row: tl.tensor,
@@ -51,17 +73,17 @@ def locate(
     present: tl.tensor,
     shape: "Area",
     config: tl.constexpr,
-) -> "Pair":
+) -> "Area":
+    """Offsets, their mask, and the mask of the cells alone."""
     channels, height, width = shape
     if config.planar:
-        offset = ((sample * channels * height + row) * width + column)[:, None] + (
-            channel * height * width
-        )[None, :]
+        offset = by_cell((sample * channels * height + row) * width + column, config)
+        offset += by_channel(channel * height * width, config)
     else:
         pixel = (sample * height + row) * width + column
         offset = (pixel * (channels // config.vector) * config.vector)[:, None] + channel[None, :]
-    inside = valid & (row >= 0) & (row < height) & (column >= 0) & (column < width)
-    return offset, inside[:, None] & present[None, :]
+    inside = by_cell(valid & (row >= 0) & (row < height) & (column >= 0) & (column < width), config)
+    return offset, inside & by_channel(present, config), inside
 
 
 @triton.jit
@@ -94,7 +116,7 @@ def pool_forward(
     """A cell is one stride in each direction, and its window starts `padding` before it."""
     member, channel, present, first, end = take_seat(channels, cells, part, team, config)
     scale = tl.load(weight + channel, mask=present, other=0.0)
-    sign = ((scale > 0.0).to(tl.float32) - (scale < 0.0).to(tl.float32))[None, :]
+    sign = by_channel((scale > 0.0).to(tl.float32) - (scale < 0.0).to(tl.float32), config)
     if not config.measures:
         if config.frozen:
             center = tl.load(running_mean + channel, mask=present).to(tl.float32)
@@ -106,13 +128,13 @@ def pool_forward(
             center = tl.load(statistics + 2 * channel, mask=present)
             rstd = tl.load(statistics + 2 * channel + 1, mask=present)
         affine = (
-            center[None, :],
-            (scale * rstd)[None, :],
-            tl.load(bias + channel, mask=present)[None, :],
+            by_channel(center, config),
+            by_channel(scale * rstd, config),
+            by_channel(tl.load(bias + channel, mask=present), config),
         )
 
-    zeros = tl.zeros([config.tile_cells, config.tile_channels], tl.float32)
-    count, mean, squares = zeros, zeros, zeros
+    zeros = empty_tile(config)
+    count, mean, squares = by_cell(tl.zeros([config.tile_cells], tl.float32), config), zeros, zeros
     for start in span(first, end, config.tile_cells):
         sample, row, column, valid = cells_from(start, end, cell_rows, cell_columns, config)
         top = row * config.stride_y - config.padding_y
@@ -121,7 +143,7 @@ def pool_forward(
         for turn in range(config.rounds):
             for i in tl.static_range(config.taps_per_round):
                 down, across = tap_of(turn + i, config)
-                offset, inside = locate(
+                offset, readable, inside = locate(
                     sample,
                     top + down,
                     left + across,
@@ -131,7 +153,7 @@ def pool_forward(
                     (channels, height, width),
                     config,
                 )
-                value = read(x, offset, inside, False)
+                value = read(x, offset, readable, False)
                 if config.measures:
                     own = (down >= config.padding_y) & (down < config.padding_y + config.stride_y)
                     own &= (across >= config.padding_x) & (
@@ -155,7 +177,7 @@ def pool_forward(
             mean += step
             squares -= total * step
         if config.selects:
-            place, wanted = locate(
+            place, wanted, _ = locate(
                 sample,
                 row,
                 column,
@@ -173,8 +195,11 @@ def pool_forward(
                 tl.store(taps + place, chosen, mask=wanted)
 
     if config.measures:
-        values = tl.sum(count, 0)
-        part_mean, part_squares = merge_moments(count, mean, squares, tl.maximum(values, 1.0), 0)
+        count += zeros
+        values = tl.sum(count, config.cells_axis)
+        part_mean, part_squares = merge_moments(
+            count, mean, squares, tl.maximum(values, 1.0), config.cells_axis
+        )
         store_pairs(partials, channel * team + member, part_mean, part_squares, present)
         tl.store(counts + member + channel, values, mask=channel == 0)
 
@@ -214,14 +239,13 @@ def pool_backward(
 
     for start in span(first, end, config.tile_cells):
         sample, row, column, valid = cells_from(start, end, height, width, config)
-        offset, inside = locate(
+        offset, inside, _cells = locate(
             sample, row, column, valid, channel, present, (channels, height, width), config
         )
-        gradient = tl.zeros([config.tile_cells, config.tile_channels], tl.float32)
+        gradient = empty_tile(config)
         if not config.frozen:
-            gradient -= (
-                level[None, :] + (read(x, offset, inside, True) - mean[None, :]) * tilt[None, :]
-            )
+            distance = read(x, offset, inside, True) - by_channel(mean, config)
+            gradient -= by_channel(level, config) + distance * by_channel(tilt, config)
         for turn in range(config.rounds):
             for i in tl.static_range(config.taps_per_round):
                 up, back = tap_of(turn + i, config)
@@ -230,7 +254,7 @@ def pool_backward(
                 down = row + config.padding_y - window_row * config.stride_y
                 across = column + config.padding_x - window_column * config.stride_x
                 reaches = valid & (down < config.window_y) & (across < config.window_x)
-                place, exists = locate(
+                place, exists, _windows = locate(
                     sample,
                     window_row,
                     window_column,
@@ -240,7 +264,7 @@ def pool_backward(
                     (channels, pooled_height, pooled_width),
                     config,
                 )
-                tap = (down * config.window_x + across)[:, None]
+                tap = by_cell(down * config.window_x + across, config)
                 chose = tl.load(taps + place, mask=exists).to(tl.int32) == tap
                 gradient += tl.where(chose, read(direct, place, exists, False), 0.0)
         tl.store(grad_x + offset, gradient, mask=inside)

@@ -5,6 +5,8 @@ from hybridops._base.plan import (
     Plan,
     Step,
     assemble,
+    distinct,
+    divide_up,
     power_of_two_above,
     power_of_two_below,
 )
@@ -23,11 +25,16 @@ def _cell(problem: PoolProblem) -> Cell:
 
 def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
     view = schedule.view_of_cells(problem, _cell(problem))
-    if view.planar:
-        shapes = [Shape(128, 8, 2), Shape(128, 6, 4)]
-    else:
+    if not view.planar:
         shapes = [Shape(128, 4, 1), Shape(128, 8, 1) if view.vector <= 4 else Shape(128, 4, 2)]
-    return schedule.configs(view, device, shapes, waves=(4, 16, 1))
+        return schedule.configs(view, device, shapes, waves=(4, 16, 1))
+    found: list[PoolConfig] = []
+    for wanted, unroll in ((4, 1), (8, 1), (2, 2)):
+        share = min(wanted, power_of_two_above(view.channels))  # a thread's channels
+        fewer = view._replace(channels=divide_up(view.channels, share))
+        own = schedule.configs(fewer, device, [Shape(128, 6, unroll)], waves=(1, 4))
+        found += (each._replace(columns=share * each.columns) for each in own)
+    return distinct(found)
 
 
 def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:
@@ -43,6 +50,7 @@ def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:
         "width": config.columns * vector,
         "tile_channels": columns * vector,
         "tile_cells": lanes * config.unroll,
+        "cells_axis": int(not problem.channels_last),
         "taps_across": across,
         # A loop that is unrolled whole costs compile time for each of its turns.
         "rounds": 1 if rows * across <= 16 else rows * across,
@@ -52,7 +60,7 @@ def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:
     def adapt(step: Step) -> Step:
         if step.source == "norm":
             return compiler.as_merge(step) if "helpers" in step.constants else step
-        threads = min(max(columns * lanes, 32), 1024)
+        threads = min(max(columns * lanes, 32), 1024 if problem.channels_last else 128)
         return compiler.in_order(step._replace(threads=threads, constants=step.constants | tiles))
 
     steps = schedule.steps(problem, config, _cell(problem), device, norm.steps)

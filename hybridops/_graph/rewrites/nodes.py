@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import Node, map_arg
 
 from hybridops._base import sizes
+from hybridops._graph.capture import enable_python_dispatcher
 from hybridops._ops.common.patterns import like_stock
 
 _HOMES = "torch", "_operator", "torch._C._nn", "torch.nn.functional", "torch.functional"
@@ -35,7 +36,7 @@ def factor_of(scaling: Any) -> float:
 
 
 def insert(place: Node, function: Callable[..., Any], *args: Any) -> Node:
-    with place.graph.inserting_before(place), example_of(place).fake_mode:
+    with place.graph.inserting_before(place), example_of(place).fake_mode, enable_python_dispatcher():
         made = place.graph.call_function(function, args)
         made.meta = place.meta | {"example_value": function(*example_of(args))}
     return made

@@ -35,7 +35,7 @@ def _is_small(layer: Any) -> bool:
     are_inputs = all(each.op == "placeholder" and graphs.only_user(each) for each in own)
     if not (are_inputs and is_readable(*tensors) and weight.dim() == 2) or y.requires_grad:
         return False
-    is_narrow = y.itemsize == 2 and all(example_of(each).dtype == y.dtype for each in own)
+    is_narrow = y.itemsize == 2 and all(each.dtype == y.dtype for each in (x, *example_of(own)))
     if not (is_narrow and sizes.are_fixed(*weight.shape)) or torch_private.version_of(x):
         return False
     rows, count = sizes.example_count(y) // len(weight), sizes.example_count(weight)
