@@ -89,9 +89,9 @@ def kernel_setting(x: torch.Tensor, name: str = "x") -> str | None:
     return setting if not x.is_cuda or _has_backend(setting, x.device.index) else None
 
 
-def covers(x: torch.Tensor) -> bool:
+def covers(x: torch.Tensor, setting: str | None = None) -> bool:
     """Whether a kernel would run. Unlike `kernel_setting`, this neither raises nor logs."""
-    setting = override.backend()
+    setting = setting or override.backend()
     if setting == "torch" or uncovered(x, "x", setting):
         return False
     return not x.is_cuda or _has_backend(setting, x.device.index)

@@ -1,4 +1,4 @@
-"""Softmax, the norms of rows and their like, as elementwise ops around sums and maxima.
+"""Softmax, the norms of rows, a loss and their like, as elementwise ops around sums and maxima.
 
 AOTAutograd traces these in the place of ATen's ops, which they follow in dtype and in strides.
 """
@@ -179,3 +179,21 @@ def _glu_backward(g: Tensor, x: Tensor, dim: int) -> Tensor:
     value, gate = x.chunk(2, dim)
     opening = gate.sigmoid()
     return torch.cat((g * opening, aten.sigmoid_backward(g * value, opening)), dim)
+
+
+@_decomposes("binary_cross_entropy_with_logits")
+def _binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, reduction: int = 1
+) -> Any:
+    """The reduction is 0 for none, 1 for the mean and 2 for the sum."""
+    are_alike = all(each is None or each.dtype == x.dtype for each in (target, weight, pos_weight))
+    if not (are_alike and target.is_contiguous()):
+        return NotImplemented
+    logits, target = x.float(), target.float()
+    surprise = torch.exp(-logits.abs()).log1p() - logits.clamp_max(0)
+    if pos_weight is not None:
+        surprise = surprise * ((pos_weight.float() - 1) * target + 1)
+    terms = (1 - target) * logits + surprise
+    terms = terms if weight is None else terms * weight
+    found = (terms.mean() if reduction == 1 else terms.sum()) if reduction else terms.contiguous()
+    return found.to(x.dtype)

@@ -87,12 +87,12 @@ class Compiled:
         )
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        signature = self.signature
-        is_stocks = not dispatcher.covers(self.probe) or self.launcher.awaits_kernels()
+        signature, setting = self.signature, override.backend()
+        is_stocks = not dispatcher.covers(self.probe, setting) or self.launcher.awaits_kernels()
         if is_stocks or (signature.mutated and self._has_overlap(inputs)):
             found: Sequence[Any] = self.stock.forward(*inputs)
             return found
-        setting, symbols = override.backend(), self.symbols.read(inputs)
+        symbols = self.symbols.read(inputs)
         if signature.differentiable:
             given = list(inputs)
             for place in signature.updated:
@@ -228,16 +228,17 @@ class HybridopsGraph(torch.autograd.Function):
                 _ = ctx.saved_tensors  # which raises for the one that has changed
             raise RuntimeError(_FREED)
         ticket, ctx.ticket = ctx.ticket, None
-        with torch_private.without_autocast(), override.use_backend(setting):
-            found = ticket.backward(program, reads, saved, tangents) if ticket else None
-            given = [saved[i] if i in reads else None for i in range(ctx.count)] + tangents
-            if not torch_private.keeps_graph():
-                _free(ctx, {i: saved[i] for i in saved.keys() - reads if i < ctx.count})
-            elif ticket:  # which may have moved tensors out of its pool
-                ctx.others = {place: saved[place] for place in ctx.others}
-            pace = ticket and ticket.pace
-            del saved, arrived, tangents, ticket
-            found = program.run(setting, symbols, given) if found is None else found
+        found = ticket.backward(program, reads, saved, tangents) if ticket else None
+        given = [saved[i] if i in reads else None for i in range(ctx.count)] + tangents
+        if not torch_private.keeps_graph():
+            _free(ctx, {i: saved[i] for i in saved.keys() - reads if i < ctx.count})
+        elif ticket:  # which may have moved tensors out of its pool
+            ctx.others = {place: saved[place] for place in ctx.others}
+        pace = ticket and ticket.pace
+        del saved, arrived, tangents, ticket
+        if found is None:
+            with torch_private.without_autocast(), override.use_backend(setting):
+                found = program.run(setting, symbols, given)
         if pace:
             pace.stop()
         return compiled.for_autograd(found)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from compiling import assert_as_eager, calls_in, compiled, families, shown, step
+from compiling import assert_as_eager, calls_in, compiled, families, shown, step, work_of
 from parity import DEVICE
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -116,6 +116,18 @@ def test_a_softmax_with_masked_rows():
     x = torch.randn(3, 40, device=DEVICE) * 50
     x[0], x[1, :30] = -math.inf, -math.inf
     assert_as_eager(lambda x: (x.softmax(-1), x.log_softmax(-1)), x.requires_grad_())
+
+
+@pytest.mark.options(reduction=["none", "mean", "sum"], weights=[(), ("weight", "pos_weight")])
+def test_binary_cross_entropy_with_logits(case):
+    def loss(x, target, factor):
+        options = dict.fromkeys(case["weights"], factor) | {"reduction": case["reduction"]}
+        return torch.nn.functional.binary_cross_entropy_with_logits(x, target, **options)
+
+    x, target, factor = (torch.rand(e, device=DEVICE) for e in ((5, 24), (5, 24), 24))
+    x[0, :2] = tensor(-200, 200)
+    calls = work_of(loss, (x - 0.5).requires_grad_(), target, factor)
+    assert {*calls[0].split()} == {"fused"}
 
 
 def test_a_norm_of_a_large_mean():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.distributed.fsdp import fully_shard
 
 import hybridops
-from compiling import assert_as_eager, calls_in, compiled, families, shown
+from compiling import assert_as_eager, assert_near, calls_in, compiled, families, shown
 from hybridops import linear_cross_entropy
 from hybridops._graph.rewrites import heads
 from hybridops._ops.entropy import linear
@@ -223,9 +223,9 @@ def language_model(name="padded", returns_logits=True):
 def test_a_graph_takes_each_spelling(kernels, launches, case):
     model = language_model(case["name"], case["returns_logits"])
     assert_as_eager(model, *labelled(), dynamic=case["dynamic"])
-    is_left = case["name"] == "each row" and case["returns_logits"]
-    is_left |= case["dynamic"] and case["name"] in ("capped", "smoothed")
-    assert is_left or rows_of_each_launch(launches)[:3] == [8, 8, 4]
+    is_left = case["dynamic"] and case["name"] in ("capped", "smoothed")
+    direction = "forward" if case["name"] == "each row" else "both"
+    assert is_left or rows_of_each_launch(launches, direction)[:3] == [8, 8, 4]
 
 
 def test_a_tied_weight_takes_no_product_for_logits_without_a_gradient(kernels, monkeypatch):
@@ -293,6 +293,18 @@ def test_returned_logits_get_their_whole_gradient(kernels, launches, use):
         found.append([x.grad, matrix.grad, *seen])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
     assert rows_of_each_launch(launches)[:3] == [8, 8, 4]
+
+
+def test_float16_logits_that_are_returned_are_not_kept(kernels, launches):
+    found, (*given, labels) = [], labelled()
+    for model in (compiled(language_model()), language_model()):
+        x, matrix = (each.detach().half().requires_grad_() for each in given)
+        loss, logits = model(x, matrix, labels)
+        logits.data.zero_()
+        (loss * 1024).backward()
+        found.append((x.grad, matrix.grad))
+    assert_near(*found, 2e-3)
+    assert rows_of_each_launch(launches) == [8, 8, 4]
 
 
 @pytest.mark.parametrize("holds_them", [False, True])

@@ -3,9 +3,7 @@
 A program has a slab of channels and one part of the cells, in tiles of [cells, channels]. Cells
 tile the input without overlap, so that every value is counted, or written, once. The input crosses
 memory once in either kernel. The CUDA kernel tells when the winner is known before the statistics.
-
-Threads follow a tile's last axis, so planes have theirs turned. A thread then takes a cell in
-several channels, and works out its place only once.
+In planes, a thread may take its cell in several channels, and work out that cell's place only once.
 """
 
 import triton
@@ -45,25 +43,6 @@ def tap_of(number: tl.tensor, config: tl.constexpr) -> "Pair":
 
 
 @triton.jit
-def by_cell(values: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    return tl.expand_dims(values, 1 - config.cells_axis)
-
-
-@triton.jit
-def by_channel(values: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    return tl.expand_dims(values, config.cells_axis)
-
-
-@triton.jit
-def empty_tile(config: tl.constexpr) -> tl.tensor:
-    cells, channels = (
-        tl.zeros([config.tile_cells], tl.float32),
-        tl.zeros([config.tile_channels], tl.float32),
-    )
-    return by_cell(cells, config) + by_channel(channels, config)
-
-
-@triton.jit
 def locate(
     sample: tl.tensor,
     row: tl.tensor,
@@ -73,17 +52,17 @@ def locate(
     present: tl.tensor,
     shape: "Area",
     config: tl.constexpr,
-) -> "Area":
-    """Offsets, their mask, and the mask of the cells alone."""
+) -> "Pair":
     channels, height, width = shape
     if config.planar:
-        offset = by_cell((sample * channels * height + row) * width + column, config)
-        offset += by_channel(channel * height * width, config)
+        offset = ((sample * channels * height + row) * width + column)[:, None] + (
+            channel * height * width
+        )[None, :]
     else:
         pixel = (sample * height + row) * width + column
         offset = (pixel * (channels // config.vector) * config.vector)[:, None] + channel[None, :]
-    inside = by_cell(valid & (row >= 0) & (row < height) & (column >= 0) & (column < width), config)
-    return offset, inside & by_channel(present, config), inside
+    inside = valid & (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    return offset, inside[:, None] & present[None, :]
 
 
 @triton.jit
@@ -116,7 +95,7 @@ def pool_forward(
     """A cell is one stride in each direction, and its window starts `padding` before it."""
     member, channel, present, first, end = take_seat(channels, cells, part, team, config)
     scale = tl.load(weight + channel, mask=present, other=0.0)
-    sign = by_channel((scale > 0.0).to(tl.float32) - (scale < 0.0).to(tl.float32), config)
+    sign = ((scale > 0.0).to(tl.float32) - (scale < 0.0).to(tl.float32))[None, :]
     if not config.measures:
         if config.frozen:
             center = tl.load(running_mean + channel, mask=present).to(tl.float32)
@@ -128,13 +107,13 @@ def pool_forward(
             center = tl.load(statistics + 2 * channel, mask=present)
             rstd = tl.load(statistics + 2 * channel + 1, mask=present)
         affine = (
-            by_channel(center, config),
-            by_channel(scale * rstd, config),
-            by_channel(tl.load(bias + channel, mask=present), config),
+            center[None, :],
+            (scale * rstd)[None, :],
+            tl.load(bias + channel, mask=present)[None, :],
         )
 
-    zeros = empty_tile(config)
-    count, mean, squares = by_cell(tl.zeros([config.tile_cells], tl.float32), config), zeros, zeros
+    zeros = tl.zeros([config.tile_cells, config.tile_channels], tl.float32)
+    count, mean, squares = zeros, zeros, zeros
     for start in span(first, end, config.tile_cells):
         sample, row, column, valid = cells_from(start, end, cell_rows, cell_columns, config)
         top = row * config.stride_y - config.padding_y
@@ -143,7 +122,7 @@ def pool_forward(
         for turn in range(config.rounds):
             for i in tl.static_range(config.taps_per_round):
                 down, across = tap_of(turn + i, config)
-                offset, readable, inside = locate(
+                offset, inside = locate(
                     sample,
                     top + down,
                     left + across,
@@ -153,7 +132,7 @@ def pool_forward(
                     (channels, height, width),
                     config,
                 )
-                value = read(x, offset, readable, False)
+                value = read(x, offset, inside, False)
                 if config.measures:
                     own = (down >= config.padding_y) & (down < config.padding_y + config.stride_y)
                     own &= (across >= config.padding_x) & (
@@ -177,7 +156,7 @@ def pool_forward(
             mean += step
             squares -= total * step
         if config.selects:
-            place, wanted, _ = locate(
+            place, wanted = locate(
                 sample,
                 row,
                 column,
@@ -195,11 +174,8 @@ def pool_forward(
                 tl.store(taps + place, chosen, mask=wanted)
 
     if config.measures:
-        count += zeros
-        values = tl.sum(count, config.cells_axis)
-        part_mean, part_squares = merge_moments(
-            count, mean, squares, tl.maximum(values, 1.0), config.cells_axis
-        )
+        values = tl.sum(count, 0)
+        part_mean, part_squares = merge_moments(count, mean, squares, tl.maximum(values, 1.0), 0)
         store_pairs(partials, channel * team + member, part_mean, part_squares, present)
         tl.store(counts + member + channel, values, mask=channel == 0)
 
@@ -239,13 +215,14 @@ def pool_backward(
 
     for start in span(first, end, config.tile_cells):
         sample, row, column, valid = cells_from(start, end, height, width, config)
-        offset, inside, _cells = locate(
+        offset, inside = locate(
             sample, row, column, valid, channel, present, (channels, height, width), config
         )
-        gradient = empty_tile(config)
+        gradient = tl.zeros([config.tile_cells, config.tile_channels], tl.float32)
         if not config.frozen:
-            distance = read(x, offset, inside, True) - by_channel(mean, config)
-            gradient -= by_channel(level, config) + distance * by_channel(tilt, config)
+            gradient -= (
+                level[None, :] + (read(x, offset, inside, True) - mean[None, :]) * tilt[None, :]
+            )
         for turn in range(config.rounds):
             for i in tl.static_range(config.taps_per_round):
                 up, back = tap_of(turn + i, config)
@@ -254,7 +231,7 @@ def pool_backward(
                 down = row + config.padding_y - window_row * config.stride_y
                 across = column + config.padding_x - window_column * config.stride_x
                 reaches = valid & (down < config.window_y) & (across < config.window_x)
-                place, exists, _windows = locate(
+                place, exists = locate(
                     sample,
                     window_row,
                     window_column,
@@ -264,7 +241,7 @@ def pool_backward(
                     (channels, pooled_height, pooled_width),
                     config,
                 )
-                tap = by_cell(down * config.window_x + across, config)
+                tap = (down * config.window_x + across)[:, None]
                 chose = tl.load(taps + place, mask=exists).to(tl.int32) == tap
                 gradient += tl.where(chose, read(direct, place, exists, False), 0.0)
         tl.store(grad_x + offset, gradient, mask=inside)

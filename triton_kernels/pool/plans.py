@@ -29,10 +29,10 @@ def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
         shapes = [Shape(128, 4, 1), Shape(128, 8, 1) if view.vector <= 4 else Shape(128, 4, 2)]
         return schedule.configs(view, device, shapes, waves=(4, 16, 1))
     found: list[PoolConfig] = []
-    for wanted, unroll in ((4, 1), (8, 1), (2, 2)):
+    for wanted, resident, unroll in ((1, 8, 2), (4, 6, 1), (4, 4, 2), (8, 4, 1)):
         share = min(wanted, power_of_two_above(view.channels))  # a thread's channels
         fewer = view._replace(channels=divide_up(view.channels, share))
-        own = schedule.configs(fewer, device, [Shape(128, 6, unroll)], waves=(1, 4))
+        own = schedule.configs(fewer, device, [Shape(128, resident, unroll)], waves=(4, 1))
         found += (each._replace(columns=share * each.columns) for each in own)
     return distinct(found)
 
@@ -50,7 +50,6 @@ def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:
         "width": config.columns * vector,
         "tile_channels": columns * vector,
         "tile_cells": lanes * config.unroll,
-        "cells_axis": int(not problem.channels_last),
         "taps_across": across,
         # A loop that is unrolled whole costs compile time for each of its turns.
         "rounds": 1 if rows * across <= 16 else rows * across,

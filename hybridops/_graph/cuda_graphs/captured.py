@@ -156,9 +156,8 @@ class Captured:
         return result
 
     def replay(self, inputs: Sequence[Any]) -> None:
-        with torch.no_grad():
-            for buffers in self._buffers.values():
-                given = [without_repeats(inputs[place]) for place in buffers]
-                torch_private.copy_each([*buffers.values()], given)
+        for buffers in self._buffers.values():
+            given = [without_repeats(inputs[place].detach()) for place in buffers]
+            torch_private.copy_each([*buffers.values()], given)
         for step in self._steps:
             step()

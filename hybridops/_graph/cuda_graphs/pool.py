@@ -55,6 +55,7 @@ class Pool:
         self._addresses: list[int] = []
         self._identity: int | None = None
         self._fence, self._last_stream = torch.cuda.Event(), -1
+        self._user: torch.cuda.Stream = self.stream
         _pools.add(self)
 
     @property
@@ -129,12 +130,12 @@ class Pool:
     def __enter__(self) -> None:
         """The current stream waits for whatever used the pool last."""
         if (current := torch_private.raw_stream(self.index)) != self._last_stream:
-            torch.cuda.current_stream(self.index).wait_stream(self.stream)
-            self._last_stream = current
+            self._user, self._last_stream = torch.cuda.current_stream(self.index), current
+            self._user.wait_stream(self.stream)
 
     def __exit__(self, *_: object) -> None:
         """The allocator knows only the pool's own stream, and waits for that before it frees."""
-        self._fence.record(torch.cuda.current_stream(self.index))
+        self._fence.record(self._user)
         self._fence.wait(self.stream)
 
 

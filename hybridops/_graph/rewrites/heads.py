@@ -20,7 +20,7 @@ from hybridops._base import graphs, sizes
 from hybridops._graph.rewrites import cuts
 from hybridops._graph.rewrites.nodes import example_of, factor_of, insert, is_scaling, word_of
 from hybridops._ops.common.patterns import is_readable
-from hybridops._ops.entropy import linear, patterns
+from hybridops._ops.entropy import patterns
 from hybridops._ops.entropy.head import head_loss, turned_head_loss
 from hybridops._runtime import torch_private
 
@@ -118,8 +118,9 @@ def _replace(loss: Any) -> bool:
         return False
     (steps, rows, cap), made, result = found, example_of(head), example_of(loss)
     is_read = len(head.users) > 1
-    is_early = result.requires_grad and linear.has_early_gradients(made.dtype, options.reduction)
-    is_alone = all(len(each.users) == 1 for each in steps[:-1]) and (is_early or not is_read)
+    is_alone = all(len(each.users) == 1 for each in steps[:-1]) and (
+        result.requires_grad or not is_read
+    )
     is_large = sizes.example_count(made) >= _LEAST and made.requires_grad == result.requires_grad
     if not (is_alone and is_large and _stays_as_it_is(steps, layer, loss)):
         return False

@@ -36,7 +36,11 @@ def factor_of(scaling: Any) -> float:
 
 
 def insert(place: Node, function: Callable[..., Any], *args: Any) -> Node:
-    with place.graph.inserting_before(place), example_of(place).fake_mode, enable_python_dispatcher():
+    with (
+        place.graph.inserting_before(place),
+        example_of(place).fake_mode,
+        enable_python_dispatcher(),
+    ):
         made = place.graph.call_function(function, args)
         made.meta = place.meta | {"example_value": function(*example_of(args))}
     return made

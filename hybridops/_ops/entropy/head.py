@@ -46,7 +46,7 @@ class _BesideLogits(torch.autograd.Function):
             return incoming, None, *rest
         *layer, target, weight = ctx.saved_tensors
         with torch.enable_grad(), torch_private.without_autocast():
-            loss = ctx.tail(logits := F.linear(*layer), target, weight)
+            loss = ctx.tail(logits := F.linear(*layer), target, weight).view_as(incoming)
         deeper = torch.is_grad_enabled()
         return None, *torch.autograd.grad(loss, logits, incoming, create_graph=deeper), *rest
 

@@ -207,10 +207,6 @@ def _backward_flops(_: Tensor, x: Tensor, matrix: Tensor, *rest: Any, out_val: A
 _linear.count_flops(_flops, _backward_flops)
 
 
-def has_early_gradients(dtype: torch.dtype, reduction: str) -> bool:
-    return reduction != "none" and dtype != torch.float16
-
-
 def _with_spare_classes(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Sequence[Any]:
     """The products are far faster if the classes come in eights. A spare one has no chance."""
     if operators.is_traced(x) or not (spare := -len(matrix) % 8) or len(x) < _LEAST_PADDED:
@@ -239,7 +235,7 @@ def of_layer(
         return op.reduced(losses, labels[1], target, options.reduction)
     if input.itemsize == 2 and not any(options.scalars):
         layer = _with_spare_classes(*layer)
-    if is_wanted and has_early_gradients(input.dtype, options.reduction):
+    if is_wanted and options.reduction != "none" and input.dtype != torch.float16:
         factor = 1 / labels[1].sum() if options.reduction == "mean" else labels[1].new_ones(())
         wanted = [int(each is not None and each.requires_grad) for each in layer]
     known = None if known is None else known.detach().reshape(-1, known.shape[-1])

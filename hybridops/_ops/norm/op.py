@@ -21,8 +21,8 @@ from hybridops._base.tensors import (
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
-from hybridops._ops.common import gradients, masks
-from hybridops._ops.norm import factors
+from hybridops._ops.common import masks
+from hybridops._ops.norm import factors, gradients
 from hybridops._ops.norm.arithmetic import (
     affine,
     instance_statistics,

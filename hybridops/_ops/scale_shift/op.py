@@ -21,8 +21,9 @@ from hybridops._base.tensors import (
 )
 from hybridops._dispatch import dispatcher, operators
 from hybridops._dispatch.operators import Results
-from hybridops._ops.common import gradients, masks
+from hybridops._ops.common import masks
 from hybridops._ops.layout.op import arranged
+from hybridops._ops.norm import gradients
 from hybridops._ops.norm.arithmetic import scaled_and_shifted, spread
 from hybridops._ops.scale_shift.folding import fold, in_order
 from hybridops._ops.scale_shift.problem import INPUTS, ScaleShiftProblem, Slope, own_gradients
