@@ -100,6 +100,17 @@ def test_two_forwards_may_precede_a_backward(replays):
     assert replays[-4:] == ["forward", "forward", "backward", "backward"]
 
 
+@pytest.mark.parametrize("is_reversed", [True, False])
+def test_a_backward_borrows_the_pool_of_a_later_forward(replays, is_reversed):
+    def step(model, number):
+        losses = [model(draw(6, 8)).square().sum() for _ in range(4)]
+        order = losses[::-1] if is_reversed or number < 3 else losses
+        return [torch.autograd.grad(each, [*model.parameters()]) for each in order]
+
+    assert_same_steps(step, block(), steps=4)
+    assert replays[-8 + (not is_reversed) :] == ["forward"] * 4 + ["backward"] * (3 + is_reversed)
+
+
 def test_gradients_accumulate(replays):
     def step(model, _):
         model(x := draw(6, 8)).square().sum().backward()

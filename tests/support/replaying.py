@@ -6,6 +6,7 @@ Without a GPU, each call stays between the graphs. That leaves all but the pools
 import contextlib
 import threading
 import types
+import weakref
 
 import torch
 
@@ -28,11 +29,12 @@ class HostsPace:
 
 
 class CpuPool(contextlib.nullcontext):
-    is_lost, size, stream = False, 0, types.SimpleNamespace(device="cpu")
+    is_lost, index, size, stream = False, 0, 0, types.SimpleNamespace(device="cpu")
     lease = pool.Pool.lease
 
-    def __init__(self):
+    def __init__(self, index):
         super().__init__()
+        pool._pools.add(self)
         self.lock, self._identity = threading.Lock(), None
         self._identify, self._pin = lambda: None, lambda _: True
         self.growing = lambda _: contextlib.nullcontext()
@@ -46,7 +48,8 @@ def _without_a_gpu(monkeypatch):
 
     monkeypatch.setattr(launcher.Launcher, "__init__", possible)
     monkeypatch.setattr(captured, "_is_on_gpu", lambda *_: False)
-    monkeypatch.setattr(pool, "lease_any", lambda _: CpuPool().lease())
+    monkeypatch.setattr(pool, "Pool", CpuPool)
+    monkeypatch.setattr(pool, "_pools", weakref.WeakSet())
     monkeypatch.setattr(pool, "empty_cache", lambda: None)
     monkeypatch.setattr(isolation, "is_capturing", lambda *_: False)
     monkeypatch.setattr(isolation, "may_wait", lambda _: True)
@@ -59,7 +62,13 @@ def list_replays(monkeypatch):
 
     def listing(name):
         usual = getattr(Recording, name)
-        return lambda *arguments: (usual(*arguments), found.append(name))[0]
+
+        def listed(*arguments):
+            if (results := usual(*arguments)) is not None:
+                found.append(name)
+            return results
+
+        return listed
 
     for name in ("forward", "backward"):
         monkeypatch.setattr(Recording, name, listing(name))

@@ -3,7 +3,6 @@
 A program has a slab of channels and one part of the cells, in tiles of [cells, channels]. Cells
 tile the input without overlap, so that every value is counted, or written, once. The input crosses
 memory once in either kernel. The CUDA kernel tells when the winner is known before the statistics.
-In planes, a thread may take its cell in several channels, and work out that cell's place only once.
 """
 
 import triton

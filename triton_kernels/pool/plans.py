@@ -5,7 +5,6 @@ from hybridops._base.plan import (
     Plan,
     Step,
     assemble,
-    distinct,
     divide_up,
     power_of_two_above,
     power_of_two_below,
@@ -16,6 +15,9 @@ from hybridops._ops.pool.problem import PoolProblem
 from hybridops._ops.pool.schedule import Cell, PoolConfig
 from hybridops.triton_kernels.host import compiler
 from hybridops.triton_kernels.norm import plans as norm
+
+# Backward's threads take a planar cell in so many channels, and work out its place only once.
+_SHARE = 4
 
 
 def _cell(problem: PoolProblem) -> Cell:
@@ -28,13 +30,12 @@ def configs(problem: PoolProblem, device: Device) -> list[PoolConfig]:
     if not view.planar:
         shapes = [Shape(128, 4, 1), Shape(128, 8, 1) if view.vector <= 4 else Shape(128, 4, 2)]
         return schedule.configs(view, device, shapes, waves=(4, 16, 1))
-    found: list[PoolConfig] = []
-    for wanted, resident, unroll in ((1, 8, 2), (4, 6, 1), (4, 4, 2), (8, 4, 1)):
-        share = min(wanted, power_of_two_above(view.channels))  # a thread's channels
-        fewer = view._replace(channels=divide_up(view.channels, share))
-        own = schedule.configs(fewer, device, [Shape(128, resident, unroll)], waves=(4, 1))
-        found += (each._replace(columns=share * each.columns) for each in own)
-    return distinct(found)
+    found = schedule.configs(view, device, [Shape(128, 8, 2), Shape(128, 6, 4)], waves=(4, 16, 1))
+    if problem.direction == "forward" or view.channels < _SHARE:
+        return found
+    fewer = view._replace(channels=divide_up(view.channels, _SHARE))
+    sharing = schedule.configs(fewer, device, [Shape(128, 6, 1)], waves=(4, 1))
+    return [*(each._replace(columns=_SHARE * each.columns) for each in sharing), *found[:2]]
 
 
 def plan(problem: PoolProblem, config: PoolConfig, device: Device) -> Plan:

@@ -103,8 +103,8 @@ class Ticket(NamedTuple):
         case.backward, case.is_replayable = call, call is not None
         if recording is None:
             return None
-        if recording.fits(call, saved):
-            return recording.backward(saved, tangents)
+        if recording.fits(call, saved) and (found := recording.backward(saved, tangents)):
+            return found
         recording.take_saved(saved)
         for place in case.saved_on_host:  # attention keeps its seed on the GPU only in a capture
             saved[place] = saved[place].cpu()
@@ -306,7 +306,8 @@ class Launcher:
 
     def _is_affordable(self, case: _Case, home: pool.Pool) -> bool:
         """Direct launches share the memory that is not saved, but each pool has its own."""
-        home.scratch_bytes = max(home.size - case.saved_bytes, 0)
-        scratch = [each.scratch_bytes for each in pool.all_on(self._index)]
-        is_modest = sum(scratch) - max(scratch) <= self._allowance()
+        home.saved_bytes = max(home.saved_bytes or 0, case.saved_bytes)
+        scratch = {e: max(e.size - (e.saved_bytes or 0), 0) for e in pool.all_on(self._index)}
+        usual = max(size for each, size in scratch.items() if each.saved_bytes is not None)
+        is_modest = sum(scratch.values()) - usual <= self._allowance()
         return is_modest and isolation.has_room(self._index, case.made_bytes + home.size // 8)

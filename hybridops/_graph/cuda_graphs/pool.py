@@ -49,8 +49,8 @@ class Pool:
         self.stream: torch.cuda.Stream = torch.cuda.ExternalStream(self._handle, index)
         # With a generator of their own, graphs on two streams share no state on the GPU.
         self.generator = torch.cuda.default_generators[index].clone_state()
-        # What it holds beside the tensors that await a backward.
-        self.scratch_bytes = 0
+        # Of the tensors that await a backward here. None until a forward has used it.
+        self.saved_bytes: int | None = None
         self._sizes: Sequence[int] = ()
         self._addresses: list[int] = []
         self._identity: int | None = None
@@ -141,6 +141,10 @@ class Pool:
 
 def all_on(index: int) -> list[Pool]:
     return [each for each in tuple(_pools) if each.index == index and not each.is_lost]
+
+
+def count_held(index: int) -> int:
+    return sum(each.lock.locked() for each in all_on(index))
 
 
 def empty_cache() -> None:

@@ -1,17 +1,26 @@
-"""The CUDA graphs of one call's forward and backward, and the pool that they work in."""
+"""The CUDA graphs of one call's forward and backward, and the pools that they work in.
 
+A pool is held from forward to backward, so each of a model's blocks needs one. Backward's scratch
+would then be there many times. But later blocks have finished theirs first, so in such a chain each
+backward works in a pool that the next block's forward will take.
+"""
+
+import contextlib
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hybridops._graph.cuda_graphs import threads
+from hybridops._graph.cuda_graphs import pool, threads
 from hybridops._graph.cuda_graphs.captured import Captured
 from hybridops._graph.cuda_graphs.copies import Layout, Results
 from hybridops._graph.cuda_graphs.pool import Lease
 from hybridops._graph.program import Program
 from hybridops._runtime import override
+
+# So many pools that are held make a chain.
+_CHAIN = 3
 
 
 class Call(NamedTuple):
@@ -43,15 +52,19 @@ class Recording:
     ) -> None:
         self.pool, self.moving, self._backward_call = lease.pool, call.moving, backward
         self._forward = Captured(self.pool, call.is_random, outside)
-        self._backward = Captured(self.pool, False, outside)
+        is_chained = backward and pool.count_held(self.pool.index) >= _CHAIN
+        later = pool.lease_any(self.pool.index) if is_chained else None
+        self._later = later and later.pool
+        self._backward = Captured(self._later or self.pool, False, outside)
         with self.pool.growing(lease):
-            self._capture(call)
+            self._capture(call, later)
 
-    def _capture(self, call: Call) -> None:
+    def _capture(self, call: Call, later: Lease | None) -> None:
         saved = self._capture_forward(call)
         if backward := self._backward_call:
             capture = functools.partial(self._capture_backward, call, backward, saved)
-            threads.on_autograds_thread(self.pool.stream.device, capture)
+            with later.pool.growing(later) if later else contextlib.nullcontext():
+                threads.on_autograds_thread(self.pool.stream.device, capture)
 
     def _capture_forward(self, call: Call) -> list[Any]:
         """Gives the saved values that backward reads."""
@@ -92,9 +105,13 @@ class Recording:
         with self.pool:
             self._saved.copy_into(saved)
 
-    def backward(self, saved: dict[int, Any], tangents: Sequence[Tensor | None]) -> list[Any]:
-        """It fills in only those saved values that it does not read."""
-        with self.pool:
+    def backward(
+        self, saved: dict[int, Any], tangents: Sequence[Tensor | None]
+    ) -> list[Any] | None:
+        """It fills in only those saved values that it does not read. None if a pool is in use."""
+        if self._later and not (_lease := self._later.lease()):
+            return None
+        with self.pool, self._later or contextlib.nullcontext():
             self._left.copy_into(saved)
             self._backward.replay(tangents)
             return self._gradients.made(tangents)
