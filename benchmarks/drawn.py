@@ -249,7 +249,7 @@ def build(name: str, size: Size = USUAL, device: str = "cuda") -> Case:
     torch.manual_seed(0)
     with torch.device(device):
         model, inputs = KINDS[kind].build(name, size)
-    model.train(mode == "train")
+    model.to(device).train(mode == "train")  # some make a parameter on the CPU regardless
     if not model.training:
         model.bfloat16()
         if isinstance(inputs, dict) and not getattr(model.config, "is_encoder_decoder", False):

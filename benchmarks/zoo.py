@@ -18,16 +18,20 @@ class Case(NamedTuple):
     channels_last: bool = True
 
 
-def _sd_decoder(batch: int = 4) -> Case:
+def sd_autoencoder() -> Any:
     import diffusers
 
-    vae = diffusers.AutoencoderKL(
+    return diffusers.AutoencoderKL(
         block_out_channels=[128, 256, 512, 512],
         down_block_types=["DownEncoderBlock2D"] * 4,
         up_block_types=["UpDecoderBlock2D"] * 4,
         layers_per_block=2,
     )
-    return Case(vae.decoder.bfloat16().eval(), (torch.randn(batch, 4, 64, 64).bfloat16(),))
+
+
+def _sd_decoder(batch: int = 4) -> Case:
+    decoder = sd_autoencoder().decoder
+    return Case(decoder.bfloat16().eval(), (torch.randn(batch, 4, 64, 64).bfloat16(),))
 
 
 def _ddpm(batch: int = 64) -> Case:

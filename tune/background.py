@@ -1,6 +1,6 @@
-"""Tunes behind a program's steps. Workers compile, and now and then a call stays for a sitting.
+"""Tunes behind a program's steps. Workers compile, and now and then a call yields a time slice.
 
-In a sitting, the tasks whose kernels are ready take their next steps.
+In a slice, the tasks whose kernels are ready take their next steps.
 """
 
 import os
@@ -19,18 +19,18 @@ from hybridops.tune import checkpoints, isolation
 from hybridops.tune.search import Answer, Search
 from hybridops.tune.task import Task
 
-# All in seconds. A sitting starts nothing after so long.
-SITTING = 0.25
+# All in seconds. A slice starts nothing after so long.
+SLICE = 0.25
 FIRST_TRIAL = 2.0
 _POLL = 0.1
-# The part of the wall time that sittings may take.
+# The part of the wall time that slices may take.
 SHARE = 0.1
 
 _Key = TypeVar("_Key")
 
 
 def _ranks() -> int:
-    """Ranks wait for one another, so their sittings add up, also those on other machines."""
+    """Ranks wait for one another, so their slices add up, also those on other machines."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_world_size() if distributed else 1
 
@@ -43,8 +43,8 @@ class Background(Generic[_Key]):
         self._tasks: dict[_Key, Task] = {}
         # Answers that wait until no checkpoint can recompute a call with the one before.
         self._due: dict[_Key, Answer] = {}
-        self.has_stand_ins = False
-        self._sit_at = self._try_at = 0.0
+        self.has_fallbacks = False
+        self._look_at = self._try_at = 0.0
         self._lock = threading.Lock()
         os.register_at_fork(after_in_child=self._abandon)
 
@@ -59,7 +59,7 @@ class Background(Generic[_Key]):
         if not self._tasks:
             self._try_at = max(self._try_at, time.monotonic() + FIRST_TRIAL)
         self._tasks[key] = Task(search, first, {each.bucket for _, each in self._open()})
-        self.has_stand_ins |= first.stands_in
+        self.has_fallbacks |= first.is_fallback
         replay.watch(self.attend)
         checkpoints.note_call()
 
@@ -68,7 +68,7 @@ class Background(Generic[_Key]):
         if task := self._tasks.pop(key, None):
             task.claim.release(for_good=True)
             if not self._tasks:
-                self.has_stand_ins = False
+                self.has_fallbacks = False
                 replay.watch(None)
 
     def clear(self) -> None:
@@ -86,8 +86,8 @@ class Background(Generic[_Key]):
             return
         if torch_private.running_backward() != -1:
             return
-        is_time = time.monotonic() >= self._sit_at
-        if (is_time or self._due or self.has_stand_ins) and self._lock.acquire(blocking=False):
+        is_time = time.monotonic() >= self._look_at
+        if (is_time or self._due or self.has_fallbacks) and self._lock.acquire(blocking=False):
             try:
                 self._interrupt(is_time)
             finally:
@@ -97,16 +97,16 @@ class Background(Generic[_Key]):
     def _interrupt(self, is_time: bool) -> None:
         if isolation.is_watched():
             return
-        if self.has_stand_ins and isolation.is_capturing():
-            # A graph would keep a stand-in for ever.
+        if self.has_fallbacks and isolation.is_capturing():
+            # A graph would keep a fallback for ever.
             for key, task in self._open():
-                if task.stands_in:
+                if task.is_fallback:
                     self._due[key] = task.best_guess()
-            self.has_stand_ins = False
+            self.has_fallbacks = False
         elif is_time:
-            self._sit_at = time.monotonic() + _POLL * (1 + len(self._tasks) // 100)
+            self._look_at = time.monotonic() + _POLL * (1 + len(self._tasks) // 100)
             if settings.tunes() and not settings.waits():
-                self._sit()
+                self._take_slice()
         self._hand_over()
 
     def _open(self) -> list[tuple[_Key, Task]]:
@@ -114,19 +114,19 @@ class Background(Generic[_Key]):
         return [each for each in tuple(self._tasks.items()) if each[0] not in settled]
 
     def _ready(self) -> list[tuple[_Key, Task]]:
-        """Stand-ins come first, and then the largest problems, which have most to gain."""
+        """Fallbacks come first, and then the largest problems, which have most to gain."""
         tasks = self._open()
         first = {task.bucket: task for _, task in reversed(tasks)}
-        due = ((key, task) for key, task in tasks if task.stands_in or first[task.bucket] is task)
+        due = ((key, task) for key, task in tasks if task.is_fallback or first[task.bucket] is task)
         ready = (each for each in due if each[1].compilation.is_done())
-        return sorted(ready, key=lambda e: (not e[1].stands_in, -e[1].scratch_bytes))
+        return sorted(ready, key=lambda e: (not e[1].is_fallback, -e[1].scratch_bytes))
 
-    def _sit(self) -> None:
+    def _take_slice(self) -> None:
         may_try = time.monotonic() >= self._try_at
         ready = [
             (key, task)
             for key, task in self._ready()
-            if task.stands_in or (may_try and not task.is_short_of_memory())
+            if task.is_fallback or (may_try and not task.is_short_of_memory())
         ]
         indices = {task.search.index for _, task in ready}
         if not ready or not all(map(isolation.may_wait, indices)):
@@ -134,9 +134,9 @@ class Background(Generic[_Key]):
         began = time.monotonic()
         try:
             for key, task in ready:
-                if time.monotonic() > began + SITTING:
+                if time.monotonic() > began + SLICE:
                     break
-                self._advance(key, task, began + SITTING, insists=False)
+                self._advance(key, task, began + SLICE, insists=False)
             if all(task.is_short_of_memory() for _, task in self._open()):
                 isolation.give_back()
         finally:
@@ -155,7 +155,7 @@ class Background(Generic[_Key]):
             self._due[key] = answer
             if answer.is_final:
                 task.claim.release(for_good=True)
-        self.has_stand_ins = any(each.stands_in for _, each in self._open())
+        self.has_fallbacks = any(each.is_fallback for _, each in self._open())
 
     def _hand_over(self) -> None:
         if self._due and not checkpoints.may_recompute():

@@ -79,15 +79,15 @@ class PlanSearch(Search[Problem]):
         return backends.generic_candidate(self.problem, self._names[0], self.device)
 
     def last_resort(self) -> Composed | None:
-        run = FAMILIES[family_of(self.problem)].stand_in
+        run = FAMILIES[family_of(self.problem)].fallback
         return Composed(self.problem, run) if run and self.setting == "auto" else None
 
-    def stand_in(self) -> Answer | None:
+    def fallback(self) -> Answer | None:
         foremost, first = self.foremost(), next(self._in_order())
         if self.is_ready(foremost):
             return None
         if composed := self.last_resort():
-            return Answer(composed, f"while {foremost} compiles", False, stands_in=True)
+            return Answer(composed, f"while {foremost} compiles", False, is_fallback=True)
         # The first backend's compiler is by far the quicker.
         chosen = foremost if foremost.backend == first.backend else first
         generic = self.generic()
@@ -97,7 +97,7 @@ class PlanSearch(Search[Problem]):
         if chosen == foremost:
             return None
         try:
-            return Answer(self.load(chosen), f"while {foremost} compiles", False, stands_in=True)
+            return Answer(self.load(chosen), f"while {foremost} compiles", False, is_fallback=True)
         except RuntimeError as error:
             self._tell(chosen, f"it does not load: {error}")
             return None

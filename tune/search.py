@@ -26,12 +26,12 @@ _Tunable = TypeVar("_Tunable", bound=Tunable)
 
 
 class Answer(NamedTuple):
-    """What `Search.load` gave, and how it was found. One that `stands_in` is not the best guess."""
+    """What `Search.load` gave, and how it was found. A fallback is not the best guess."""
 
     loaded: Any
     how: str
     is_final: bool = True
-    stands_in: bool = False
+    is_fallback: bool = False
 
 
 class Search(abc.ABC, Generic[_Tunable]):
@@ -52,7 +52,7 @@ class Search(abc.ABC, Generic[_Tunable]):
         self.device = describe_device(index)
         self._began = time.monotonic()
         self._fatal: list[Candidate] = []
-        # For a trial in several sittings: what the earlier ones found, and when this one ends.
+        # For a trial in several slices: what the earlier ones found, and when this one ends.
         self._earlier = Findings()
         self._until: float | None = None
 
@@ -90,7 +90,7 @@ class Search(abc.ABC, Generic[_Tunable]):
     def compile(self, candidates: Iterable[Candidate], urgency: building.Urgency) -> Compilation:
         return Compilation(self.plans(candidates), self.device.architecture, urgency)
 
-    def stand_in(self) -> Answer | None:
+    def fallback(self) -> Answer | None:
         """What can run sooner than the foremost candidate, if that is worth it."""
         return None
 

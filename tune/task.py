@@ -16,13 +16,13 @@ _RETRY, _PATIENCE = 5.0, 30.0
 
 
 class Task:
-    """While it `stands_in`, the problem does not even run on its best guess yet.
+    """While it `is_fallback`, the problem does not even run on its best guess yet.
 
     One trial serves a bucket. So a task that finds its own among the `busy` ones waits its turn.
     """
 
     def __init__(self, search: Search[Any], first: Answer, busy: Container[str]) -> None:
-        self.search, self.stands_in, self._latest = search, first.stands_in, first
+        self.search, self.is_fallback, self._latest = search, first.is_fallback, first
         self._found, self._retry_at = Findings(), 0.0
         self._recalled, self.scratch_bytes = search.known(), search.scratch_bytes()
         # Processes with the same GPUs take one problem each, and find the others' in the cache.
@@ -35,7 +35,7 @@ class Task:
         search = self.search
         self.compilation = (
             search.compile([search.foremost()], Urgency.SOON)
-            if self.stands_in
+            if self.is_fallback
             else search.compile(() if self._is_queued else search.likely, Urgency.LATER)
         )
 
@@ -44,7 +44,7 @@ class Task:
 
     def best_guess(self) -> Answer:
         """This waits for the compiler, if it must."""
-        self._latest, self.stands_in = self.search.untried(), False
+        self._latest, self.is_fallback = self.search.untried(), False
         if not self._latest.is_final:
             self._compile()
         return self._latest
@@ -52,11 +52,11 @@ class Task:
     def advance(self, until: float, insists: bool) -> Answer | None:
         """A better answer, if there is one by about then. One that `insists` tries any memory."""
         search = self.search
-        if self.stands_in:
+        if self.is_fallback:
             return self.best_guess()
         # Another process may have found the winner meanwhile, or this one for a similar size.
         if (known := search.known()) and known != self._recalled:
-            self._recalled, self.stands_in = known, True
+            self._recalled, self.is_fallback = known, True
             self._compile()
             return self.best_guess() if search.is_ready(known) else None
         if self._is_queued:

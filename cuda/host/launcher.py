@@ -80,13 +80,13 @@ class Loaded:
 class Launcher:
     """The first `zeroed_words` 32-bit words of the workspace are cleared before each run.
 
-    If the driver refuses the first launch, `stand_in(operands, scalars)` does the work.
+    If the driver refuses the first launch, `fallback(operands, scalars)` does the work.
     """
 
     def __init__(
-        self, launches: Sequence[Loaded], zeroed_words: Argument, stand_in: Callable[..., None]
+        self, launches: Sequence[Loaded], zeroed_words: Argument, fallback: Callable[..., None]
     ) -> None:
-        self._launches, self._zeroed_words, self._stand_in = launches, zeroed_words, stand_in
+        self._launches, self._zeroed_words, self._fallback = launches, zeroed_words, fallback
         self._gpu, self._lock = launches[0].gpu, threading.Lock()
 
     def run(
@@ -103,7 +103,7 @@ class Launcher:
             with self._lock:
                 status = launch.enqueue(words, stream)
             if launch is self._launches[0] and status in launch.refusals:
-                return self._stand_in(operands, scalars)
+                return self._fallback(operands, scalars)
             check(status, "cuLaunchKernelEx")
 
     def native(self, runtime: ModuleType) -> Any:
@@ -112,4 +112,4 @@ class Launcher:
             (int(e.kernel), e.config.getPtr(), e.blocks, e.arguments) for e in self._launches
         ]
         refusals = list(map(int, self._launches[0].refusals))
-        return runtime.Plan(self._gpu.index, launches, self._zeroed_words, refusals, self._stand_in)
+        return runtime.Plan(self._gpu.index, launches, self._zeroed_words, refusals, self._fallback)

@@ -22,9 +22,9 @@ class Family:
     tolerance: float = 0.0
     # The share of a result's values that may miss that all the same.
     outliers: float = 0.0
-    # `stand_in(problem, tensors, scalars)` does a kernel's work with PyTorch's ops. Under `auto`,
+    # `fallback(problem, tensors, scalars)` does a kernel's work with PyTorch's ops. Under `auto`,
     # it runs while the kernel compiles, and if no kernel passes its trial.
-    stand_in: Callable[..., None] | None = None
+    fallback: Callable[..., None] | None = None
     # `backward(problem)` gives the problems that a forward one's gradient will likely have. They
     # are compiled while the forward pass goes on.
     backward: Callable[[Any], Iterable[Any]] = lambda _: ()

@@ -172,7 +172,7 @@ def _answer(search: Search[Any], untimed: bool, ban: str | None) -> Answer:
     if ban:
         return search.untried(ban)
     if not settings.waits():
-        return search.stand_in() or search.untried()
+        return search.fallback() or search.untried()
     if recalled := search.recall(may_tune=True):
         return Answer(*recalled)
     found = search.tune("quick", hurried=True)

@@ -129,10 +129,10 @@ class _Writer:
                 return
             if node.op != "placeholder":
                 yield f"{self.text(node)} = {self.call(node)}"
-            if spent := [
+            if dead := [
                 each for each in (*node.all_input_nodes, node) if last_users.get(each, node) is node
             ]:
-                yield f"del {', '.join(map(self.text, spent))}"
+                yield f"del {', '.join(map(self.text, dead))}"
 
 
 class Program:

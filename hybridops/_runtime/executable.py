@@ -181,7 +181,7 @@ class _ByPyTorch(NamedTuple):
 
 
 class Composed(Runnable):
-    """A family's stand-in for its kernels."""
+    """A family's fallback for its kernels."""
 
     def __init__(self, problem: Problem, run: Callable[..., None]) -> None:
         self.candidate, self._run = (

@@ -432,7 +432,7 @@ def test_training_with_an_optimizer():
 
 
 @pytest.mark.gpu
-def test_pytorchs_ops_stand_in_while_a_kernel_compiles(monkeypatch, launches, own_workers):
+def test_pytorchs_ops_run_while_a_kernel_compiles(monkeypatch, launches, own_workers):
     monkeypatch.setenv("HYBRIDOPS_BACKEND", "auto")
     monkeypatch.setenv("HYBRIDOPS_AUTOTUNE", "1")
     monkeypatch.setattr(PlanSearch, "is_ready", lambda *_: False)
@@ -447,7 +447,7 @@ def test_after_its_first_run_a_graph_is_stocks_until_the_kernels_are_there(monke
     monkeypatch.setattr(isolation, "is_capturing", lambda *_: False)
     function, x, counts = compiled(lambda x: x.sin() + 1), leaf(4), []
     for is_compiling in (True, True, False):
-        monkeypatch.setattr(dispatcher.background, "has_stand_ins", is_compiling)
+        monkeypatch.setattr(dispatcher.background, "has_fallbacks", is_compiling)
         torch.testing.assert_close(function(x), x.sin() + 1)
         counts.append(len(launches))
     assert counts == [1, 1, 2]

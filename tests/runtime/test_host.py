@@ -1,4 +1,4 @@
-"""How the host runtime gets built, with a stand-in for the compiler."""
+"""How the host runtime gets built, with a mock for the compiler."""
 
 import logging
 

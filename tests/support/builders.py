@@ -1,4 +1,4 @@
-"""A stand-in for the compilers, and the program that the tests of the workers run."""
+"""A mock of the compilers, and the program that the tests of the workers run."""
 
 import json
 import os

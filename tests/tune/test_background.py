@@ -33,7 +33,7 @@ def behind(tuning, monkeypatch):
     monkeypatch.setattr(dispatcher.background, "_try_at", 0)
     for name in ("_hooks", "_contexts"):
         monkeypatch.setattr(checkpoints, name, weakref.WeakSet())
-    monkeypatch.setattr(dispatcher.background, "_sit_at", 0)
+    monkeypatch.setattr(dispatcher.background, "_look_at", 0)
 
 
 class MadeUp(search.Search):
@@ -98,7 +98,7 @@ def run_for(world, seconds, problems=(PROBLEM,)):
 LAST = len(backends.candidates(PROBLEM, "cuda", GPUS[1])) - 1
 
 
-def test_trials_take_a_tenth_of_the_time_in_short_sittings(world):
+def test_trials_take_a_tenth_of_the_time_in_short_slices(world):
     problems = [PROBLEM._replace(channels=16 * n) for n in range(1, 9)]
     assert rank(problems[0]) == 0
     for _ in range(3000):
@@ -350,7 +350,7 @@ def late(behind, monkeypatch):
     monkeypatch.setattr(building, "seconds_waited", lambda: 60)
     monkeypatch.setattr(PlanSearch, "is_ready", lambda *_: False)
     monkeypatch.setattr(background, "FIRST_TRIAL", 600)
-    monkeypatch.setattr(dispatcher.background, "_sit_at", float("inf"))
+    monkeypatch.setattr(dispatcher.background, "_look_at", float("inf"))
     monkeypatch.setenv("HYBRIDOPS_BACKEND", "cuda")
 
 
@@ -380,7 +380,7 @@ def test_a_recomputation_has_the_bits_of_its_forward(reentrant):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("late")
-def test_a_graph_keeps_no_stand_in():
+def test_a_graph_keeps_no_fallback():
     x, graph = sample((4, 16, 24, 24)), torch.cuda.CUDAGraph()
     for _ in range(WARM):
         hybridops.group_norm(x, 4)
@@ -423,9 +423,9 @@ def test_no_trial_runs_while_any_thread_captures(monkeypatch):
     for each in dispatcher.background._tasks.values():
         each.compilation.wait(None)
     with torch.cuda.graph(graph), ThreadPoolExecutor() as other:
-        dispatcher.background._sit_at = 0
+        dispatcher.background._look_at = 0
         y = hybridops.group_norm(x, 4)
-        dispatcher.background._sit_at = 0
+        dispatcher.background._look_at = 0
         other.submit(dispatcher.background.attend).result()
     graph.replay()
     torch.testing.assert_close(y, expected)
@@ -438,13 +438,13 @@ def test_a_model_that_just_fits_goes_on(monkeypatch):
     x, total = sample((4, 16, 24, 24)), torch.cuda.mem_get_info()[1]
     hybridops.group_norm(x, 4)
     (waiting,) = dispatcher.background._tasks.values()
-    waiting.best_guess()  # or else the sitting might only replace a stand-in
+    waiting.best_guess()  # or else the slice might only replace a fallback
     waiting.compilation.wait(None)
     torch.cuda.empty_cache()
     failures = torch.cuda.memory_stats()["num_ooms"]
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (64 << 20)) / total)
     try:
-        dispatcher.background._sit_at = 0
+        dispatcher.background._look_at = 0
         hybridops.group_norm(x, 4)
         assert waiting.is_short_of_memory()
         assert torch.cuda.memory_stats()["num_ooms"] == failures

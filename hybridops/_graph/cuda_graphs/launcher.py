@@ -147,14 +147,14 @@ class Launcher:
         self._has_run = False
 
     def awaits_kernels(self) -> bool:
-        """Once a first run has asked for the kernels, stock's ops are faster than their stand-ins.
+        """Once a first run has asked for the kernels, stock's ops are faster than their fallbacks.
 
         A checkpoint's recomputation must save what its forward saved, so that cannot change over.
         """
-        if not (background.has_stand_ins and self._has_run and _is_ordinary_call(self._index)):
+        if not (background.has_fallbacks and self._has_run and _is_ordinary_call(self._index)):
             return False
         background.attend()
-        return background.has_stand_ins
+        return background.has_fallbacks
 
     def has_recordings(self) -> bool:
         return any(each.recordings for each in tuple(self._cases.values()))
@@ -258,7 +258,7 @@ class Launcher:
             and case.is_replayable
             and len(case.recordings) < _MAX_RECORDINGS
             and threading.get_ident() in case.warm_threads
-            and not background.has_stand_ins
+            and not background.has_fallbacks
             and isolation.may_wait(self._index)
             and threads.others_are_idle()
         )

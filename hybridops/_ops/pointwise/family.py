@@ -76,7 +76,7 @@ FAMILY = Family(
     reference.expected,
     # The user's arithmetic may cancel, or may turn a last bit into a whole step.
     outliers=1e-3,
-    stand_in=reference.run,
+    fallback=reference.run,
     ops={"glu": _glu, "gated": _gated, "rope": _rope},
     options={
         "key_heads": Option(int, "the number of heads of k"),

@@ -9,7 +9,7 @@ FAMILY = Family(
     "resample",
     ResampleProblem,
     reference.expected,
-    stand_in=reference.run,
+    fallback=reference.run,
     patterns=PATTERNS,
     any_strides=(op.forward, op.backward),
     read_slices=(op.forward, op.backward),

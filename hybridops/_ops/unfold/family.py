@@ -4,4 +4,4 @@ from hybridops._base.family import Family
 from hybridops._ops.unfold import reference
 from hybridops._ops.unfold.problem import UnfoldProblem
 
-FAMILY = Family("unfold", UnfoldProblem, reference.expected, stand_in=reference.run)
+FAMILY = Family("unfold", UnfoldProblem, reference.expected, fallback=reference.run)

@@ -4,4 +4,4 @@ from hybridops._base.family import Family
 from hybridops._ops.weights import reference
 from hybridops._ops.weights.problem import WeightsProblem
 
-FAMILY = Family("weights", WeightsProblem, reference.expected, stand_in=reference.run)
+FAMILY = Family("weights", WeightsProblem, reference.expected, fallback=reference.run)

@@ -56,7 +56,7 @@ thread = _Thread()
 
 def current() -> "Recorder | None":
     recorder = thread.recorder
-    return recorder if recorder is not None and recorder.listening else None
+    return recorder if recorder is not None and recorder.is_recording else None
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -70,7 +70,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 class Recorder(torch_private.QuietMode):
     def __init__(self, runtime: ModuleType, arguments: Tensors) -> None:
         super().__init__()
-        self.listening, self.spoiled, self.may_retry = True, False, False
+        self.is_recording, self.spoiled, self.may_retry = True, False, False
         self._runtime, self._grad_mode = runtime, torch.is_grad_enabled()
         self._in_node = False
         # What stands for each guess that the tape will hold.
@@ -87,7 +87,7 @@ class Recorder(torch_private.QuietMode):
         with contextlib.ExitStack() as stack:
             if hooks := torch_private.saved_tensor_hooks():
                 # A replay calls the hook by itself.
-                pack = self._deaf()(hooks[0])
+                pack = self._paused()(hooks[0])
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, hooks[1]))
             stack.enter_context(self.pushed())
             thread.recorder = self
@@ -95,12 +95,12 @@ class Recorder(torch_private.QuietMode):
             yield
 
     @contextlib.contextmanager
-    def _deaf(self) -> Iterator[None]:
-        listening, self.listening = self.listening, False
+    def _paused(self) -> Iterator[None]:
+        is_recording, self.is_recording = self.is_recording, False
         try:
             yield
         finally:
-            self.listening = listening and not self.spoiled
+            self.is_recording = is_recording and not self.spoiled
 
     def close(self) -> None:
         """A graph holds its pack hook, and so this recorder, which must not hold that graph."""
@@ -110,7 +110,7 @@ class Recorder(torch_private.QuietMode):
     def spoil(self, may_retry: bool = False) -> None:
         """The first cause decides whether another try could succeed. Later ones follow from it."""
         if not self.spoiled:
-            self.listening, self.spoiled, self.may_retry = False, True, may_retry
+            self.is_recording, self.spoiled, self.may_retry = False, True, may_retry
 
     def _slot(self, tensor: Tensor | None) -> int:
         if tensor is not None and id(tensor) not in self._slots:
@@ -135,10 +135,10 @@ class Recorder(torch_private.QuietMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with self._deaf():
+        with self._paused():
             result = op(*args, **(kwargs or {}))
         # What dtypes promote to follows from the signature.
-        if self.listening and op is not torch.ops.aten.promote_types.default:
+        if self.is_recording and op is not torch.ops.aten.promote_types.default:
             self._note_op(op, args, kwargs or {}, result)
         return result
 
@@ -211,7 +211,7 @@ class Recorder(torch_private.QuietMode):
         scalars: Sequence[float],
     ) -> None:
         """Calls `enqueue`. `native` is the same as a Runner, with the bytes of its workspace."""
-        with self._deaf():
+        with self._paused():
             enqueue(tensors, scalars)
         if native:
             operands = list(map(self._address, tensors))

@@ -147,8 +147,8 @@ class Node:
         count = len(saved)
 
         def call(tensors: Tensors) -> Tensors:
-            stand_in = SimpleNamespace(**attributes, saved_tensors=tensors[:count])
-            found = self.backward(stand_in, *tensors[count:])
+            context = SimpleNamespace(**attributes, saved_tensors=tensors[:count])
+            found = self.backward(context, *tensors[count:])
             return [found[place] for place in places]
 
         def backward(described: tuple[Any, ...], tensors: Tensors) -> Tensors:

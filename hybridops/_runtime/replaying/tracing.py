@@ -30,12 +30,12 @@ def _sizes(arguments: Sequence[Any]) -> Sequence[Any]:
     return arguments[0] if isinstance(arguments[0], tuple | list) else arguments
 
 
-class _Listening(TorchFunctionMode):
-    def __init__(self, hear: Callable[..., Any]) -> None:
-        self._hear = hear
+class _Intercepting(TorchFunctionMode):
+    def __init__(self, intercept: Callable[..., Any]) -> None:
+        self._intercept = intercept
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._hear(function, args, kwargs or {})
+        return self._intercept(function, args, kwargs or {})
 
 
 class Tracer(Recorder):
@@ -70,17 +70,17 @@ class Tracer(Recorder):
     def watching(self) -> Iterator[None]:
         # A checkpoint must not count what this run saves.
         unseen = torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.as_tensor)
-        with unseen, super().watching(), _Listening(self._hear):
+        with unseen, super().watching(), _Intercepting(self._intercept):
             yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.listening and op is not torch.ops.aten.promote_types.default:
+        if self.is_recording and op is not torch.ops.aten.promote_types.default:
             raise Untraceable
         return op(*args, **kwargs or {})
 
-    def _hear(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = (function.__self__ if function.__name__ == "__get__" else function).__name__
-        if (name in _HARMLESS and "memory_format" not in kwargs) or not self.listening:
+        if (name in _HARMLESS and "memory_format" not in kwargs) or not self.is_recording:
             return function(*args, **kwargs)
         x, *rest = args
         own = self._layouts[id(x)] if isinstance(x, Tensor) else TracedLayout((), ())
@@ -88,7 +88,7 @@ class Tracer(Recorder):
             return own.shape if name == "shape" else getattr(own, name)(*rest, **kwargs)
         if name == "contiguous" and own.is_contiguous(**kwargs):
             return x
-        with self._deaf():
+        with self._paused():
             layout = self._layout_after(name, function, args, kwargs)
             made: Tensor = function(*traced.mapped(value_of, args), **kwargs)
             self._adopt(made, layout)
