@@ -3,6 +3,7 @@
 import functools
 import traceback
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -287,3 +288,17 @@ def test_a_forward_needs_no_source(programs):
     exec("def forward(self, x):\n    return self.relu(self.bn(x))", scope := {})
     model = hybridops.patch(with_forward(scope["forward"]).to(DEVICE))
     assert fuses(model, data()) == {"bn": "relu"}
+
+
+def test_numpys_function_of_a_number_joins_the_graph_only_beside_a_tensor(programs):
+    def attend(x):
+        return (x.sin() / np.sqrt(x.shape[-1])).softmax(-1)
+
+    def widen(x):
+        return torch.tensor(np.sqrt(2)), x.sin() * np.log(0)
+
+    x = torch.randn(3, 8, device=DEVICE)
+    torch.testing.assert_close(hybridops.patch(attend)(x), attend(x))
+    assert len(programs) == 1
+    with np.errstate(divide="ignore"):
+        torch.testing.assert_close(hybridops.patch(widen)(x), widen(x))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._dynamo import exc, output_graph, pgo, symbolic_convert, variables
@@ -65,6 +66,20 @@ def _wrap_sequence(usual: Any, maker: Any, sequence: Any) -> Any:
     if isinstance(sequence, collections.deque) and sequence.maxlen is not None:
         _end_graph("it uses a deque of limited length")
     return usual(maker, sequence)
+
+
+def _call_numpy(usual: Any, variable: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """As in `x / np.sqrt(8)`, where the tensor cannot tell NumPy's float from Python's."""
+    numbers = [each.value for each in args if isinstance(each, variables.ConstantVariable)]
+    is_plain = len(numbers) == len(args) and all(type(e) in (int, float) for e in numbers)
+    is_operand = frame.next_instruction.opname == "BINARY_OP" and isinstance(
+        frame.stack[-1], variables.TensorVariable
+    )
+    if isinstance(variable.value, np.ufunc) and is_plain and is_operand and not kwargs:
+        with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):
+            if type(found := variable.value(*numbers)) is np.float64:
+                return variables.ConstantVariable.create(float(found))
+    return usual(variable, frame, args, kwargs)
 
 
 class Watch:
@@ -229,6 +244,7 @@ class Watch:
                 (variables.TorchInGraphFunctionVariable, "call_function", self._call_torch),
                 (functions.WrapperUserFunctionVariable, "call_function", self._call_wrapped),
                 (misc.AutogradFunctionVariable, "call_apply", _apply_function),
+                (misc.NumpyVariable, "call_function", _call_numpy),
                 (builder.VariableBuilder, "wrap_listlike", _wrap_sequence),
                 (builder, "record_automatic_dynamic", self._record_sizes),
                 (CheckFunctionManager, "id_ref", self._identify),
