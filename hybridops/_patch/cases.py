@@ -18,6 +18,8 @@ _FADING, _WEIGHT = 0.95, 2.5
 _MISSES = 50
 # For one kind of call: all captures, and those that no second call has used.
 _MAX_CAPTURES, _MAX_UNUSED = 6, 3
+# A capture with symbolic sizes takes about as long as so many with fixed ones.
+_FIXED = 3
 # In layers with parameters, beyond the first copy of each block.
 _DEEP = 128
 # A linear layer with so many outputs is likely to be the head of a language model.
@@ -58,7 +60,7 @@ class Case:
 
         Sizes that have come several times in a row get a graph of their own, which is faster.
         """
-        has_settled = self.misses > 1 and len(self.recent) == 1 and len(self.captures) < 2
+        has_settled = self.misses > 1 and len(self.recent) == 1 and len(self.captures) < _FIXED
         layouts = self.recent if has_settled else self.earlier | self.recent
         return {
             id(tensor): [torch.empty_strided(*each, device="meta") for each in set(own)]
