@@ -392,3 +392,15 @@ def test_a_copy_stays_if_the_whole_can_be_freed_long_before_it(steps, copies):
         return part @ y
 
     assert work_of(remember, torch.eye(8, device=DEVICE))[0].count("fused") == copies
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_sum_of_many_branches_does_not_hold_them_all(monkeypatch, is_large):
+    def total(x, *weights):
+        return sum((x @ each).sin() for each in weights)
+
+    if is_large:
+        monkeypatch.setattr("hybridops._graph.fusion.groups._ALLOWANCE", 0)
+    given = [leaf(*each).detach() for each in ((256, 4), *[(4, 8)] * 8)]
+    stretches = work_of(total, *given)[0].split("fused")
+    assert max(len(each.split()) for each in stretches) == (2 if is_large else 8)

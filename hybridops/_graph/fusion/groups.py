@@ -6,18 +6,22 @@
 
 Each call first joins those that it reads. Kernels that read the same large tensor join after that.
 A kernel may run anywhere between its last input and the first reader of one of its results.
+But it does not wait if its inputs would hold much memory meanwhile, as in a sum of many branches.
 """
 
+import collections
 import contextlib
+import functools
+import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
-from hybridops._base import graphs
-from hybridops._base.graphs import is_view, kind_of, root_of, value
+from hybridops._base import graphs, sizes
+from hybridops._base.graphs import is_tensor, is_view, kind_of, root_of, value
 from hybridops._graph.fusion import calls
 from hybridops._graph.fusion.kernel import Kernel, alone, is_product, joined, sources_of
 from hybridops._graph.fusion.space import Mismatch, source_of
@@ -26,6 +30,8 @@ from hybridops._ops.pointwise.op import launcher
 
 # Kernels that only share an input join if they are within so many nodes of each other.
 _NEAR = 48
+# The inputs of a kernel that waits may add this share to the graph's peak, and so many bytes.
+_GROWTH, _ALLOWANCE = 0.2, 8 << 20
 
 
 def _is_made_on_demand(node: Node) -> bool:
@@ -57,12 +63,27 @@ def _joins_late(source: Node, reader: Node) -> bool:
     return is_product(source) or is_widening(reader) or kind_of(reader) == "abs"
 
 
+def _bytes(nodes: Iterable[Node]) -> int:
+    owners = (e for e in nodes if is_tensor(e) and e.meta.get("is_sized", True) and not is_view(e))
+    return sum(sizes.example_bytes(value(each)) for each in owners)
+
+
+def _peak(graph: Graph) -> int:
+    """In bytes, if nothing were fused. The inputs count as held throughout."""
+    freed = collections.defaultdict(list)
+    for node in (each for each in graph.nodes if each.op != "placeholder"):
+        freed[max(graphs.readers(node), default=node)].append(node)
+    changes = (step for node in graph.nodes for step in (_bytes([node]), -_bytes(freed[node])))
+    return max(itertools.accumulate(changes))
+
+
 class _Grouping:
     def __init__(self, graph: Graph) -> None:
         _widen_for_each_reader(graph)
         # When each node runs. The members of a kernel have the same time.
         self.times = {node: float(place) for place, node in enumerate(graph.nodes)}
         self.kernels: dict[Node, Kernel] = {}
+        self._room = functools.cache(lambda: _GROWTH * _peak(graph))
         self._refused: set[tuple[Kernel, Kernel]] = set()
         for node in filter(calls.is_fusible, graph.nodes):
             with contextlib.suppress(Mismatch):
@@ -86,6 +107,18 @@ class _Grouping:
                 earlier.append(node)
         return has_joined
 
+    def _holds_much(self, kernel: Kernel, until: float) -> bool:
+        """If it waited until then, while other calls make tensors."""
+        if until <= (now := self.times[kernel.members[0]]):
+            return False
+        read = {root_of(each) for node in kernel.members for each in calls.arguments_of(node)}
+        made = (each for each in read - {*kernel.members} if each.op != "placeholder")
+        held = (e for e in made if all(self.times[user] <= now for user in graphs.readers(e)))
+        extra = _bytes(held) - _bytes(kernel.results) - _ALLOWANCE
+        passed = (node for node, time in self.times.items() if now < time < until)
+        others = (node for node in passed if node not in self.kernels)
+        return extra > 0 and extra > self._room() and _bytes(others) > 0
+
     def _join(self, first: Node, second: Node) -> bool:
         pair = self.kernels[first], self.kernels[second]
         if pair[0] is pair[1] or pair in self._refused or first.meta.get("frees_its_source"):
@@ -99,7 +132,7 @@ class _Grouping:
         latest = min(map(self.times.__getitem__, readers), default=math.inf)
         time = max(self.times[first], self.times[second])
         time = time if time < latest else (max(earliest, latest - 1) + latest) / 2
-        if not earliest < time < latest:
+        if not earliest < time < latest or any(self._holds_much(each, time) for each in pair):
             return False
         if (kernel := joined(*pair)) is None:
             self._refused.add(pair)
