@@ -210,6 +210,12 @@ def start_python(*arguments, stdin=None, **environment):
     )
 
 
+def end_rank():
+    """A thread of gloo's that frees the last tensors while Python ends would abort the process."""
+    torch.distributed.barrier()
+    os._exit(0)
+
+
 def output_of(process):
     output, errors = process.communicate(timeout=1200)
     assert process.returncode == 0, output + errors

@@ -16,7 +16,7 @@ from torch import nn
 
 import hybridops
 from hybridops._base.activations import activate
-from parity import DEVICE, assert_accurate, clear_of_kinks, sample
+from parity import DEVICE, assert_accurate, clear_of_kinks, end_rank, sample
 from patching import NET_FUSES, Net, fuses, stirred
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
@@ -193,4 +193,4 @@ if __name__ == "__main__":
             torch.manual_seed(0)
             globals()[name]()
             print(f"passed {name}", flush=True)
-    dist.destroy_process_group()
+    end_rank()

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import hybridops
-from parity import DEVICE, WARM
+from parity import DEVICE, WARM, end_rank
 from patching import Block, stirred
 
 
@@ -103,6 +103,4 @@ if __name__ == "__main__":
                 model = hybridops.unpatch(assert_trains_alike(tool, patches_first, dist.get_rank()))
                 assert not any(e.kernel for e in hybridops.patch_report(model, batches(0)[0]).sites)
                 print("passed", flush=True)
-    # A thread of gloo's that frees the last tensors while Python ends would abort the process.
-    dist.barrier()
-    dist.destroy_process_group()
+    end_rank()
