@@ -55,18 +55,12 @@ def _ways(workload: Workload, instance: Instance) -> Iterator[tuple[str, str, In
         yield "function", backend, instance
         if make := _MODULES.get(workload.name):
             module = make(instance.x.shape).to(instance.x.device, instance.parameters[0].dtype)
-            yield (
-                "module",
-                backend,
-                replace(instance, ours=module, parameters=[*module.parameters()]),
-            )
+            own = tuple(module.parameters())
+            yield "module", backend, replace(instance, ours=module, parameters=own)
         yield "patch", backend, replace(instance, ours=hybridops.patch(copy.copy(instance.stock)))
     torch.compiler.reset()
-    yield (
-        "backend",
-        "auto",
-        replace(instance, ours=torch.compile(instance.stock, backend="hybridops")),
-    )
+    compiled = torch.compile(instance.stock, backend="hybridops")
+    yield "backend", "auto", replace(instance, ours=compiled)
 
 
 def measure(workload: Workload, alone: Callable[[], Any] = contextlib.nullcontext) -> str:
