@@ -302,3 +302,44 @@ def test_numpys_function_of_a_number_joins_the_graph_only_beside_a_tensor(progra
     assert len(programs) == 1
     with np.errstate(divide="ignore"):
         torch.testing.assert_close(hybridops.patch(widen)(x), widen(x))
+
+
+class Skipping(nn.Module):
+    def __init__(self, rate):
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, x):
+        for _ in range(4):
+            if torch.rand([]) < self.rate:
+                continue
+            skips = torch.rand([]) < self.rate
+            x = x if skips else x.sin()
+        return x
+
+
+def test_layers_that_are_never_skipped_share_a_graph_which_still_draws(programs):
+    stock, x = Skipping(0.0), torch.randn(3, 8, device=DEVICE)
+    model = hybridops.patch(Skipping(0.0))
+    for seed, rate in enumerate([0.0] * 6 + [0.5] * 6):
+        found = []
+        for each in (stock, model):
+            each.rate = rate
+            torch.manual_seed(seed)
+            found.append((each(x), torch.rand(2)))
+        torch.testing.assert_close(*found)
+        assert rate or len(programs) == seed + 1
+
+
+def test_a_draw_that_is_changed_or_returned_is_really_compared(programs):
+    def changed(x):
+        (draw := torch.rand([])).data.sub_(1)
+        return x.sin() if draw < 0 else x.cos()
+
+    def returned(x):
+        skips = torch.rand([]) < 0
+        return x.sin(), skips
+
+    x = torch.randn(3, 8, device=DEVICE)
+    for function in (changed, returned):
+        torch.testing.assert_close(hybridops.patch(function)(x), function(x))

@@ -10,14 +10,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._dynamo import exc, output_graph, pgo, symbolic_convert, variables
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 from torch._dynamo.variables import builder, functions, higher_order_ops, misc, user_defined
 
-from hybridops._graph.tracing import handlers
+from hybridops._graph.tracing import handlers, known
 from hybridops._ops.sync_norm import ranks
 from hybridops._runtime.torch_private import is_observed
 
@@ -66,20 +65,6 @@ def _wrap_sequence(usual: Any, maker: Any, sequence: Any) -> Any:
     if isinstance(sequence, collections.deque) and sequence.maxlen is not None:
         _end_graph("it uses a deque of limited length")
     return usual(maker, sequence)
-
-
-def _call_numpy(usual: Any, variable: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    """As in `x / np.sqrt(8)`, where the tensor cannot tell NumPy's float from Python's."""
-    numbers = [each.value for each in args if isinstance(each, variables.ConstantVariable)]
-    is_plain = len(numbers) == len(args) and all(type(e) in (int, float) for e in numbers)
-    is_operand = frame.next_instruction.opname == "BINARY_OP" and isinstance(
-        frame.stack[-1], variables.TensorVariable
-    )
-    if isinstance(variable.value, np.ufunc) and is_plain and is_operand and not kwargs:
-        with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):
-            if type(found := variable.value(*numbers)) is np.float64:
-                return variables.ConstantVariable.create(float(found))
-    return usual(variable, frame, args, kwargs)
 
 
 class Watch:
@@ -232,7 +217,7 @@ class Watch:
 
         draws = ending("it draws one of Python's random numbers")
         checkpoint = higher_order_ops.CheckpointHigherOrderVariable
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, known.comparing():
             for each in (
                 (variables.UnspecializedNNModuleVariable, "call_function", self._call_module),
                 (
@@ -244,7 +229,7 @@ class Watch:
                 (variables.TorchInGraphFunctionVariable, "call_function", self._call_torch),
                 (functions.WrapperUserFunctionVariable, "call_function", self._call_wrapped),
                 (misc.AutogradFunctionVariable, "call_apply", _apply_function),
-                (misc.NumpyVariable, "call_function", _call_numpy),
+                (misc.NumpyVariable, "call_function", known.call_numpy),
                 (builder.VariableBuilder, "wrap_listlike", _wrap_sequence),
                 (builder, "record_automatic_dynamic", self._record_sizes),
                 (CheckFunctionManager, "id_ref", self._identify),
