@@ -292,16 +292,24 @@ def test_a_forward_needs_no_source(programs):
 
 def test_numpys_function_of_a_number_joins_the_graph_only_beside_a_tensor(programs):
     def attend(x):
-        return (x.sin() / np.sqrt(x.shape[-1])).softmax(-1)
+        width = x.shape[-1]
+        return (x.sin() / np.sqrt(width)).softmax(-1) * -(np.log(1e4) / (width - x.ndim))
 
     def widen(x):
         return torch.tensor(np.sqrt(2)), x.sin() * np.log(0)
 
+    def root(x):
+        return x.sin() * np.log(0.5) ** 0.5
+
+    def divide(x, count=0):
+        return x.sin() * (np.log(2) / count)
+
     x = torch.randn(3, 8, device=DEVICE)
     torch.testing.assert_close(hybridops.patch(attend)(x), attend(x))
     assert len(programs) == 1
-    with np.errstate(divide="ignore"):
-        torch.testing.assert_close(hybridops.patch(widen)(x), widen(x))
+    with np.errstate(all="ignore"):
+        for each in (widen, root, divide):
+            torch.testing.assert_close(hybridops.patch(each)(x), each(x), equal_nan=True)
 
 
 class Skipping(nn.Module):

@@ -11,15 +11,31 @@ import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 
+_LOADS = "LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT"
+# The argument of the instruction for `**`, which in Python may give a complex number.
+_POWER = 8
+
+
+def _joins_a_tensor(frame: Any) -> bool:
+    """Whether the value that the code is making goes, by arithmetic alone, to a tensor's op."""
+    depth = 1
+    for each in frame.instructions[frame.instruction_pointer :]:
+        if each.opname == "BINARY_OP" and depth == 1:
+            return isinstance(frame.stack[-1], TensorVariable)
+        if each.opname == "BINARY_OP" and each.arg != _POWER:
+            depth -= 1
+        elif each.opname.startswith(_LOADS):
+            depth += 1
+        elif each.opname != "UNARY_NEGATIVE" and (each.opname != "LOAD_ATTR" or depth == 1):
+            break
+    return False
+
 
 def call_numpy(usual: Any, variable: Any, frame: Any, args: Any, kwargs: Any) -> Any:
     """As in `x / np.sqrt(8)`, where the tensor cannot tell NumPy's float from Python's."""
     numbers = [each.value for each in args if isinstance(each, ConstantVariable)]
     is_plain = len(numbers) == len(args) and all(type(e) in (int, float) for e in numbers)
-    is_operand = frame.next_instruction.opname == "BINARY_OP" and isinstance(
-        frame.stack[-1], TensorVariable
-    )
-    if isinstance(variable.value, np.ufunc) and is_plain and is_operand and not kwargs:
+    if isinstance(variable.value, np.ufunc) and is_plain and not kwargs and _joins_a_tensor(frame):
         with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):
             if type(found := variable.value(*numbers)) is np.float64:
                 return ConstantVariable.create(float(found))
