@@ -1,11 +1,11 @@
-// Along one axis of a pool or a resize: which positions of the source a position of the result
-// takes, and with what weights. The arithmetic of places is torch's.
+// Along one axis of a pool, a resize or a pad: which positions of the source a position of the
+// result takes, and with what weights. The arithmetic of places is torch's.
 #pragma once
 
 #include "common/vector.cuh"
 
 // In the order of schedule.py.
-enum Kind { window, adaptive, nearest, linear };
+enum Kind { window, adaptive, nearest, linear, pad };
 
 template <class Config, int axis>
 struct Axis {
@@ -58,6 +58,10 @@ struct Axis {
     }
   }
 
+  // Whether a reflecting pad shows this input before the plane, and the place where it does after.
+  __device__ bool is_mirrored_before() const { return own > 0 && own <= padding; }
+  __device__ Place mirrored_after() const { return padding + 2 * (inputs - 1) - own; }
+
   __device__ Place first() const {
     if constexpr (kind == window) {
       const Place beyond = own + padding - (size - 1) * gap;
@@ -69,6 +73,11 @@ struct Axis {
     } else if constexpr (kind == linear) {
       if constexpr (is_forward) return min(Place(among_inputs(own)), inputs - 1);
       return own > 1 ? among_outputs(own - 1, -1) : 0;
+    } else if constexpr (kind == pad && is_forward) {
+      const Place at = Config::variant ? abs(own - padding) : max(own - padding, Place(0));
+      return min(at, Config::variant ? 2 * (inputs - 1) - at : inputs - 1);
+    } else if constexpr (kind == pad) {
+      return own || Config::variant ? own + padding : 0;
     }
     return 0;
   }
@@ -78,6 +87,9 @@ struct Axis {
     if constexpr (kind == adaptive)
       return is_forward ? end(own, outputs, inputs) : end(own, inputs, outputs);
     if constexpr (kind == nearest) return nearest_output(own + 1);
+    if constexpr (kind == pad && Config::variant)
+      return first() + 1 + is_mirrored_before() + (own < inputs - 1 && mirrored_after() < outputs);
+    if constexpr (kind == pad) return own < inputs - 1 ? own + padding + 1 : outputs;
     return own < inputs - 1 ? among_outputs(own + 1, 1) : outputs;
   }
 
@@ -100,6 +112,9 @@ struct Axis {
       const Place low = min(Place(place), inputs - 1), high = min(low + 1, inputs - 1);
       const float weight = (low == own ? 1 - (place - low) : 0) + (high == own ? place - low : 0);
       return {at, weight, low == own || high == own};
+    } else if constexpr (kind == pad && Config::variant && !is_forward) {
+      const Place mirrored = number == 1 && is_mirrored_before() ? padding - own : mirrored_after();
+      return {number ? mirrored : at, 1.f, true};
     }
     return {at, 1.f, true};
   }

@@ -1,4 +1,4 @@
-"""Pools and resizes in a graph: each of torch's, in both layouts and both directions."""
+"""Pools, resizes and pads in a graph: each of torch's, in both layouts and both directions."""
 
 import functools
 
@@ -36,6 +36,12 @@ CASES = {
     "from-a-point": ((2, 8, 1, 1), f(F.interpolate, size=(6, 7), mode="bilinear")),
     "linear": (LINE, f(F.interpolate, scale_factor=3.3, mode="linear")),
     "trilinear": (VOLUME, f(F.interpolate, size=(7, 4, 9), mode="trilinear")),
+    "reflect": (IMAGE, f(F.pad, pad=(3, 1, 8, 7), mode="reflect")),
+    "reflect-1d": (LINE, f(F.pad, pad=(0, 5), mode="reflect")),
+    "reflect-3d": (VOLUME, f(F.pad, pad=(1, 1, 2, 0, 0, 3), mode="reflect")),
+    "replicate": ((2, 8, 1, 5), f(F.pad, pad=(7, 0, 2, 3), mode="replicate")),
+    "replicate-1d": (LINE, f(F.pad, pad=(2, 1), mode="replicate")),
+    "replicate-3d": (VOLUME, f(F.pad, pad=(1, 1, 1, 1, 2, 0), mode="replicate")),
 }
 
 
@@ -53,7 +59,8 @@ def test_as_torchs(name, layout, backend, launches):
     shape, function = CASES[name]
     x = image(shape, layout)
     found = step(compiled(lambda x: function(x)), [x])
-    assert_same_layouts(found[0], function(x))
+    if DEVICE == "cuda" or "pad" not in function.keywords:  # torch forecasts a pad's for a GPU
+        assert_same_layouts(found[0], function(x))
     assert_near(found, due(function, x), 1e-5)
     assert families(launches).count("resample") == 2
 
@@ -71,7 +78,9 @@ def test_every_candidate_at_a_large_size(name, backend, launches, monkeypatch):
         torch.testing.assert_close(step(ours, [x])[1], expected[1], atol=1e-2, rtol=1e-2)
 
 
-@pytest.mark.parametrize("name", ["padded", "dilated", "adaptive-max", "nearest", "bilinear"])
+@pytest.mark.parametrize(
+    "name", ["padded", "dilated", "adaptive-max", "nearest", "bilinear", "reflect"]
+)
 def test_nan_and_infinities_go_where_torchs_go(name, backend):
     x = image(CASES[name][0]).detach()
     x[0, 0, 4, 5], x[0, 1, 0, 0], x[1, 2] = torch.nan, torch.inf, -torch.inf
@@ -93,8 +102,17 @@ def test_casts_and_slices_take_no_pass_of_their_own(kernels, launches):
     assert families(launches) == ["resample"]
 
 
+def test_a_norm_stays_in_16_bits_across_a_pad(kernels, launches):
+    def function(x):
+        return F.pad(F.silu(F.group_norm(x.float(), 2)), (1, 1, 2, 0), "replicate").bfloat16()
+
+    assert_as_eager(function, image(IMAGE, dtype=torch.bfloat16), tolerance=2e-2)
+    assert families(launches) == ["norm", "resample", "resample", "norm"]
+
+
 def test_one_graph_serves_every_size(kernels, launches):
     def function(x):
+        x = F.pad(x, (1, 2, 0, 1), "reflect")
         return F.avg_pool2d(F.interpolate(x, scale_factor=2, mode="bilinear"), 3, 2)
 
     ours = compiled(function, dynamic=True)
@@ -102,7 +120,7 @@ def test_one_graph_serves_every_size(kernels, launches):
         x = image(shape)
         with torch._dynamo.config.patch(error_on_recompile=True):
             torch.testing.assert_close(step(ours, [x])[:2], step(function, [x])[:2])
-    assert families(launches).count("resample") == 8
+    assert families(launches).count("resample") == 12
 
 
 @pytest.mark.parametrize(
@@ -110,6 +128,7 @@ def test_one_graph_serves_every_size(kernels, launches):
     [
         f(F.max_pool2d, kernel_size=3, ceil_mode=True, return_indices=True),
         f(F.interpolate, scale_factor=1.05),
+        f(F.pad, pad=(-1, 2, 1, 1), mode="reflect"),
         lambda x: F.avg_pool2d(x[0], 2),
     ],
 )

@@ -138,9 +138,11 @@ def resample_problems():
         Rule("nearest", factors=(None, None)),
         Rule("linear", factors=(None, None)),
         Rule("linear", variant=True, factors=(None, None)),
+        *(Rule("pad", False, each, ((1, 1, 9, 1), (1, 1, 0, 1))) for each in (False, True)),
     )
     for number, rule in enumerate(rules):
-        planes, is_last = ((13, 20), (7, 7) if number < 4 else (29, 11)), number % 2 == 0
+        outputs = (7, 7) if number < 4 else (29, 23 if rule.window else 11)
+        planes, is_last = ((13, 20), outputs), number % 2 == 0
         for direction, (height, width) in zip(("forward", "backward"), planes, strict=True):
             strides = height * width * 32, 1, width * 32, 32
             dtypes, winners = (torch.bfloat16, torch.float32), is_last if rule.is_max else None

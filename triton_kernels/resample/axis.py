@@ -1,5 +1,5 @@
-"""Along one axis of a pool or a resize: which positions of the source a position of the result
-takes, and with what weights. The arithmetic of places is torch's.
+"""Along one axis of a pool, a resize or a pad: which positions of the source a position of the
+result takes, and with what weights. The arithmetic of places is torch's.
 
 An axis is the sizes of x and of y along it, its scale, and the positions of the result.
 """
@@ -11,7 +11,7 @@ from hybridops.triton_kernels.common.reduce import item
 
 Axis = tuple[tl.tensor, ...]
 # In the order of schedule.py.
-WINDOW, ADAPTIVE, NEAREST, LINEAR = map(tl.constexpr, range(4))
+WINDOW, ADAPTIVE, NEAREST, LINEAR, PAD = map(tl.constexpr, range(5))
 
 
 @triton.constexpr_function
@@ -45,6 +45,29 @@ def _nearest_output(place: tl.tensor, axis: "Axis", half: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _mirrored(axis: "Axis", padding: tl.constexpr) -> "Axis":
+    """Whether a reflecting pad shows an input before the plane, and where it would after it."""
+    own = axis[3]
+    return (own > 0) & (own <= padding), padding + 2 * (axis[0] - 1) - own
+
+
+@triton.jit
+def _reach_in_pad(axis: "Axis", padding: tl.constexpr, config: tl.constexpr) -> "Axis":
+    last, outputs, own = axis[0] - 1, axis[1], axis[3]
+    first, limit = own + padding, own + padding + 1
+    if config.is_forward and config.variant:
+        first = last - tl.abs(last - tl.abs(own - padding))
+    elif config.is_forward:
+        first = tl.minimum(tl.maximum(own - padding, 0), last)
+    elif config.variant:
+        is_before, after = _mirrored(axis, padding)
+        limit += is_before.to(own.dtype) + ((own < last) & (after < outputs)).to(own.dtype)
+    else:
+        first, limit = tl.where(own > 0, first, 0), tl.where(own < last, limit, outputs)
+    return first, limit
+
+
+@triton.jit
 def reach(axis: "Axis", k: tl.constexpr, config: tl.constexpr) -> "Axis":
     """The first position that each takes, and one past the last if the taps are not fixed."""
     inputs, outputs, scale, own = axis
@@ -67,6 +90,8 @@ def reach(axis: "Axis", k: tl.constexpr, config: tl.constexpr) -> "Axis":
         first = tl.minimum(((own.to(tl.float32) + half) * scale).to(own.dtype), inputs - 1)
     elif config.kind == NEAREST:
         first, limit = _nearest_output(own, axis, half), _nearest_output(own + 1, axis, half)
+    elif config.kind == PAD:
+        first, limit = _reach_in_pad(axis, padding, config)
     elif config.is_forward:
         first = tl.minimum(_among_inputs(own, scale, half).to(own.dtype), inputs - 1)
     else:
@@ -114,6 +139,11 @@ def tap(
             part, high = place - low.to(tl.float32), tl.minimum(low + 1, inputs - 1)
             weight = tl.where(low == own, 1 - part, 0.0) + tl.where(high == own, part, 0.0)
             counts = counts & ((low == own) | (high == own))
+        elif config.kind == PAD and config.variant and not config.is_forward:
+            padding: tl.constexpr = item(config.window, 4 * k + 2)
+            is_before, after = _mirrored(axis, padding)
+            mirrored = tl.where(is_before & (at == ends[0] + 1), padding - own, after)
+            at = tl.where(at > ends[0], mirrored, at)
         if config.kind <= ADAPTIVE and not config.is_max and config.divisor == 0:
             weight = _share(own if config.is_forward else at, axis, k, config)
     return at, weight, counts

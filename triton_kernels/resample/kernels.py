@@ -1,4 +1,4 @@
-"""Pools and resizes in one to three dimensions, in both directions.
+"""Pools, resizes and pads in one to three dimensions, in both directions.
 
 A row of a program's tile is one position of the result, in `vector` neighbouring channels. It
 gathers what that takes of the source. Backward gathers too, so it needs no atomics. Each tensor

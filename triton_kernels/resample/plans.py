@@ -1,4 +1,4 @@
-"""The Triton backend's configurations and plans for pools and resizes."""
+"""The Triton backend's configurations and plans for pools, resizes and pads."""
 
 from hybridops._base.plan import Device, Plan
 from hybridops._ops.resample import schedule

@@ -1,4 +1,4 @@
-"""The pools and the resizes of a graph that no other family takes."""
+"""The pools, the resizes and the pads of a graph that no other family takes."""
 
 from hybridops._base.family import Family
 from hybridops._ops.resample import op, reference

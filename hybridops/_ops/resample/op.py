@@ -1,4 +1,4 @@
-"""Both directions of a pool or a resize, as a graph calls them."""
+"""Both directions of a pool, a resize or a pad, as a graph calls them."""
 
 from collections.abc import Sequence
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""ATen's pools and resizes as our op, which then takes in the casts and the copies around it.
+"""ATen's pools, resizes and pads as our op, which then takes in the casts and copies around it.
 
 h = upsample_bilinear2d(cast(x, float32))
 y = copy(cast(h, bfloat16), last)      ->    y = resample(x, dtype=bfloat16, channels_last=True)
@@ -23,9 +23,10 @@ from hybridops._ops.resample.reference import name_in_aten
 from hybridops._runtime.torch_private import schema_of
 
 _RESIZES = itertools.product(("nearest", "linear"), [False], (False, True), (1, 2, 3))
+_PADS = itertools.product(["pad"], [False], (False, True), (1, 2, 3))
 _POOLS = itertools.product(("window", "adaptive"), (False, True), [False], (2, 3))
 # By ATen's name: the start of a Rule, and the rank.
-_OPS: dict[str, Any] = {name_in_aten(*each): each for each in (*_RESIZES, *_POOLS)}
+_OPS: dict[str, Any] = {name_in_aten(*each): each for each in (*_RESIZES, *_PADS, *_POOLS)}
 _MAXIMA = tuple(name for name, each in _OPS.items() if each[1])
 _SUMS = tuple(name + end for name in _OPS if name not in _MAXIMA for end in ("", "_backward"))
 # The pool family may join this one with a norm, and so has the first choice.
@@ -59,6 +60,11 @@ def _rule(node: Node, y: Any) -> Rule | None:
         options = bool(given.get("count_include_pad")), window, given.get("divisor_override")
         numbers = *itertools.chain(*window), options[2] or 0
         return Rule(kind, is_max, *options) if all(type(n) is int for n in numbers) else None
+    if kind == "pad":
+        ends = given["padding"]
+        window = tuple((1, 1, before, 1) for before in ends[-2::-2])
+        is_known = all(type(n) is int and n >= 0 for n in ends)
+        return Rule(kind, False, variant, window) if is_known else None
     if kind == "adaptive":
         return Rule(kind, is_max)
     factors = tuple(each for key, each in given.items() if key.startswith("scales"))
@@ -114,6 +120,20 @@ def _read_narrow(found: Found) -> None:
     graphs.erase_unused(wide)
 
 
+def _can_narrow(found: Found) -> bool:
+    """A pad only copies, so the kernel before it may as well round the values."""
+    x, is_pad = found.call.kwargs["x"], found.call.kwargs["rule"][0] == "pad"
+    is_narrower = value(found.root).dtype in (torch.bfloat16, torch.float16)
+    is_alone = only_user(found.y) and only_user(x) and x.op != "placeholder"
+    return bool(is_pad and is_narrower and is_alone and value(x).dtype == torch.float32)
+
+
+def _narrow_first(found: Found) -> None:
+    dtype = value(found.root).dtype
+    amend(found.call, x=insert(found.call, graphs.cast, found.call.kwargs["x"], dtype))
+    _end(found)
+
+
 def _can_end(found: Found) -> bool:
     """A maximum's winners lie as its result does, and its backward follows them."""
     wanted = value(found.root)
@@ -131,12 +151,14 @@ def _end(found: Found) -> None:
 
 
 _OURS = Call((op.forward, op.backward), name="call")
+_MADE = first_result(Call(op.forward, name="call"), "y")
 _maximum = functools.partial(Pattern, holds=_can_replace_maximum, replace=_replace_maximum)
 PATTERNS = (
     Pattern("sum", Call(_SUMS), lambda e: _rule(e.root, value(e.root)), _replace_sum, stage=0),
     _maximum("maximum", Call(tuple(each for each in _MAXIMA if each != _SHARED)), stage=0),
     _maximum("any other maximum", Call(_SHARED), stage=3),
     Pattern("cast before", _OURS, _is_widened, _read_narrow),
+    Pattern("cast after a pad", Call(graphs.cast, _MADE), _can_narrow, _narrow_first),
     Pattern(
         "cast or copy", Call((graphs.cast, graphs.copy), first_result(_OURS, "y")), _can_end, _end
     ),

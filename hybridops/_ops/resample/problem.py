@@ -1,4 +1,4 @@
-"""The Problem of a pool or a resize. Each output takes a few inputs along each axis."""
+"""The Problem of a pool, a resize or a pad. Each output takes a few inputs along each axis."""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -13,11 +13,12 @@ Sizes = tuple[int, ...]
 class Rule(NamedTuple):
     """Which inputs an output takes, and whether it keeps their maximum or else a weighted sum.
 
-    A `window` has its size, stride, padding and dilation for each axis. `variant` is torch's
-    `count_include_pad`, "nearest-exact" or `align_corners`. The `factors` are the user's, if any.
+    A `window` has its size, stride, padding and dilation for each axis. A pad's is one input wide.
+    `variant` is torch's `count_include_pad`, "nearest-exact" or `align_corners`, or tells that a
+    pad reflects where it would replicate. The `factors` are the user's, if any.
     """
 
-    kind: Literal["window", "adaptive", "nearest", "linear"]
+    kind: Literal["window", "adaptive", "nearest", "linear", "pad"]
     is_max: bool = False
     variant: bool = False
     window: tuple[Sizes, ...] = ()

@@ -22,15 +22,20 @@ def name_in_aten(kind: str, is_max: bool, variant: bool, rank: int) -> str:
         return f"adaptive_max_pool{rank}d" if is_max else f"_adaptive_avg_pool{rank}d"
     if kind == "nearest":
         return f"_upsample_nearest_exact{rank}d" if variant else f"upsample_nearest{rank}d"
+    if kind == "pad":
+        return f"reflection_pad{rank}d" if variant else f"replication_pad{rank}d"
     return _LINEAR[rank - 1]
 
 
 def _options(problem: ResampleProblem) -> tuple[Any, ...]:
     """What both of ATen's directions take, after their tensors and any sizes."""
     rule = problem.rule
-    if rule.kind != "window":
+    if not rule.window:
         return *[rule.variant] * (rule.kind == "linear"), *rule.factors
     *window, dilation = zip(*rule.window, strict=True)
+    if rule.kind == "pad":
+        ends = [*zip(window[2], problem.inputs, problem.outputs, strict=True)][::-1]
+        return ([n for pad, inputs, outputs in ends for n in (pad, outputs - inputs - pad)],)
     axes = zip(problem.inputs, rule.window, strict=True)
     whole = tuple((n + 2 * pad - gap * (k - 1) - 1) // by + 1 for n, (k, by, pad, gap) in axes)
     ceils = whole != problem.outputs
@@ -41,7 +46,7 @@ def _options(problem: ResampleProblem) -> tuple[Any, ...]:
 
 def _forward(problem: ResampleProblem, x: Tensor) -> tuple[Tensor, Tensor | None]:
     rule, name = problem.rule, name_in_aten(*problem.rule[:3], x.dim() - 2)
-    found = getattr(aten, name)(x, *[problem.outputs] * (rule.kind != "window"), *_options(problem))
+    found = getattr(aten, name)(x, *[problem.outputs] * (not rule.window), *_options(problem))
     return found if rule.is_max else (found, None)
 
 

@@ -1,4 +1,4 @@
-"""How both backends cut a pool or a resize. To the kernels, every plane has three axes."""
+"""How both backends cut a pool, a resize or a pad. To the kernels, every plane has three axes."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from hybridops._base.plan import (
 )
 from hybridops._ops.resample.problem import ResampleProblem, Sizes
 
-_KINDS = "window", "adaptive", "nearest", "linear"
+_KINDS = "window", "adaptive", "nearest", "linear", "pad"
 # With fewer threads than this, each should take fewer channels.
 _FEW = 1 << 15
 
@@ -60,7 +60,7 @@ def _taps(problem: ResampleProblem, axis: int) -> int:
     if rule.kind == "window":
         size, stride, _, dilation = rule.window[axis]
         return size if is_forward else divide_up((size - 1) * dilation + 1, stride)
-    return {"nearest": 1, "linear": 2}.get(rule.kind, 0) * is_forward
+    return {"nearest": 1, "linear": 2, "pad": 1}.get(rule.kind, 0) * is_forward
 
 
 def _run(problem: ResampleProblem, strides: Sizes, itemsize: int, vector: int) -> int:
