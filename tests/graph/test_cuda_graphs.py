@@ -268,6 +268,7 @@ kept.register_fake(torch.empty_like)
 def test_what_cannot_be_captured_runs_between_the_graphs(replays):
     def mixed(x, on_host):
         y = F.dropout(x.sin(), 0.5)[:, [0, 2]] + torch.rand(2).to(x.device)
+        torch.rand([])
         y = kept(F.dropout(y, 0.5) * on_host.exp().to(x.device))
         return F.dropout(y.cos(), 0.5), y.sum().cpu()
 

@@ -261,6 +261,38 @@ def test_a_bias_that_is_broadcast_is_left(kernels, launches):
     assert not rows_of_each_launch(launches)
 
 
+def capped_model(x, matrix, labels):
+    logits = torch.tanh(F.linear(x.sin(), matrix) / 3.0) * 3.0
+    return _padded(logits, labels), logits
+
+
+@pytest.mark.parametrize("returns_logits", [False, True])
+def test_no_logits_are_kept_under_a_soft_cap(kernels, launches, returns_logits):
+    def model(*given):
+        return capped_model(*given)[: 1 + returns_logits]
+
+    def pack(saved):
+        shapes.append(saved.shape[-1:])
+        return saved
+
+    given, shapes = labelled(features=4), []
+    assert_as_eager(model, *given)
+    assert rows_of_each_launch(launches)[:3] == [8, 8, 4]
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+        compiled(model)(*given)
+    assert shapes
+    assert (CLASSES,) not in shapes
+
+
+def test_capped_logits_that_are_read_before_the_loss_are_left(kernels, launches):
+    def model(x, matrix, labels):
+        logits = torch.tanh(F.linear(x, matrix) / 3.0) * 3.0
+        return logits.square().mean() + _padded(logits, labels)
+
+    assert_as_eager(model, *labelled())
+    assert 8 not in rows_of_each_launch(launches)
+
+
 def _by_a_hook(loss, logits, seen):
     logits.register_hook(seen.append)
     return loss + logits.square().mean()
@@ -285,9 +317,14 @@ def _overwritten(loss, logits, seen):
 
 
 @pytest.mark.parametrize("use", [_by_a_hook, _retained, _asked_for, _overwritten])
-def test_returned_logits_get_their_whole_gradient(kernels, launches, use):
+@pytest.mark.parametrize(
+    "function",
+    [language_model(), language_model("capped"), capped_model],
+    ids=["plain", "before a cap", "capped"],
+)
+def test_returned_logits_get_their_whole_gradient(kernels, launches, function, use):
     found, given = [], labelled()
-    for model in (compiled(language_model()), language_model()):
+    for model in (compiled(function), function):
         x, matrix = (each.detach().requires_grad_() for each in given[:2])
         use(*model(x, matrix, given[2]), seen := []).backward()
         found.append([x.grad, matrix.grad, *seen])

@@ -80,6 +80,10 @@ def _runs_eagerly(node: Node) -> bool:
     return bool(node.meta.get("runs_eagerly"))
 
 
+def _picks_eager_result(node: Node) -> bool:
+    return node.target is operator.getitem and any(map(_runs_eagerly, node.all_input_nodes))
+
+
 def _unpack_tuples(graph: Graph, numbers: dict[Node, int]) -> None:
     """Only tensors and numbers may pass a cut, so a later piece builds a tuple anew."""
 
@@ -135,7 +139,8 @@ def cut(stock: GraphModule, bucket_bytes: int | None) -> GraphModule | None:
         if not is_inside_a_context(node):
             starts.add(node)
     starts.update(e for e in calls if _runs_eagerly(e) or e.meta.get("starts_a_piece"))
-    starts.update(node for before, node in itertools.pairwise(calls) if _runs_eagerly(before))
+    others = (each for each in calls if not _picks_eager_result(each))
+    starts.update(node for before, node in itertools.pairwise(others) if _runs_eagerly(before))
     numbers, number = {}, 0
     for node in stock.graph.nodes:
         numbers[node] = number = number + (node in starts or node.op == "output")

@@ -109,6 +109,26 @@ def _stays_as_it_is(steps: Sequence[Node], layer: Sequence[Any], loss: Node) -> 
     return not any(torch_private.version_of(example_of(each)) for each in steps)
 
 
+def _is_cap_read_later(shared: Node, steps: Sequence[Node], loss: Node) -> bool:
+    """Whether it is a soft cap right after the layer, which others read only after the loss."""
+    is_cap = shared in steps[-4:-3] and word_of(steps[-2]) == "truediv"
+    return is_cap and sum(each <= loss for each in shared.users) == 1
+
+
+def _call_instead(old: Sequence[Node], function: Any, args: Any, module: str) -> None:
+    """The first of the `old` values is the loss."""
+    graph = old[0].graph
+    with graph.inserting_before(old[0]):
+        call = graph.call_function(function, args)
+        call.meta = old[0].meta | {"example_value": tuple(example_of(old)), "module": module}
+        call.meta["runs_eagerly"] = "linear_cross_entropy"
+        for place, each in enumerate(old):
+            new = graph.call_function(operator.getitem, (call, place))
+            each.replace_all_uses_with(
+                new, lambda user: user > call and user not in old, propagate_meta=True
+            )
+
+
 def _replace(loss: Any) -> bool:
     parts = patterns.parts_of(*loss.args, **loss.kwargs)
     if not (parts and patterns.is_covered(*example_of(parts[:3]))):
@@ -117,22 +137,20 @@ def _replace(loss: Any) -> bool:
     if not (found := _walk_back(logits)) or not (layer := _layer_of(head := found[0][-1])):
         return False
     (steps, rows, cap), made, result = found, example_of(head), example_of(loss)
-    is_read = len(head.users) > 1
-    is_alone = all(len(each.users) == 1 for each in steps[:-1]) and (
-        result.requires_grad or not is_read
-    )
+    shared = [each for each in steps if len(each.users) > 1]
+    capped = [each for each in shared if _is_cap_read_later(each, steps, loss)]
+    is_alone = not shared or (result.requires_grad and shared in ([head], capped))
     is_large = sizes.example_count(made) >= _LEAST and made.requires_grad == result.requires_grad
     if not (is_alone and is_large and _stays_as_it_is(steps, layer, loss)):
         return False
     if cuts.is_inside_a_context(loss):
         return False
     # A graph keeps tuples, but not their classes.
-    form = (*options._replace(softcap=cap),), rows, made.dtype, result.dtype
-    is_turned = word_of(head) == "matmul"
-    loss.target, loss.kwargs = turned_head_loss if is_turned else head_loss, {}
-    loss.args = layer, head if is_read else None, target, weight, form
-    loss.meta |= {"runs_eagerly": "linear_cross_entropy", "module": head.meta.get("module", "")}
-    for each in steps[: len(steps) - is_read]:
+    form = (*options._replace(softcap=cap),), rows, made.dtype, result.dtype, bool(capped)
+    function = turned_head_loss if word_of(head) == "matmul" else head_loss
+    args = layer, head if shared else None, target, weight, form
+    _call_instead([loss, *capped], function, args, head.meta.get("module", ""))
+    for each in (loss, *steps[: len(steps) - bool(shared)]):
         each.graph.erase_node(each)
     return True
 
@@ -151,7 +169,8 @@ def _scale_early(head: Any) -> None:
     scaling, has_bias = head.next, (*head.args, None)[2] is not None
     is_scaled = graphs.only_user(head) is scaling and is_scaling(scaling)
     dtypes = {x.dtype for x in example_of((head, head.args[0]))}
-    if is_scaled and not has_bias and torch.float16 not in dtypes:
+    is_cap = word_of(graphs.only_user(scaling)) == "tanh"
+    if is_scaled and not (has_bias or is_cap) and torch.float16 not in dtypes:
         head.update_arg(0, insert(head, operator.mul, head.args[0], factor_of(scaling)))
         head.meta["example_value"] = example_of(scaling)
         scaling.replace_all_uses_with(head)
