@@ -31,7 +31,7 @@ from hybridops._ops.pointwise.op import launcher
 # Kernels that only share an input join if they are within so many nodes of each other.
 _NEAR = 48
 # The inputs of a kernel that waits may add this share to the graph's peak, and so many bytes.
-_GROWTH, _ALLOWANCE = 0.2, 8 << 20
+_GROWTH, _ALLOWANCE = 0.1, 8 << 20
 
 
 def _is_made_on_demand(node: Node) -> bool:
