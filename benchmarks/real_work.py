@@ -113,7 +113,8 @@ def run(name: str, is_patched: bool) -> str:
         torch.manual_seed(0)
         stages = [(*each, time.perf_counter() - began[0]) for each in PROGRAMS[name](patch)]
     cells = ("{0}: {2:.1f} s, result {1:.4g}".format(*each) for each in stages)
-    return "; ".join([*cells, f"{torch.cuda.max_memory_reserved() >> 20} MiB reserved"])
+    now, most = torch.cuda.memory_reserved() >> 20, torch.cuda.max_memory_reserved() >> 20
+    return "; ".join([*cells, f"{now} MiB reserved, and at most {most}"])
 
 
 def main() -> None:

@@ -540,6 +540,27 @@ def test_the_memory_goes_with_the_model(replays, end):
 
 
 @pytest.mark.gpu
+def test_a_pool_that_two_graphs_share_never_doubles_a_steps_memory(replays):
+    def most_reserved(model):
+        before = settled(torch.cuda.memory_reserved)
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(2):
+            with torch.no_grad():
+                for _ in range(5):
+                    model(x[:64])
+            for _ in range(5):
+                model(x).square().mean().backward()
+            replay.forget()
+        return torch.cuda.max_memory_reserved() - before
+
+    model, x = wide(), draw(131072, 256)
+    due = most_reserved(model)
+    assert due > 1000 * MIB
+    assert most_reserved(compiled(model, dynamic=False)) < 1.25 * due + 256 * MIB
+    assert replays.count("backward") == 4
+
+
+@pytest.mark.gpu
 def test_a_backward_that_never_comes_holds_no_more_with_time(replays):
     fast, x, reserved = compiled(wide()), draw(4096, 256), []
     for _ in range(30):

@@ -30,7 +30,7 @@ class HostsPace:
 
 class CpuPool(contextlib.nullcontext):
     is_lost, index, size, stream = False, 0, 0, types.SimpleNamespace(device="cpu")
-    lease = pool.Pool.lease
+    lease, saved_bytes = pool.Pool.lease, None
 
     def __init__(self, index):
         super().__init__()
@@ -50,7 +50,7 @@ def _without_a_gpu(monkeypatch):
     monkeypatch.setattr(captured, "_is_on_gpu", lambda *_: False)
     monkeypatch.setattr(pool, "Pool", CpuPool)
     monkeypatch.setattr(pool, "_pools", weakref.WeakSet())
-    monkeypatch.setattr(pool, "empty_cache", lambda: None)
+    monkeypatch.setattr(pool, "empty_cache", lambda **_: None)
     monkeypatch.setattr(isolation, "is_capturing", lambda *_: False)
     monkeypatch.setattr(isolation, "may_wait", lambda _: True)
     for name in ("_are_copies_cheap", "_is_affordable"):

@@ -192,7 +192,7 @@ class Launcher:
             return True
         if case.recordings and isolation.may_wait(self._index) and threads.others_are_idle():
             case.recordings = []
-            pool.empty_cache()
+            pool.empty_cache(spares_pools=False)  # as all their graphs are out of date
         return False
 
     def forward(
@@ -272,7 +272,7 @@ class Launcher:
             return None
         began = time.monotonic()
         try:
-            lease = pool.lease_any(self._index)
+            lease = pool.lease_any(self._index, case.saved_bytes)
             recording = Recording(lease, call, case.backward, self._outside)
         except FailedCall as failure:
             log.once(f"{failure.args[0]} runs between CUDA graphs: {failure.__cause__}")

@@ -147,22 +147,23 @@ def count_held(index: int) -> int:
     return sum(each.lock.locked() for each in all_on(index))
 
 
-def empty_cache() -> None:
-    """Spares the pools. Direct launches and a pool would otherwise each keep a step's memory.
+def empty_cache(spares_pools: bool = True) -> None:
+    """Direct launches and a pool would otherwise each keep a step's memory.
 
     Freeing waits for the whole GPU, and so perhaps for a rank that waits for this one.
     """
     if not torch_private.uses_nccl():
-        spared = [each.lease() for each in tuple(_pools)]
+        spared = [each.lease() for each in tuple(_pools) if spares_pools]
         torch.cuda.empty_cache()
         del spared
 
 
-def lease_any(index: int) -> Lease:
-    """For a capture."""
+def lease_any(index: int, saved_bytes: int = 0) -> Lease:
+    """For a capture that saves so much. If the pool is about to grow, the cache is emptied."""
     while not (lease := next(filter(None, map(Pool.lease, all_on(index))), None)):
-        empty_cache()
         _added = Pool(index)
+    if lease.pool.saved_bytes is None or lease.pool.saved_bytes < saved_bytes:
+        empty_cache()
     return lease
 
 
