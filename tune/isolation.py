@@ -71,14 +71,14 @@ def give_back() -> None:
 
 
 @contextlib.contextmanager
-def apart(index: int, purpose: object) -> Iterator[None]:
+def apart(index: int) -> Iterator[None]:
     """Torch's allocator keeps each stream's blocks apart, and frees idle ones when it is short.
 
-    So on a stream of its own, a trial neither splits the program's blocks nor keeps memory from it.
+    So on a stream of their own, trials neither split the program's blocks nor keep memory from it.
     """
     driver = backends.module("cuda", "host.driver")
     with torch.cuda.device(index), driver.relaxed_capture():
-        stream = torch.cuda.ExternalStream(driver.private_stream(index, purpose), index)
+        stream = torch.cuda.ExternalStream(driver.private_stream(index, apart), index)
         torch.cuda.current_stream().synchronize()  # the program's work would spoil the times
         _holding.add(index)
         with torch.cuda.stream(stream):

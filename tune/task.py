@@ -70,7 +70,7 @@ class Task:
         if not self.claim.take():
             return None
         trial = functools.partial(search.resume, self._found, until)
-        with isolation.apart(search.index, type(search)):
+        with isolation.apart(search.index):
             found = isolation.outside_any_pool(search.index, trial)
         if found is None and search.is_short and not insists:
             self._retry_at = time.monotonic() + _RETRY

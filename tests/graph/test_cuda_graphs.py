@@ -586,8 +586,9 @@ def test_very_many_sizes_keep_few_graphs(replays, monkeypatch):
 
 @pytest.mark.gpu
 def test_the_pace_tells_who_waits():
-    def measured(work):
+    def measured(work, earlier_cycles=0):
         torch.cuda.synchronize()
+        torch.cuda._sleep(earlier_cycles)
         pace = Pace(0)
         work()
         pace.stop()
@@ -597,3 +598,16 @@ def test_the_pace_tells_who_waits():
     measured(lambda: torch.cuda._sleep(1))
     assert measured(lambda: torch.cuda._sleep(10**9)) is False
     assert measured(lambda: (torch.cuda._sleep(1000), time.sleep(2))) is True
+    assert measured(lambda: torch.cuda._sleep(1), earlier_cycles=10**9) is False
+
+
+@pytest.mark.parametrize(
+    ("lags", "is_the_hosts"),
+    [((0, 0, 3), True), ((0, 1, 3), False), ((2, 1, 3), True), ((9, 9, 9), False)],
+    ids=["waits in forward", "falls behind", "keeps its lag", "has a full queue"],
+)
+def test_the_pace_of_a_step_of_ten_milliseconds(monkeypatch, lags, is_the_hosts):
+    monkeypatch.setattr(Pace, "_mark", lambda _: None)
+    pace, events = Pace(0), [mock.Mock(**{"elapsed_time.return_value": each}) for each in lags]
+    pace.host_seconds, pace._marks = 0.01, [(each, each) for each in events]
+    assert pace.is_the_hosts() is is_the_hosts

@@ -46,6 +46,13 @@ def _bytes_of(values: Iterable[Any]) -> int:
     return sum(each.nbytes for each in values if isinstance(each, Tensor))
 
 
+def _bytes_made(values: Iterable[Any], inputs: Iterable[Any]) -> int:
+    """Of the memory that they hold, and that no input has."""
+    held = {torch_private.storage_of(e): e for e in values if isinstance(e, Tensor)}
+    given = {torch_private.storage_of(e) for e in inputs if isinstance(e, Tensor)}
+    return sum(held[each].untyped_storage().nbytes() for each in held.keys() - given)
+
+
 def _switches(index: int) -> tuple[Any, ...]:
     return *torch_private.kernel_switches(), sharing.barred(index)
 
@@ -225,7 +232,8 @@ class Launcher:
             case.saved_on_host = [i for i, x in enumerate(saved) if getattr(x, "is_cpu", False)]
             # Gradients are as large as their inputs.
             wanting = (x for x in inputs if saved and getattr(x, "requires_grad", False))
-            case.made_bytes, case.saved_bytes = _bytes_of([*outputs, *wanting]), _bytes_of(saved)
+            case.made_bytes = _bytes_of([*outputs, *wanting])
+            case.saved_bytes = _bytes_made(saved, inputs)
         case.warm_threads.add(threading.get_ident())
         return outputs, saved, ticket._replace(pace=pace) if pace else ticket
 

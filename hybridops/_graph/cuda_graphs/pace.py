@@ -7,8 +7,8 @@ import torch
 
 from hybridops._runtime import backends
 
-# The shares of the host's time by which the GPU may end after it: if it has kept up all along, and
-# if it has only waited in forward. A network's first layers often make backward end with a lag.
+# The shares of the host's time by which the GPU may fall behind it: if it has kept up all along,
+# and if it has only waited in forward. A network's first layers often end backward with a lag.
 _SHARE, _SHARE_AFTER_WAITING = 0.15, 0.35
 _LATENCY = 50e-6
 
@@ -17,11 +17,15 @@ class Pace:
     """Make it before forward's launches. Call `stop` after them, and again after backward's."""
 
     def __init__(self, index: int) -> None:
-        self._index, self._began = index, time.perf_counter()
-        self._marks: list[tuple[Any, Any]] = []
+        self._index, self._marks = index, list[tuple[Any, Any]]()
+        self._mark()
+        self._began = time.perf_counter()
 
     def stop(self) -> None:
         self.host_seconds = time.perf_counter() - self._began
+        self._mark()
+
+    def _mark(self) -> None:
         # An event on an idle stream gives the host's time on the GPU's clock.
         idle = backends.module("cuda", "host.driver").private_stream(self._index, Pace)
         queued, done = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -31,8 +35,10 @@ class Pace:
 
     def is_the_hosts(self) -> bool | None:
         """None until the GPU has finished."""
-        if not all(event.query() for mark in self._marks for event in mark):
+        if len(self._marks) < 2 or not all(e.query() for mark in self._marks for e in mark):
             return None
-        lags = [queued.elapsed_time(done) / 1e3 for queued, done in self._marks]
-        share = _SHARE_AFTER_WAITING if lags[0] < 2 * _LATENCY else _SHARE
-        return bool(lags[-1] < share * self.host_seconds + _LATENCY)
+        before, *lags = (queued.elapsed_time(done) / 1e3 for queued, done in self._marks)
+        usual, most = (each * self.host_seconds for each in (_SHARE, _SHARE_AFTER_WAITING))
+        # Without a wait, the lag that the step before has left is still there.
+        allowed = most if lags[0] < 2 * _LATENCY else usual + min(before, most)
+        return bool(lags[-1] < allowed + _LATENCY)
