@@ -45,7 +45,7 @@ def private_uses(tree):
 
 def test_few_modules_use_torchs_private_api():
     found = {each.name for each in FILES if any(private_uses(ast.parse(each.read_bytes())))}
-    tracing = {"callees.py", "tracer.py", "watch.py"}
+    tracing = {"callees.py", "known.py", "tracer.py", "watch.py"}
     assert found == {"torch_private.py", "capture.py", "fakes.py", *tracing}
 
 
