@@ -155,7 +155,7 @@ class Background(Generic[_Key]):
             self._due[key] = answer
             if answer.is_final:
                 task.claim.release(for_good=True)
-        self.has_fallbacks = any(each.is_fallback for _, each in self._open())
+        self.has_fallbacks = any(each.runs_on_its_fallback for _, each in self._open())
 
     def _hand_over(self) -> None:
         if self._due and not checkpoints.may_recompute():

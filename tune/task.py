@@ -39,6 +39,11 @@ class Task:
             else search.compile(() if self._is_queued else search.likely, Urgency.LATER)
         )
 
+    @property
+    def runs_on_its_fallback(self) -> bool:
+        """One that only waits for a winner from elsewhere keeps its guess meanwhile."""
+        return self._latest.is_fallback
+
     def is_short_of_memory(self) -> bool:
         return time.monotonic() < self._retry_at
 

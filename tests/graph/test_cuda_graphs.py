@@ -312,6 +312,15 @@ def test_a_new_winner_means_a_new_capture(replays):
     assert replays == ["forward", "backward"] * 2
 
 
+def test_replays_go_on_while_the_kernels_of_another_graph_compile(replays, monkeypatch):
+    def step(model, number):
+        monkeypatch.setattr(dispatcher.background, "has_fallbacks", number == 4)
+        return train(model, number)
+
+    assert_same_steps(step, block())
+    assert replays == ["forward", "backward"] * (STEPS - 3)
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
 @pytest.mark.parametrize("share", [0.3, 0.9], ids=["forward", "backward"])
 def test_a_capture_that_is_cut_short_has_changed_nothing(replays, monkeypatch, error, share):

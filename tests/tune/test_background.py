@@ -178,6 +178,16 @@ def test_one_trial_serves_a_bucket_and_other_processes(world):
     assert len(world.tried) == LAST + 1
 
 
+def test_no_graph_waits_while_the_winner_of_a_similar_size_compiles(world, monkeypatch):
+    monkeypatch.setattr(MadeUp, "is_ready", lambda *_: False)
+    problems, states = (PROBLEM, PROBLEM._replace(batch=PROBLEM.batch - 1)), set()
+    for _ in range(1000):
+        run_for(world, 0.01, problems)
+        compiles = any(each.is_fallback for each in dispatcher.background._tasks.values())
+        states.add((compiles, dispatcher.background.has_fallbacks))
+    assert states == {(False, False), (True, False)}
+
+
 def test_hundreds_of_sizes_compile_for_one_trial_in_each_bucket(world, monkeypatch):
     problems, compiled = [PROBLEM._replace(spatial=8 * n) for n in range(33, 257)], []
     monkeypatch.setattr(MadeUp, "plans", lambda _, wanted: compiled.extend(list(wanted)[1:2]) or {})

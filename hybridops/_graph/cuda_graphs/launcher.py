@@ -161,7 +161,7 @@ class Launcher:
         if not (background.has_fallbacks and self._has_run and _is_ordinary_call(self._index)):
             return False
         background.attend()
-        return background.has_fallbacks
+        return background.has_fallbacks and not self.has_recordings()
 
     def has_recordings(self) -> bool:
         return any(each.recordings for each in tuple(self._cases.values()))
@@ -313,9 +313,13 @@ class Launcher:
         return copied <= _COPY_RATE * case.host_seconds and case.made_bytes <= self._allowance()
 
     def _is_affordable(self, case: _Case, home: pool.Pool) -> bool:
-        """Direct launches share the memory that is not saved, but each pool has its own."""
+        """Direct launches share the memory that is not saved, but each pool has its own. Nor can
+        the gradients take the place of what a pool has saved.
+        """
         home.saved_bytes = max(home.saved_bytes or 0, case.saved_bytes)
-        scratch = {e: max(e.size - (e.saved_bytes or 0), 0) for e in pool.all_on(self._index)}
+        home.made_bytes = max(home.made_bytes, case.made_bytes)
+        pools = pool.all_on(self._index)
+        scratch = {e: max(e.size - max((e.saved_bytes or 0) - e.made_bytes, 0), 0) for e in pools}
         usual = max(size for each, size in scratch.items() if each.saved_bytes is not None)
         is_modest = sum(scratch.values()) - usual <= self._allowance()
         return is_modest and isolation.has_room(self._index, case.made_bytes + home.size // 8)

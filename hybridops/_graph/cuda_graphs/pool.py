@@ -51,6 +51,8 @@ class Pool:
         self.generator = torch.cuda.default_generators[index].clone_state()
         # Of the tensors that await a backward here. None until a forward has used it.
         self.saved_bytes: int | None = None
+        # Of the results and the gradients that are copied out of it.
+        self.made_bytes = 0
         self._sizes: Sequence[int] = ()
         self._addresses: list[int] = []
         self._identity: int | None = None
