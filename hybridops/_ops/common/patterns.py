@@ -1,6 +1,6 @@
 """What the families' patterns share: ATen's activations, and how a call of ours is amended."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.fx import Node
 from hybridops._base import graphs, sizes
 from hybridops._base.activations import name_of_call
 from hybridops._base.graphs import is_tensor, kind_of, value
+from hybridops._base.patterns import Call, Found, Pattern, first_result
 from hybridops._dispatch import dispatcher
 from hybridops._runtime.torch_private import PLAIN_TENSORS, suggest_memory_format
 
@@ -92,3 +93,20 @@ def amend(call: Node, place: Node | None = None, **options: Any) -> None:
 def can_move(call: Node, place: Node) -> bool:
     """Whether none of its results is used before that place."""
     return not any(user < place for each in call.users for user in each.users)
+
+
+def cast_first(function: Any, suits: Callable[[Node], bool] = lambda _: True) -> Pattern:
+    """For an op that only copies the values of its x: a cast to 16 bits goes before it."""
+
+    def holds(found: Found) -> bool:
+        is_narrow = value(found.root).dtype in (torch.bfloat16, torch.float16)
+        return bool(is_narrow and graphs.only_user(found.y) and suits(found.call))
+
+    def replace(found: Found) -> None:
+        x, dtype = found.call.kwargs["x"], value(found.root).dtype
+        amend(found.call, x=graphs.insert(found.call, graphs.cast, x, dtype))
+        graphs.replace(found.root, found.y)
+        graphs.erase_unused(found.root)
+
+    made = first_result(Call(function, name="call"), "y")
+    return Pattern("cast first", Call(graphs.cast, made), holds, replace)

@@ -1,6 +1,5 @@
 """What runs in the place of a graph's cross-entropy, and of the linear layer before it."""
 
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -39,8 +38,7 @@ def _may_look(hook: Any) -> bool:
     return not str(home).startswith("torch.distributed.fsdp")
 
 
-def _logits_of(cap: float | None, *layer: Any) -> Tensor:
-    logits = F.linear(*layer)
+def _as_stock_caps(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
@@ -53,7 +51,7 @@ class _Capped(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, cap: float, setting: str, *layer: Any) -> Tensor:
-        ctx.again = functools.partial(_logits_of, cap)
+        ctx.again = lambda *given: _as_stock_caps(F.linear(*given), cap)
         ctx.save_for_backward(*layer)
         ctx.set_materialize_grads(False)
         formulas.compute(_cap, (logits,), (logits,), cap, setting=setting)
@@ -68,7 +66,7 @@ class _Capped(torch.autograd.Function):
 
 def _capped(logits: Tensor, cap: float, layer: Sequence[Any]) -> Any:
     if operators.is_traced(logits) or not (setting := dispatcher.kernel_setting(logits)):
-        return torch.tanh(logits / cap) * cap
+        return _as_stock_caps(logits, cap)
     return _Capped.apply(logits.detach(), cap, setting, *layer)
 
 
@@ -90,7 +88,7 @@ class _BesideLogits(torch.autograd.Function):
         (*layer, target, weight), form = ctx.saved_tensors, ctx.form
         options = form.options._asdict() | ({"softcap": None} if form.cap else {})
         with torch.enable_grad(), torch_private.without_autocast():
-            rows = (logits := _logits_of(form.cap, *layer)).flatten(0, -2)
+            rows = (logits := _as_stock_caps(F.linear(*layer), form.cap)).flatten(0, -2)
             loss = cross_entropy(rows, target.view(-1), weight, **options).view_as(incoming)
         deeper = torch.is_grad_enabled()
         return None, *torch.autograd.grad(loss, logits, incoming, create_graph=deeper), *rest

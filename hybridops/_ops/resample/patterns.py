@@ -16,7 +16,7 @@ from hybridops._base.graphs import insert, kind_of, only_user, result, value
 from hybridops._base.patterns import Call, Found, Pattern, first_result
 from hybridops._base.tensors import is_dense
 from hybridops._dispatch import dispatcher
-from hybridops._ops.common.patterns import amend, is_readable
+from hybridops._ops.common.patterns import amend, cast_first, is_readable
 from hybridops._ops.resample import op
 from hybridops._ops.resample.problem import Rule
 from hybridops._ops.resample.reference import name_in_aten
@@ -120,18 +120,11 @@ def _read_narrow(found: Found) -> None:
     graphs.erase_unused(wide)
 
 
-def _can_narrow(found: Found) -> bool:
-    """A pad only copies, so the kernel before it may as well round the values."""
-    x, is_pad = found.call.kwargs["x"], found.call.kwargs["rule"][0] == "pad"
-    is_narrower = value(found.root).dtype in (torch.bfloat16, torch.float16)
-    is_alone = only_user(found.y) and only_user(x) and x.op != "placeholder"
-    return bool(is_pad and is_narrower and is_alone and value(x).dtype == torch.float32)
-
-
-def _narrow_first(found: Found) -> None:
-    dtype = value(found.root).dtype
-    amend(found.call, x=insert(found.call, graphs.cast, found.call.kwargs["x"], dtype))
-    _end(found)
+def _pads_a_result(call: Any) -> bool:
+    """The kernel before it may as well round the values."""
+    x = call.kwargs["x"]
+    is_pad = Rule(*call.kwargs["rule"]).kind == "pad"
+    return bool(is_pad and only_user(x) and x.op != "placeholder" and "dtype" not in call.kwargs)
 
 
 def _can_end(found: Found) -> bool:
@@ -151,14 +144,13 @@ def _end(found: Found) -> None:
 
 
 _OURS = Call((op.forward, op.backward), name="call")
-_MADE = first_result(Call(op.forward, name="call"), "y")
 _maximum = functools.partial(Pattern, holds=_can_replace_maximum, replace=_replace_maximum)
 PATTERNS = (
     Pattern("sum", Call(_SUMS), lambda e: _rule(e.root, value(e.root)), _replace_sum, stage=0),
     _maximum("maximum", Call(tuple(each for each in _MAXIMA if each != _SHARED)), stage=0),
     _maximum("any other maximum", Call(_SHARED), stage=3),
     Pattern("cast before", _OURS, _is_widened, _read_narrow),
-    Pattern("cast after a pad", Call(graphs.cast, _MADE), _can_narrow, _narrow_first),
+    cast_first(op.forward, _pads_a_result),
     Pattern(
         "cast or copy", Call((graphs.cast, graphs.copy), first_result(_OURS, "y")), _can_end, _end
     ),

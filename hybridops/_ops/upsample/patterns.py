@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridops._base import graphs, sizes
-from hybridops._base.graphs import insert, value
-from hybridops._base.patterns import Call, Found, Lowering, Pattern, first_result
-from hybridops._ops.common.patterns import amend, is_readable, like_stock, suggested_order
+from hybridops._base import sizes
+from hybridops._base.patterns import Lowering
+from hybridops._ops.common.patterns import cast_first, is_readable, like_stock, suggested_order
 from hybridops._ops.upsample.op import upsample, upsample_nearest, whole_factors
 
 # Up to this factor, torch's float32 arithmetic finds the same source for every element.
@@ -40,18 +38,5 @@ def _interpolate(
     return like_stock(upsample_nearest(input, factors), stock.dtype, suggested_order(input))
 
 
-def _narrow_first(found: Found) -> None:
-    narrow = insert(found.resize, graphs.cast, found.resize.kwargs["x"], value(found.root).dtype)
-    amend(found.resize, x=narrow)
-    graphs.replace(found.root, found.y)
-    graphs.erase_unused(found.root)
-
-
-def _can_narrow(found: Found) -> bool:
-    dtype = value(found.root).dtype
-    return bool(graphs.only_user(found.y)) and dtype in (torch.bfloat16, torch.float16)
-
-
-_RESIZE = first_result(Call(upsample.forward.function, name="resize"), name="y")
-PATTERNS = (Pattern("cast", Call(graphs.cast, _RESIZE), _can_narrow, _narrow_first),)
+PATTERNS = (cast_first(upsample.forward.function),)
 LOWERINGS = (Lowering((F.interpolate,), _interpolate),)
