@@ -154,8 +154,10 @@ struct Pointwise {
       each_result<false>([&](auto& result, auto k, auto) {
         using Result = Own<decltype(k)::value>;
         each_patch([&](int d, int s) {
+          // Inside the branch, the compiler would repeat the divisions of the loads.
+          auto* const to = patch<decltype(k)::value>(d, s);
           if (exists(d, s) && (Result::moves_along || along + s * lanes == 0))
-            result.store(arguments, d, s, patch<decltype(k)::value>(d, s));
+            result.store(arguments, d, s, to);
         });
       });
     }

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 
+from compiling import assert_as_eager
 from expressions import problems_of, programs
 from hybridops._base.plan import describe_device
 from hybridops._runtime import backends
@@ -62,3 +63,11 @@ def test_they_compile(tmp_path, name):
         "pointwise_map",
         "pointwise_rows",
     }
+
+
+@pytest.mark.parametrize(("least", "outermost"), [(20 * 512, 20), (20 * 512 + 1, 3)])
+def test_all_samples_meet_a_large_table_together(backend, launches, monkeypatch, least, outermost):
+    monkeypatch.setattr("hybridops._ops.pointwise.problem._TABLE", least)
+    x, table = torch.randn(3, 20, 512, device=DEVICE), torch.randn(20, 512, device=DEVICE)
+    assert_as_eager(lambda x, table: x * table + 1, x, table)
+    assert [each.problem.along[0] for each in launches] == [outermost]

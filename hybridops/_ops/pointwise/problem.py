@@ -12,6 +12,8 @@ from hybridops._ops.pointwise.expression import Expression
 Sizes = tuple[int, ...]
 # An operand with more than this share of the elements decides how the work is cut.
 _LARGE = 1 / 8
+# In elements: a table that L2 may lose between samples, and a piece that memory delivers well.
+_TABLE, _PIECE = 1 << 20, 512
 
 
 class PointwiseProblem(NamedTuple):
@@ -69,11 +71,25 @@ class PointwiseProblem(NamedTuple):
         return found
 
 
+def _count(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return math.prod(size for size, step in zip(shape, strides, strict=True) if step)
+
+
 def _large(shape: Sequence[int], strides: Sequence[Sequence[int]], inputs: int) -> list[int]:
     """The largest comes first, and among equals a result, because scattered writes cost most."""
-    counts = [math.prod(n for n, step in zip(shape, s, strict=True) if step) for s in strides]
+    counts = [_count(shape, each) for each in strides]
     places = [place for place, count in enumerate(counts) if count > _LARGE * max(counts)]
     return sorted(places, key=lambda place: (-counts[place], place < inputs))
+
+
+def _rereads_a_table(
+    shape: Sequence[int], strides: Sequence[Sequence[int]], axes: Sequence[int]
+) -> bool:
+    """Whether all samples share a large operand, such as an embedding of their positions."""
+    if len(axes) < 3 or math.prod(shape[axis] for axis in axes[2:]) < _PIECE:
+        return False
+    shared = (each for each in strides if each[axes[1]] and not each[axes[0]])
+    return any(_count(shape, each) >= _TABLE for each in shared)
 
 
 def arrange(
@@ -98,6 +114,8 @@ def arrange(
         return [-strides[place][axis] or -math.inf for place in large]
 
     axes = sorted((axis for axis, size in enumerate(shape) if size > 1), key=depth)
+    if not (reduced or summed) and _rereads_a_table(shape, strides, axes):
+        axes[:2] = axes[1], axes[0]
     # Another operand may lie the other way round. The kernels read that in squares.
     inner = (axis for place in large for axis in axes if strides[place][axis] == 1)
     crossing = next((axis for axis in inner if axis != axes[-1]), None)

@@ -360,7 +360,8 @@ def _steps(
     main.arguments.update(partials)
 
     width = widest_in(second.along[-1], 4)
-    lanes = min(power_of_two_above(period * row // width), 4 if members > 128 else 16)
+    most_lanes = 4 if members > 128 else 16 if members > 16 else 64 if members > 4 else _THREADS
+    lanes = min(power_of_two_above(period * row // width), most_lanes)
     adding = _step(second, PointwiseConfig(width, 1, lanes, _THREADS // lanes, 1, 4), 1)
     adding.arguments.update(zip(second.operands(), [*partials.values(), *partials], strict=True))
     space = Workspace(torch.float32, members * period * row)
