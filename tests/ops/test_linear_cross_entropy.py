@@ -114,13 +114,15 @@ def test_many_rows(backend, classes):
 
 
 @pytest.mark.gpu
-def test_the_logits_are_never_whole(kernels):
-    x, matrix, target = labelled(torch.bfloat16, (8192,), 64, 64000)
+@pytest.mark.parametrize("rows", [4500, 8192, 8500, 20000])
+def test_the_logits_take_under_a_quarter_of_their_memory(kernels, rows):
+    x, matrix, target = labelled(torch.bfloat16, (rows,), 64, 64000)
     linear_cross_entropy(x, matrix, target).backward()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     linear_cross_entropy(x, matrix, target).backward()
-    assert torch.cuda.max_memory_allocated() - before < 8192 * 64000 * 2 * 0.3
+    taken = torch.cuda.max_memory_allocated() - before - x.nbytes - matrix.nbytes
+    assert taken < rows * 64000 * 2 / 4
 
 
 def test_a_loss_scale_comes_before_the_rounding(backend):

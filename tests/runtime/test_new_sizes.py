@@ -316,6 +316,21 @@ def test_a_traced_plan_is_the_plan_of_each_size_that_passes_its_guards(
 
 
 @pytest.mark.gpu
+def test_a_fused_loss_takes_new_sizes_without_a_search(monkeypatch):
+    def stock(x, matrix, target):
+        return F.cross_entropy(F.linear(x, matrix), target)
+
+    searched, find = [], products._products
+    monkeypatch.setattr(products, "_products", lambda *e: searched.append(e) or find(*e))
+    for rows in range(530, 1000, 56):
+        searched.clear()
+        inputs = leaf(rows, 64), leaf(520, 64), torch.randint(520, (rows,), device=DEVICE)
+        assert_near(step(hybridops.linear_cross_entropy, inputs), step(stock, inputs), 1e-4)
+        assert searched or rows > 530
+    assert not searched
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("rows", [range(9, 17), range(1100, 2000, 111)])
 def test_products_take_new_sizes_without_a_search(monkeypatch, rows, autocast):

@@ -33,16 +33,18 @@ from hybridops._ops.pointwise.values import Value
 from hybridops._runtime.replaying.replay import replayed
 from hybridops._runtime.torch_private import is_fake, keeps_graph
 
-# A product is slow with fewer rows.
-_ROWS, _LEAST_BYTES = 1024, 32 << 20
+# The products fill the GPU best with a multiple of so many rows, or with up to a tile less.
+_ROWS, _TILE, _LEAST_BYTES = 1024, 128, 32 << 20
 # In rows: from where a padded copy of the weight pays.
 _LEAST_PADDED = 64
 
 
 def _chunk(rows: int, row_bytes: int, adds_up: bool) -> int:
     """In rows. If the chunks add up to the weight's gradient, each costs a pass and a rounding."""
-    wanted = min(rows // 4, max(2 * _ROWS, rows // 8)) if adds_up else 0
-    return min(round_up(max(wanted, _LEAST_BYTES // row_bytes, 1), _ROWS), rows)
+    least = round_up(max(_LEAST_BYTES // row_bytes, 1), _ROWS)
+    under_a_quarter = (rows - 1) // 4 // _TILE * _TILE
+    wanted = min(under_a_quarter, round_up(max(2 * _ROWS, rows // 8), _ROWS))
+    return min(max(wanted, least) if adds_up and wanted >= 2 * _ROWS - _TILE else least, rows)
 
 
 @replayed
@@ -62,8 +64,8 @@ def _take_chunk(
     (x, matrix, bias), (losses, grad_x, grad_matrix) = layer, results
     multiply = functools.partial(products.matmul, tf32=products.allows_tf32(False), setting=setting)
     logits = multiply(x, matrix.mT, bias=bias) if known is None else known
-    if logits.shape[1] < len(matrix):
-        logits, known = padded(logits, (len(x), len(matrix)), setting, -math.inf), None
+    if logits.shape[1] < (classes := matrix.shape[0]):  # len() could not be traced
+        logits, known = padded(logits, (x.shape[0], classes), setting, -math.inf), None
     given = logits, *labels, losses.new_empty((x.shape[0], 3)), losses
     if grad_losses is None:
         op.run("forward", given, (smoothing, softcap), setting)
