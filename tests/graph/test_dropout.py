@@ -1,5 +1,7 @@
 """Dropout in a graph: its mask is stock's, its arithmetic is fused, and backward keeps a bit."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,9 +9,11 @@ from torch import nn
 
 import hybridops
 import replaying
-from compiling import assert_near, compiled, families, step, work_of
+from compiling import assert_near, compiled, families, shown, step, work_of
 from hybridops._base import sizes
 from hybridops._ops.dropout import op, patterns, reference
+from hybridops._ops.gemm import patterns as products
+from hybridops._ops.gemm import rewrites
 from hybridops._runtime import generators
 from parity import DEVICE
 
@@ -56,6 +60,24 @@ def test_it_joins_the_norm_beside_it(kernels, dtype):
     work = work_of(block, *inputs, tolerance=0.02 if dtype == HALF else 1e-4)
     assert work == ["draw fused", "fused"]
     assert kept_bytes(block, *inputs) == 3 * 35 * 48 // 8 + 8
+
+
+def test_a_float32_adapter_after_it_needs_no_float32_copy(kernels, full_precision, monkeypatch):
+    def adapted(x, down, up):
+        return (x + F.linear(F.linear(drop(x.float()), down), up) * 2).to(x.dtype)
+
+    monkeypatch.setattr(products, "_LEAST", 200)
+    monkeypatch.setattr(rewrites, "_THIN", 8)
+    function = compiled(adapted, dynamic=None)
+    for length in (7, 9):
+        given = normal(3, length, 32, dtype=HALF), normal(4, 32), normal(32, 4)
+        with shown() as graphs:
+            ours, stock = step(function, given), step(adapted, given)
+        assert_near((ours[0], ours[1][0]), (stock[0], stock[1][0]), 4e-3)
+        assert_near(ours[1][1:], stock[1][1:], 2e-5)
+        texts = graphs["forward, fused"] + graphs["backward, fused"]
+        assert (texts.count("narrow_by_wide("), texts.count("narrowed(")) == (4, 2)
+        assert not re.search(r"float32\[3, \w+, 32\]", texts)
 
 
 def test_rows_that_do_not_come_in_eights_keep_bytes(kernels):

@@ -3,6 +3,8 @@
 y = mm(row, t(w))                                 y = sum(row * w, -1)
 h = mm(cast(x, float32), a)                 ->    h = narrow_by_wide(x, a)
 z = cast(mm(h, b) * 2 + y, bfloat16)              z = narrowed(h, b, scale=2, addend=y)
+
+A dropout between a cast and such a product moves to the bfloat16 side, where its mask is exact.
 """
 
 from typing import Any, NamedTuple
@@ -21,6 +23,8 @@ from hybridops._ops.gemm.patterns import insert_product, is_large, is_suited, re
 _FEWEST_RESULTS = 256
 # Of a thin factor, and of a little depth.
 _THIN = 128
+# It multiplies by a mask and a scale, in both directions.
+_DROP = aten.native_dropout_backward.default
 
 
 def _is_by_one_row(found: Found) -> bool:
@@ -106,20 +110,24 @@ def _read_narrow(found: Found) -> None:
     replace(mm, insert_product(mm, *factors, **options))
 
 
-def _shallow_behind(cast: Node) -> tuple[_Scaled, Any] | None:
-    """The product that it rounds, and any bfloat16 tensor that is added to that."""
+def _shallow(own: Any, cast: Node) -> _Scaled | None:
+    """The product of little depth from which `own` comes, on its way to the cast."""
     if value(cast).dtype != torch.bfloat16 or not (value(cast).is_contiguous() and is_large(cast)):
         return None
+    if not (isinstance(own, Node) and sizes.are_same(value(own).shape, value(cast).shape)):
+        return None
+    mm, _, views = found = _peeled(own, is_alone=True)
+    is_plain = all(kind_of(each) in graphs.RESHAPES for each in views) and _is_wide(mm)
+    return found if is_plain and only_user(mm) and _is_thin(value(mm.args[0]).shape[1]) else None
+
+
+def _shallow_behind(cast: Node) -> tuple[_Scaled, Any] | None:
+    """The product that it rounds, and any bfloat16 tensor that is added to that."""
     wide: Any = cast.args[0]
     is_sum = kind_of(wide) == "add" and not wide.kwargs and only_user(wide)
     for own, addend in (wide.args, wide.args[::-1]) if is_sum else [(wide, None)]:
-        if isinstance(own, Node) and (addend is None or is_like(addend, cast)):
-            found = _peeled(own, is_alone=True)
-            is_whole = sizes.are_same(value(own).shape, value(cast).shape)
-            is_plain = is_whole and all(kind_of(each) in graphs.RESHAPES for each in found.views)
-            mm = found.source
-            if is_plain and _is_wide(mm) and only_user(mm) and _is_thin(value(mm.args[0]).shape[1]):
-                return found, addend
+        if (addend is None or is_like(addend, cast)) and (found := _shallow(own, cast)):
+            return found, addend
     return None
 
 
@@ -133,8 +141,37 @@ def _write_narrow(found: Found) -> None:
     replace(cast, insert(cast, aten.view.default, whole, [*value(cast).shape]))
 
 
+def _drops_a_factor(found: Found) -> bool:
+    is_narrow = value(found.x).dtype == torch.bfloat16 and is_large(found.root)
+    shapes = (value(each).shape if _is_wide(each) else () for each in graphs.readers(found.root))
+    are_thin = all(any(map(_is_thin, each)) for each in shapes)
+    return is_narrow and are_thin and sizes.lie_alike(value(found.x), value(found.root))
+
+
+def _mask_then_widen(found: Found) -> None:
+    kept = insert(found.root, _DROP, found.x, found.mask, 1.0)
+    wide = insert(found.root, graphs.cast, kept, torch.float32)
+    replace(found.root, insert(found.root, aten.mul.Tensor, wide, found.scale))
+
+
+def _drops_a_result(found: Found) -> bool:
+    return bool(only_user(found.drop) and _shallow(found.x, found.root))
+
+
+def _narrow_then_mask(found: Found) -> None:
+    scaled = insert(found.root, aten.mul.Tensor, found.x, found.scale)
+    narrow = insert(found.root, graphs.cast, scaled, torch.bfloat16)
+    replace(found.root, insert(found.root, _DROP, narrow, found.mask, 1.0))
+
+
+def _dropout(source: Call | str) -> Call:
+    return Call("native_dropout_backward", source, "mask", "scale", name="drop")
+
+
 PATTERNS = (
     Pattern("one row", Call(("mm", "addmm")), _is_by_one_row, _as_a_sum, stage=0),
     Pattern("narrow factor", Call("mm"), lambda f: _narrow_place(f) is not None, _read_narrow),
     Pattern("narrow result", Call(graphs.cast), lambda f: _shallow_behind(f.root), _write_narrow),
+    Pattern("dropped factor", _dropout(Call(graphs.cast, "x")), _drops_a_factor, _mask_then_widen),
+    Pattern("dropped result", Call(graphs.cast, _dropout("x")), _drops_a_result, _narrow_then_mask),
 )
