@@ -15,11 +15,11 @@ from torch.fx import Graph, Node
 
 from hybridops._base.graphs import arguments, aten, kind_of
 from hybridops._graph.capture import print_formula
+from hybridops._graph.passes.reshapes import VIEWS
 from hybridops._graph.symbols import SYMBOLIC
 from hybridops._runtime.replaying.replay import replayed
 
 _replayed = functools.cache(replayed)
-_RESHAPES = "view", "_unsafe_view"
 # These take less of the host's time than ATen's ops do.
 _QUICKER: dict[Any, Any] = {
     aten.t.default: torch.t,
@@ -44,21 +44,12 @@ def _turning(function: Callable[..., Any], places: tuple[int, ...]) -> Callable[
 
 def _function_of(node: Node) -> Any:
     """Our ops take a `setting`, and their calls are replayed once they recur, unless they draw."""
-    if kind_of(node) in _RESHAPES:
+    if kind_of(node) in VIEWS:
         return torch.Tensor.reshape  # which copies, if the strides are not as forecast
     if places := node.meta.get("turns"):
         return _replayed(_turning(node.target, places))
     is_op = "setting" in node.kwargs and not (node.meta.get("fusion") or node.meta.get("is_random"))
     return _replayed(node.target) if is_op else _QUICKER.get(node.target, node.target)
-
-
-def _shorten_reshapes(graph: Graph) -> None:
-    """One reshape does what several in a row do."""
-    for node in tuple(graph.nodes):
-        source: Any = node.args[0] if kind_of(node) in _RESHAPES else None
-        if kind_of(source) in _RESHAPES and len(source.users) == 1:
-            node.update_arg(0, source.args[0])
-            graph.erase_node(source)
 
 
 def _leave_turns_to_products(graph: Graph) -> None:
@@ -139,7 +130,6 @@ class Program:
     """`run(setting, symbols, inputs)` empties the list of inputs, so that it can free them."""
 
     def __init__(self, graph: Graph, symbols: Sequence[str]) -> None:
-        _shorten_reshapes(graph)
         _leave_turns_to_products(graph)
         self.graph, writer = graph, _Writer()
         body = "".join(f"    {line}\n" for line in writer.lines(graph, symbols))

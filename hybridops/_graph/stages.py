@@ -27,6 +27,7 @@ from hybridops._graph.passes.pairs import pair_halves
 from hybridops._graph.passes.partition import ancestors, extract, partition
 from hybridops._graph.passes.patterns import apply_patterns, replace_torchs_ops
 from hybridops._graph.passes.pieces import join_gradients
+from hybridops._graph.passes.reshapes import shorten_reshapes
 from hybridops._graph.passes.simplify import simplify
 from hybridops._graph.passes.stacking import stack_formulas
 from hybridops._graph.rewrites import attention, written_attention
@@ -96,6 +97,7 @@ def _only_gpu(graph: Graph) -> int:
 
 def _fused(title: str, graph: Graph) -> Graph:
     scatter_in_place(graph := fuse(graph))
+    shorten_reshapes(graph)
     show(f"{title}, fused", graph)
     return graph
 

@@ -81,6 +81,7 @@ def test_lora_makes_no_large_tensor_in_float32(dynamic):
     texts = graphs["forward, fused"] + graphs["backward, fused"]
     assert dynamic or (texts.count("narrow_by_wide("), texts.count("narrowed(")) == (4, 2)
     assert dynamic or "fused(" not in texts
+    assert "view(narrow_by_wide" not in texts
 
 
 @pytest.mark.parametrize("place", [0, 1])

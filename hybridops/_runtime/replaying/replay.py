@@ -61,9 +61,12 @@ def settle(guess: object, is_replaced: bool) -> None:
             tape.retire()
 
 
-def _settings() -> tuple[str | None, bool]:
-    """What a signature must hold, and the host runtime cannot read by itself."""
-    return override.current(), torch_private.uses_nccl()
+def _settings(is_told: bool = False) -> tuple[str | None, bool]:
+    """What a signature must hold, and the host runtime cannot read by itself.
+
+    No override reaches a function that `is_told` its setting.
+    """
+    return None if is_told else override.current(), torch_private.uses_nccl()
 
 
 def replayed(function: _Function) -> _Function:
@@ -78,7 +81,7 @@ def replayed(function: _Function) -> _Function:
             return function(*args, **kwargs)
         if (watcher := _watcher) is not None:
             watcher()
-        setting = _settings()
+        setting = _settings("setting" in kwargs)
         result = _library.table.replay(token, setting, args, kwargs)
         if result is None:
             described = Call(*_library.runtime.description(token, setting, args, kwargs))
