@@ -19,7 +19,7 @@ from hybridops._ops.sync_norm import ranks
 from hybridops._ops.sync_norm.op import step_together
 from hybridops._patch import checkpoints, sites
 from hybridops._patch.arguments import unwrapped
-from hybridops._patch.sites import STOCK, Site, thread
+from hybridops._patch.sites import Site, thread
 from hybridops._runtime import override, torch_private
 from hybridops._runtime.torch_private import dynamo_callback
 
@@ -84,25 +84,16 @@ def is_marked(module: nn.Module) -> bool:
     return NAME in vars(module)
 
 
-def _is_watched() -> bool:
-    """Whether something is on that must see the stock code, or that no program supports."""
-    return bool(torch_private.is_code_watched() or override.backend() == "torch")
-
-
 def enter(mark: Mark, module: nn.Module | None, forward: Any, args: Any, kwargs: Any) -> Any:
     """`forward` is a function, or that of the module."""
-    if thread.mode is STOCK or _is_watched():
+    if sites.is_left_alone():
         return forward(*args, **kwargs)
     function, given, named = unwrapped(forward, args, kwargs)
     if function is None:
         return sites.run_in(sites.PARTS, forward, args, kwargs)
     if (site := mark.site) is None or not site.serves(function):
         site = mark.site = sites.site_for(function, module, mark.is_root)
-    outer, thread.owner = thread.owner, module
-    try:
-        return site.call(function, given, named)
-    finally:
-        thread.owner = outer
+    return site.call_for(module, function, given, named)
 
 
 def _step_together(norm: nn.SyncBatchNorm, input: Tensor) -> Tensor:

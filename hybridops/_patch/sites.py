@@ -67,6 +67,7 @@ class Choice:
 
 
 _UNNOTED = Choice("its checkpoint has run it as stock")
+_WATCHED = Choice("a mode that must see its ops is on, or the backend is torch")
 SHARED_NORM = Choice("it talks to other ranks")
 
 
@@ -81,6 +82,16 @@ def run_in(mode: str, function: Callable[..., Any], args: Any, kwargs: Any) -> A
         return function(*args, **kwargs)
     finally:
         thread.mode = outer
+
+
+def _is_watched() -> bool:
+    """Whether something is on that must see the stock code, or that no program supports."""
+    return bool(torch_private.is_code_watched() or override.backend() == "torch")
+
+
+def is_left_alone() -> bool:
+    """A checkpoint must repeat its choices even if only one of its two runs is watched."""
+    return thread.mode is STOCK or (_is_watched() and not torch_private.running_checkpoint())
 
 
 def _settings() -> tuple[Any, ...]:
@@ -125,6 +136,13 @@ class Site:
     def serves(self, function: FunctionType) -> bool:
         return function.__code__ is self._original
 
+    def call_for(self, owner: nn.Module | None, *call: Any) -> Any:
+        outer, thread.owner = thread.owner, owner
+        try:
+            return self.call(*call)
+        finally:
+            thread.owner = outer
+
     def call(self, function: FunctionType, args: Any, kwargs: Any) -> Any:
         if checkpoint := torch_private.running_checkpoint():
             function, choice = self._choose_in(checkpoint, function, args, kwargs)
@@ -164,15 +182,18 @@ class Site:
     def _choose_in(
         self, checkpoint: torch_private.Checkpoint, function: FunctionType, args: Any, kwargs: Any
     ) -> tuple[FunctionType, Choice]:
-        key, given = (id(thread.owner), self._breaks), arguments.describe(args, kwargs)
-        sizes = [(each.shape, each.dtype) for each in given.tensors]
+        def sizes_for(choice: Choice) -> list[Any]:
+            tensors = arguments.describe(args, kwargs).tensors if choice.trace else ()
+            return [(each.shape, each.dtype) for each in tensors]
+
+        key = id(thread.owner), self._breaks
         if checkpoint.recomputation is None:
-            choice = self._choose(function, args, kwargs)
-            checkpoints.note(checkpoint, key, (function.__code__, choice, sizes))
+            choice = _WATCHED if _is_watched() else self._choose(function, args, kwargs)
+            checkpoints.note(checkpoint, key, (function.__code__, choice, sizes_for(choice)))
             return function, choice
-        code, choice, earlier = checkpoints.recall(checkpoint, key) or (None, _UNNOTED, sizes)
+        code, choice, earlier = checkpoints.recall(checkpoint, key) or (None, _UNNOTED, [])
         # With other inputs, the checkpoint raises its own error.
-        is_same = code is function.__code__ and (sizes == earlier or not choice.trace)
+        is_same = code is function.__code__ and sizes_for(choice) == earlier
         return function, choice if is_same else _UNNOTED
 
     def _choose(self, function: FunctionType, args: Any, kwargs: Any) -> Choice:
@@ -310,20 +331,23 @@ class Site:
         choice.graphs[:] = [backend.compile_or_raise(graph, inputs, choice.settings[-1])]
         return choice.graphs[0]  # type: ignore[no-any-return]
 
-    def _follower(self, code: CodeType, is_method: bool) -> Callable[[Any, Any, Any], Any]:
+    def _follower(self, code: CodeType, is_method: bool) -> Callable[[Any], Callable[..., Any]]:
         """For what follows a graph break, or for the method that it lies in."""
         if self._breaks >= _MAX_BREAKS:
-            return lambda function, args, kwargs: function(*args, **kwargs)
+            return lambda function: function
         fresh = Site(code, self._name, False, self._breaks + 1, resumes=not is_method)
         site = self._followers.setdefault(id(code), fresh)
 
-        def run(given: Any, args: Any, kwargs: Any) -> Any:
+        def run(owner: nn.Module | None, given: Any, /, *args: Any, **kwargs: Any) -> Any:
             function, *rest = arguments.unwrapped(given, args, kwargs)
-            if function is None or not site.serves(function):
+            if function is None or not site.serves(function) or is_left_alone():
                 return given(*args, **kwargs)
-            return site.call(function, *rest)
+            return site.call_for(owner, function, *rest)
 
-        return run if is_method else site.call
+        if not is_method:
+            return lambda function: lambda *args: site.call(function, args, {})
+        # A checkpoint calls it again in backward, where no module is running.
+        return lambda method: functools.partial(run, thread.owner, method)
 
 
 def _obstacle(function: FunctionType, given: Description) -> str | None:

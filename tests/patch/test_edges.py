@@ -1,12 +1,14 @@
 """What leaves a graph is as stock has it: layouts, dtypes, aliases, and what backward may need."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import hybridops
 from parity import DEVICE
@@ -138,6 +140,18 @@ class Checkpointed(Small):
         return checkpoint(lambda h: self.second(self.between(h)), h, use_reentrant=self.reentrant)
 
 
+class CheckpointsItself(Small):
+    def __init__(self, reentrant=False, **options):
+        super().__init__()
+        self.checkpoint = functools.partial(checkpoint, use_reentrant=reentrant, **options)
+
+    def body(self, x, gain):
+        return self.second(self.between(self.first(x))) * gain
+
+    def forward(self, x):
+        return self.checkpoint(functools.partial(self.body, gain=2), x)
+
+
 def _calls_at_other_sizes(model):
     model.eval()(image(3, 5)), model(image(4, 6)), model.train()
 
@@ -151,9 +165,10 @@ BETWEEN = {
 }
 
 
+@pytest.mark.parametrize("kind", [Checkpointed, CheckpointsItself])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("event", BETWEEN)
-def test_a_recomputation_agrees_with_its_forward(programs, event, reentrant):
+def test_a_recomputation_agrees_with_its_forward(programs, event, reentrant, kind):
     def stepping(model):
         model.between.p = 0.5
         hook = model.first.norm.register_forward_hook(lambda *_: None)
@@ -162,8 +177,51 @@ def test_a_recomputation_agrees_with_its_forward(programs, event, reentrant):
         y.square().sum().backward()
         yield y, gradients(model)
 
-    assert_as_stock(stepping, lambda: Checkpointed(reentrant))
+    assert_as_stock(stepping, lambda: kind(reentrant))
     assert len(programs) >= 2
+
+
+def _one_step(model, call=None, watching=contextlib.nullcontext):
+    y = (call or model)(image().requires_grad_())
+    with watching():
+        y.square().sum().backward()
+    yield y, gradients(model)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_method_that_is_checkpointed_is_one_graph(programs, reentrant):
+    assert_as_stock(_one_step, lambda: CheckpointsItself(reentrant))
+    assert len(programs) == 2
+    assert reentrant or programs[0] is programs[1]
+
+
+def test_a_checkpoint_that_calls_one_module_under_a_mode_and_without(programs):
+    def both(model, x):
+        with FlopCounterMode(display=False):
+            early = model(x)
+        return early + model(x)
+
+    def stepping(model):
+        return _one_step(model, lambda x: checkpoint(both, model, x, use_reentrant=False))
+
+    assert_as_stock(stepping, lambda: Unit().eval())
+    assert len(programs) == 2
+
+
+def test_a_selective_checkpoint_sees_stocks_ops(programs):
+    saving = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.relu.default])
+    assert_as_stock(_one_step, lambda: CheckpointsItself(context_fn=saving))
+    assert not programs
+
+
+@pytest.mark.parametrize("kind", [Checkpointed, CheckpointsItself])
+@pytest.mark.parametrize(
+    "watching",
+    [lambda: FlopCounterMode(display=False), lambda: torch.autograd.set_detect_anomaly(True)],
+)
+def test_a_recomputation_agrees_when_only_backward_is_watched(programs, kind, watching):
+    assert_as_stock(functools.partial(_one_step, watching=watching), kind)
+    assert programs
 
 
 def test_a_block_that_returns_a_feature_is_captured_inside_a_checkpoint(programs):

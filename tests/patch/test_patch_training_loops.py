@@ -73,7 +73,7 @@ def test_the_checkpointing_of_transformers_stays_on(programs, patched_first):
     (hybridops.patch(twin) if patched_first else twin).gradient_checkpointing_enable()
     (found, gradients), (due, expected) = kept(hybridops.patch(twin)), kept(model)
     assert found <= 1.1 * due
-    assert programs
+    assert max(each.source.count("product") + each.source.count("mm_(") for each in programs) >= 7
     torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-3)
 
 

@@ -18,13 +18,14 @@ from torch._dynamo.hooks import Hooks
 from torch.fx import GraphModule
 
 from hybridops._graph.capture import NotCaptured
-from hybridops._graph.tracing.callees import CALLEE, entering
+from hybridops._graph.tracing.callees import CALLEE, CHECKPOINTED, entering
 from hybridops._graph.tracing.watch import Watch, wrapping
 from hybridops._runtime import torch_private
 
 lock = convert_frame.compile_lock
 
 _RESUME, _GRAPH = "__resume_at", "__compiled_fn"
+_GLOBALS = _RESUME, _GRAPH, CALLEE, CHECKPOINTED
 # After a graph break, these would find only the variables that Dynamo thinks are still needed.
 _LOOKING = {"locals", "vars", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
 _SETTINGS = {
@@ -50,8 +51,8 @@ _SETTINGS = {
 }
 
 # For the code of what follows a graph break, or of a method at which a graph has ended, it gives
-# what runs that: `run(function, args, kwargs)`. Its second argument tells whether it is a method.
-Resumer = Callable[[CodeType, bool], Callable[[Any, Any, Any], Any]]
+# a decorator for the functions with that code. Its second argument tells whether it is a method.
+Resumer = Callable[[CodeType, bool], Callable[[Any], Callable[..., Any]]]
 
 
 class Memory:
@@ -125,17 +126,16 @@ def _make_closure(usual: Any, codegen: PyCodegen, name: str, code: CodeType) -> 
 def _diverted(given: Any, scope: dict[str, Any], resumer: Resumer) -> Callable[..., Any]:
     """Dynamo's global is the function that resumes, or makes that from its cells."""
     if isinstance(given, FunctionType) and given.__code__.co_name != "_make_fn":
-        run = resumer(given.__code__, False)
-        return lambda *args: run(given, args, {})
+        return resumer(given.__code__, False)(given)
     is_code = isinstance(given, CodeType)
     cells = () if is_code else (each.cell_contents for each in given.__closure__)
     code = given if is_code else next(each for each in cells if isinstance(each, CodeType))
-    run = resumer(code, False)
-    return lambda cells: lambda *args: run(FunctionType(code, scope, closure=cells), args, {})
+    enter = resumer(code, False)
+    return lambda cells: enter(FunctionType(code, scope, closure=cells))
 
 
-def _entry(run: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda method: lambda *args, **kwargs: run(method, args, kwargs)
+def _checkpointing(enter: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda usual: lambda method, /, *args, **kwargs: usual(enter(method), *args, **kwargs)
 
 
 def _convert(frame: Any, backend: Callable[..., Any], memory: Memory, watch: Watch) -> Any:
@@ -193,7 +193,9 @@ def trace(
     for name in (each for each in made.code.co_names if each.startswith(_RESUME)):
         names[name] = _diverted(names[name], names, resumer)
     for name in (each for each in made.code.co_names if each.startswith(CALLEE)):
-        names[name] = _entry(resumer(names[name], True))
+        names[name] = resumer(names[name], True)
+    for name in (each for each in made.code.co_names if each.startswith(CHECKPOINTED)):
+        names[name] = _checkpointing(resumer(names[name], True))
     members = [(*place, due) for place, due in watch.members.items()]
     found = Trace(
         made.code,
@@ -207,7 +209,7 @@ def trace(
         _attention=torch_private.attention_switches() if watch.has_attention else None,
     )
     # Dynamo leaves these among the function's globals for as long as any note of its own lasts.
-    own = (each for each in made.code.co_names if each.startswith((_RESUME, _GRAPH, CALLEE)))
+    own = (each for each in made.code.co_names if each.startswith(_GLOBALS))
     weakref.finalize(found, _release, names, [*own]).atexit = False
     return found
 

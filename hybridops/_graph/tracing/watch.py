@@ -20,6 +20,7 @@ from hybridops._graph.tracing import handlers, known
 from hybridops._ops.sync_norm import ranks
 from hybridops._runtime.torch_private import is_observed
 
+CHECKPOINT = higher_order_ops.CheckpointHigherOrderVariable
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS, _CATCHES = "hybridops", "the code catches errors"
 
@@ -216,7 +217,6 @@ class Watch:
             return lambda *args, **kwargs: _end_graph(reason)
 
         draws = ending("it draws one of Python's random numbers")
-        checkpoint = higher_order_ops.CheckpointHigherOrderVariable
         with contextlib.ExitStack() as stack, known.comparing():
             for each in (
                 (variables.UnspecializedNNModuleVariable, "call_function", self._call_module),
@@ -238,7 +238,7 @@ class Watch:
                 (torch._C, "_set_fp32_precision_setter", self._set_precision),
                 (exc.Unsupported, "__init__", self._note_refusal),
                 (output_graph.GraphCompileReason, "__post_init__", self._note_end),
-                (checkpoint, "call_function", ending("a checkpoint runs as it is written")),
+                (CHECKPOINT, "call_function", ending("a checkpoint runs as it is written")),
                 (misc.RandomVariable, "call_method", draws),
                 (user_defined, "call_random_fn", draws),
             ):
