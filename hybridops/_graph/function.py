@@ -59,15 +59,18 @@ class Compiled:
     roles: Roles
     is_random: bool
 
-    def run_forward(self, setting: str, symbols: Sequence[int], inputs: Sequence[Any]) -> Any:
+    def run_forward(
+        self, setting: str, symbols: Sequence[int], inputs: Sequence[Any], only_saves: bool = False
+    ) -> Any:
         """The outputs, the saved values, and the launcher's ticket."""
+        program = self.forward.saving if only_saves else self.forward
 
         def directly() -> Any:
             given = list(inputs)
             for place in self.signature.hidden:
                 given[place] = given[place].data
             with torch.no_grad(), torch_private.without_autocast():
-                return self.forward.run(setting, symbols, given)
+                return program.run(setting, symbols, given)
 
         outputs, saved, ticket = self.launcher.forward(setting, symbols, inputs, directly)
         if ticket and ticket.recording and self.signature.counted:
@@ -189,13 +192,14 @@ class HybridopsGraph(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Compiled, str, list[int], Any], again: Any, *_: Any) -> Any:
         """Autograd sees only the inputs that want a gradient, as each one costs it time."""
         (compiled, setting, symbols, inputs), ctx.again = call, again
-        signature = compiled.signature
-        outputs, saved, ctx.ticket = compiled.run_forward(setting, symbols, inputs)
+        signature, handed = compiled.signature, again.hand_over()
+        only_saves = torch_private.ends_recomputation(1 + len(handed))  # with the bundle
+        outputs, saved, ctx.ticket = compiled.run_forward(setting, symbols, inputs, only_saves)
         for x in (inputs[place] for place in compiled.steady):
             if not is_steady(x):  # which no guard tells
                 saved = [each.clone() if each is x else each for each in saved]
         ctx.call, ctx.left = call[:3], None
-        _save(ctx, saved, ctx.again.hand_over(), len(signature.differentiable) > 1)
+        _save(ctx, saved, handed, len(signature.differentiable) > 1)
         # A view that a Function returns could not be changed in place.
         outputs = [each.detach() if isinstance(each, Tensor) else each for each in outputs]
         again.made_at = [*map(_version, outputs)]

@@ -13,8 +13,9 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from hybridops._base.graphs import arguments, aten, kind_of
+from hybridops._base.graphs import arguments, aten, has_effect, kind_of, nodes_in, outputs_of
 from hybridops._graph.capture import print_formula
+from hybridops._graph.passes.partition import ancestors, extract
 from hybridops._graph.passes.reshapes import VIEWS
 from hybridops._graph.symbols import SYMBOLIC
 from hybridops._runtime.replaying.replay import replayed
@@ -55,7 +56,7 @@ def _function_of(node: Node) -> Any:
 def _leave_turns_to_products(graph: Graph) -> None:
     """A replay then needs no view."""
     for node in [each for each in graph.nodes if each.meta.get("multiplies")]:
-        for place, factor in enumerate(arguments(node)):
+        for place, factor in enumerate(() if "turns" in node.meta else arguments(node)):
             if kind_of(factor) == "t":
                 node.meta["turns"] = (*node.meta.get("turns", ()), place)
                 node.update_arg(place, factor.args[0])
@@ -131,7 +132,7 @@ class Program:
 
     def __init__(self, graph: Graph, symbols: Sequence[str]) -> None:
         _leave_turns_to_products(graph)
-        self.graph, writer = graph, _Writer()
+        self.graph, self._symbols, writer = graph, symbols, _Writer()
         body = "".join(f"    {line}\n" for line in writer.lines(graph, symbols))
         self.source = source = f"def run(setting, symbols, inputs):\n{body}"
         self._names, self._callees, self.calls = writer.names, writer.callees, len(writer.callees)
@@ -140,6 +141,15 @@ class Program:
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         exec(compile(source, file, "exec"), self._names)
         self.run: Callable[[str, Sequence[int], list[Any]], Any] = self._names["run"]
+
+    @functools.cached_property
+    def saving(self) -> "Program":
+        """Of a forward: one that makes only what is saved, and gives None for each output."""
+        (outputs, saved), nodes = outputs_of(self.graph), self.graph.nodes
+        needed = ancestors([*nodes_in(saved), *filter(has_effect, nodes)])
+        inputs = self.graph.find_nodes(op="placeholder")
+        graph = extract(inputs, sorted(needed), ([None] * len(outputs), saved))
+        return Program(graph, self._symbols)
 
     def through(self, hook: Callable[..., Any]) -> Callable[[str, Sequence[int], list[Any]], Any]:
         """The same as `run`, with `hook(function, *args, **kwargs)` in the place of each call."""

@@ -227,6 +227,8 @@ class Checkpoint(NamedTuple):
 
     state: Any
     recomputation: Any
+    # The key of that recomputation in the state's tables.
+    key: Any = None
 
 
 def running_checkpoint() -> Checkpoint | None:
@@ -237,7 +239,17 @@ def running_checkpoint() -> Checkpoint | None:
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
     if "frame" in cells:
         return Checkpoint(cells["frame"].cell_contents, None)
-    return Checkpoint(cells["target_frame_ref"].cell_contents(), pack)
+    return Checkpoint(cells["target_frame_ref"].cell_contents(), pack, cells["gid"].cell_contents)
+
+
+def ends_recomputation(saves: int) -> bool:
+    """Whether a checkpoint will stop running its function again after so many more saves."""
+    if (found := running_checkpoint()) is None or found.recomputation is None:
+        return False
+    state = found.state
+    return bool(
+        state.early_stop and state.recomp_counter[found.key] + saves >= len(state.weak_holders)
+    )
 
 
 def may_be_in_function() -> bool:

@@ -7,7 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    set_checkpoint_early_stop,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import hybridops
@@ -193,6 +197,32 @@ def test_a_method_that_is_checkpointed_is_one_graph(programs, reentrant):
     assert_as_stock(_one_step, lambda: CheckpointsItself(reentrant))
     assert len(programs) == 2
     assert reentrant or programs[0] is programs[1]
+
+
+class TwoProducts(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 6))
+
+
+@pytest.mark.parametrize(
+    ("ending", "stops_early", "products"),
+    [(lambda y: y, True, 1), (torch.sin, True, 2), (lambda y: y, False, 2)],
+)
+def test_a_recomputation_skips_what_no_gradient_needs(programs, ending, stops_early, products):
+    counts = []
+
+    def stepping(model):
+        x = torch.randn(5, 6, device=DEVICE)
+        with set_checkpoint_early_stop(stops_early):
+            y = checkpoint(lambda x: ending(model(x)), x, use_reentrant=False)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            y.square().sum().backward()
+        counts.append(sum(each.name == "aten::addmm" for each in profile.events()))
+        yield y, gradients(model)
+
+    assert_as_stock(stepping, TwoProducts)
+    assert len(programs) == 2
+    assert counts[0] == products
 
 
 def test_a_checkpoint_that_calls_one_module_under_a_mode_and_without(programs):
