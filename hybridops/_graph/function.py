@@ -158,7 +158,7 @@ def _saved(ctx: Any) -> dict[int, Any]:
             place: each for place, (each, version) in ctx.left.items() if _version(each) == version
         }
     if ctx.is_bundled:
-        bundle, *handed = ctx.saved_tensors
+        bundle, *handed = [ctx.unpack()] if ctx.unpack else ctx.saved_tensors
         return dict(enumerate([*vars(bundle.untyped_storage())["values"], *handed]))
     try:
         found: dict[int, Any] = dict(enumerate(ctx.saved_tensors)) | ctx.others
@@ -179,8 +179,15 @@ def _free(ctx: Any, unread: dict[int, Any]) -> None:
     ctx.left = {
         i: (e.detach() if isinstance(e, Tensor) else e, _version(e)) for i, e in unread.items()
     }
-    ctx.again = ctx.others = None
+    ctx.again = ctx.others = ctx.unpack = None
     ctx.maybe_clear_saved_tensors()
+
+
+def _postpone(ctx: Any) -> None:
+    """The bundle outlasts a backward that does not open it, as another output's may yet come."""
+    if ctx.again and ctx.count:
+        ctx.unpack = torch_private.first_saved_later(ctx)
+    ctx.again = None
 
 
 def _version(saved: Any) -> int:
@@ -198,7 +205,7 @@ class HybridopsGraph(torch.autograd.Function):
         for x in (inputs[place] for place in compiled.steady):
             if not is_steady(x):  # which no guard tells
                 saved = [each.clone() if each is x else each for each in saved]
-        ctx.call, ctx.left = call[:3], None
+        ctx.call, ctx.left, ctx.unpack = call[:3], None, None
         _save(ctx, saved, handed, len(signature.differentiable) > 1)
         # A view that a Function returns could not be changed in place.
         outputs = [each.detach() if isinstance(each, Tensor) else each for each in outputs]
@@ -215,18 +222,20 @@ class HybridopsGraph(torch.autograd.Function):
         arrived = [each for each in tangents if each is not None]
         if not arrived:
             return (None,) * len(ctx.needs_input_grad)
-        saved = _saved(ctx)
         is_unusual = operators.is_traced(*arrived) or any(each.is_sparse for each in arrived)
         if is_unusual or operators.composes_backward():
             if ctx.again is None:
                 raise RuntimeError(_FREED)
             if torch.is_grad_enabled() and "autograd_function_apply" in compiled.stock.code:
                 raise RuntimeError(_TRACED_FUNCTION)
-            handed = [each for place, each in saved.items() if place >= ctx.count]
+            handed = [each for place, each in _saved(ctx).items() if place >= ctx.count]
             return compiled.for_autograd(ctx.again.gradients(handed, tangents))
         program, reads = compiled.backward(
             frozenset(i for i, each in enumerate(tangents) if each is None)
         )
+        # Stock would not run a checkpoint's function again, nor move its statistics.
+        is_postponed = ctx.is_bundled and not reads
+        saved = {} if is_postponed else _saved(ctx)
         if not reads <= saved.keys():
             if ctx.left is None:
                 _ = ctx.saved_tensors  # which raises for the one that has changed
@@ -234,7 +243,9 @@ class HybridopsGraph(torch.autograd.Function):
         ticket, ctx.ticket = ctx.ticket, None
         found = ticket.backward(program, reads, saved, tangents) if ticket else None
         given = [saved[i] if i in reads else None for i in range(ctx.count)] + tangents
-        if not torch_private.keeps_graph():
+        if is_postponed and not torch_private.keeps_graph():
+            _postpone(ctx)
+        elif not torch_private.keeps_graph():
             _free(ctx, {i: saved[i] for i in saved.keys() - reads if i < ctx.count})
         elif ticket:  # which may have moved tensors out of its pool
             ctx.others = {place: saved[place] for place in ctx.others}

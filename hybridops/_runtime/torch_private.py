@@ -74,6 +74,12 @@ def saved_unchecked(ctx: Any) -> list[Tensor | None]:
     return [each.data for each in ctx._raw_saved_tensors]
 
 
+def first_saved_later(ctx: Any) -> Callable[[], Tensor]:
+    """It unpacks the first tensor that a Function has saved under hooks, even after backward."""
+    first = ctx._raw_saved_tensors[0]
+    return functools.partial(first.unpack_hook, first.data)
+
+
 def is_lazy_zero(tensor: Tensor) -> bool:
     """Autograd makes such zeros, with a null pointer."""
     return tensor._is_zerotensor()

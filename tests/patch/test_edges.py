@@ -199,6 +199,25 @@ def test_a_method_that_is_checkpointed_is_one_graph(programs, reentrant):
     assert reentrant or programs[0] is programs[1]
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_gradient_that_needs_nothing_saved_starts_no_recomputation(programs, is_cut, keeps):
+    class Forking(nn.BatchNorm2d):
+        def forward(self, x):
+            y = x + 1
+            return super().forward(y if is_cut else x), y
+
+    def stepping(model):
+        x = torch.randn(2, 4, 3, 3, device=DEVICE, requires_grad=True)
+        normal, plain = checkpoint(model, x, use_reentrant=False)
+        for each in (plain, plain, normal):
+            each.sin().sum().backward(retain_graph=keeps)
+            yield x.grad.clone(), model.running_mean.clone()
+
+    assert_as_stock(stepping, lambda: Forking(4))
+    assert len(programs) == 2 * (1 + is_cut)
+
+
 class TwoProducts(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 6))
