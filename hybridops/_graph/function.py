@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from hybridops._base import graphs
 from hybridops._dispatch import dispatcher, operators
+from hybridops._graph import saving
 from hybridops._graph.again import Recomputation, Roles
 from hybridops._graph.capture import Signature
 from hybridops._graph.cuda_graphs.launcher import Launcher
@@ -124,92 +124,22 @@ def _view(base: Tensor, geometry: Any, requires_grad: bool) -> Tensor:
         return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
-def _bundled(values: Sequence[Any]) -> Tensor:
-    """One tensor whose memory holds on to them all, since a checkpoint spends long on each."""
-    bundle = torch.empty(1, device="cpu")
-    detached = [each.detach() if isinstance(each, Tensor) else each for each in values]
-    vars(bundle.untyped_storage())["values"] = detached
-    return bundle
-
-
-def _save(ctx: Any, own: Sequence[Any], handed: Sequence[Any], has_several_results: bool) -> None:
-    """The program's `own` values need no history, unlike those that are `handed` over."""
-    ctx.count, ctx.is_bundled = len(own), bool(torch_private.checkpoint_hooks())
-    if ctx.is_bundled:
-        ctx.others, ctx.strides, ctx.versions = {}, {}, None
-        ctx.save_for_backward(_bundled(own), *handed)
-        return
-    values = [*own, *handed]
-    tensors = [each if isinstance(each, Tensor) else None for each in values]
-    ctx.others = {place: each for place, each in enumerate(values) if tensors[place] is None}
-    # A hook may give a tensor back in another layout, and a mask follows the one that it had.
-    has_hooks = torch_private.saved_tensor_hooks()
-    ctx.strides = (
-        {i: e.stride() for i, e in enumerate(tensors) if e is not None} if has_hooks else {}
-    )
-    ctx.versions = [*map(_version, tensors)] if has_several_results and not has_hooks else None
-    ctx.save_for_backward(*tensors)
-
-
-def _saved(ctx: Any) -> dict[int, Any]:
-    """By their places. After a backward that has freed its share, only the others are left."""
-    if ctx.left is not None:
-        return {
-            place: each for place, (each, version) in ctx.left.items() if _version(each) == version
-        }
-    if ctx.is_bundled:
-        bundle, *handed = [ctx.unpack()] if ctx.unpack else ctx.saved_tensors
-        return dict(enumerate([*vars(bundle.untyped_storage())["values"], *handed]))
-    try:
-        found: dict[int, Any] = dict(enumerate(ctx.saved_tensors)) | ctx.others
-    except RuntimeError:
-        if ctx.versions is None:
-            raise
-        # One has changed in place. That does no harm if only an unused result's gradient reads it.
-        pairs = enumerate(zip(torch_private.saved_unchecked(ctx), ctx.versions, strict=True))
-        found = {place: x for place, (x, due) in pairs if _version(x) == due} | ctx.others
-    for place, strides in ctx.strides.items():
-        if found[place].stride() != strides and 0 not in strides:
-            found[place] = graphs.pin(found[place], strides)
-    return found
-
-
-def _free(ctx: Any, unread: dict[int, Any]) -> None:
-    """Stock frees only what this backward reads. Another output's may yet come."""
-    ctx.left = {
-        i: (e.detach() if isinstance(e, Tensor) else e, _version(e)) for i, e in unread.items()
-    }
-    ctx.again = ctx.others = ctx.unpack = None
-    ctx.maybe_clear_saved_tensors()
-
-
-def _postpone(ctx: Any) -> None:
-    """The bundle outlasts a backward that does not open it, as another output's may yet come."""
-    if ctx.again and ctx.count:
-        ctx.unpack = torch_private.first_saved_later(ctx)
-    ctx.again = None
-
-
-def _version(saved: Any) -> int:
-    return torch_private.version_of(saved) if isinstance(saved, Tensor) else 0
-
-
 class HybridopsGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Compiled, str, list[int], Any], again: Any, *_: Any) -> Any:
         """Autograd sees only the inputs that want a gradient, as each one costs it time."""
         (compiled, setting, symbols, inputs), ctx.again = call, again
         signature, handed = compiled.signature, again.hand_over()
-        only_saves = torch_private.ends_recomputation(1 + len(handed))  # with the bundle
+        ctx.call, ctx.is_bundled = call[:3], bool(torch_private.checkpoint_hooks())
+        only_saves = ctx.is_bundled and torch_private.ends_recomputation(1 + len(handed))
         outputs, saved, ctx.ticket = compiled.run_forward(setting, symbols, inputs, only_saves)
         for x in (inputs[place] for place in compiled.steady):
             if not is_steady(x):  # which no guard tells
                 saved = [each.clone() if each is x else each for each in saved]
-        ctx.call, ctx.left, ctx.unpack = call[:3], None, None
-        _save(ctx, saved, handed, len(signature.differentiable) > 1)
+        saving.save(ctx, saved, handed, len(signature.differentiable) > 1)
         # A view that a Function returns could not be changed in place.
         outputs = [each.detach() if isinstance(each, Tensor) else each for each in outputs]
-        again.made_at = [*map(_version, outputs)]
+        again.made_at = [*map(saving.version, outputs)]
         fixed = (each for i, each in enumerate(outputs) if i not in signature.differentiable)
         ctx.mark_non_differentiable(*(each for each in fixed if isinstance(each, Tensor)))
         ctx.set_materialize_grads(False)
@@ -228,14 +158,12 @@ class HybridopsGraph(torch.autograd.Function):
                 raise RuntimeError(_FREED)
             if torch.is_grad_enabled() and "autograd_function_apply" in compiled.stock.code:
                 raise RuntimeError(_TRACED_FUNCTION)
-            handed = [each for place, each in _saved(ctx).items() if place >= ctx.count]
+            handed = [each for place, each in saving.restore(ctx).items() if place >= ctx.count]
             return compiled.for_autograd(ctx.again.gradients(handed, tangents))
-        program, reads = compiled.backward(
-            frozenset(i for i, each in enumerate(tangents) if each is None)
-        )
-        # Stock would not run a checkpoint's function again, nor move its statistics.
-        is_postponed = ctx.is_bundled and not reads
-        saved = {} if is_postponed else _saved(ctx)
+        missing = frozenset(i for i, each in enumerate(tangents) if each is None)
+        program, reads = compiled.backward(missing)
+        # If nothing is read, stock does not run a checkpoint's function, nor move its statistics.
+        saved = saving.restore(ctx) if reads or not ctx.is_bundled else {}
         if not reads <= saved.keys():
             if ctx.left is None:
                 _ = ctx.saved_tensors  # which raises for the one that has changed
@@ -243,10 +171,8 @@ class HybridopsGraph(torch.autograd.Function):
         ticket, ctx.ticket = ctx.ticket, None
         found = ticket.backward(program, reads, saved, tangents) if ticket else None
         given = [saved[i] if i in reads else None for i in range(ctx.count)] + tangents
-        if is_postponed and not torch_private.keeps_graph():
-            _postpone(ctx)
-        elif not torch_private.keeps_graph():
-            _free(ctx, {i: saved[i] for i in saved.keys() - reads if i < ctx.count})
+        if not torch_private.keeps_graph():
+            saving.free(ctx, saved, reads, bool(missing))
         elif ticket:  # which may have moved tensors out of its pool
             ctx.others = {place: saved[place] for place in ctx.others}
         pace = ticket and ticket.pace

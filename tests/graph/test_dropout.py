@@ -12,8 +12,8 @@ import replaying
 from compiling import assert_near, compiled, families, shown, step, work_of
 from hybridops._base import sizes
 from hybridops._ops.dropout import op, patterns, reference
+from hybridops._ops.gemm import adapters
 from hybridops._ops.gemm import patterns as products
-from hybridops._ops.gemm import rewrites
 from hybridops._runtime import generators
 from parity import DEVICE
 
@@ -67,7 +67,7 @@ def test_a_float32_adapter_after_it_needs_no_float32_copy(kernels, full_precisio
         return (x + F.linear(F.linear(drop(x.float()), down), up) * 2).to(x.dtype)
 
     monkeypatch.setattr(products, "_LEAST", 200)
-    monkeypatch.setattr(rewrites, "_THIN", 8)
+    monkeypatch.setattr(adapters, "_THIN", 8)
     function = compiled(adapted, dynamic=None)
     for length in (7, 9):
         given = normal(3, length, 32, dtype=HALF), normal(4, 32), normal(32, 4)

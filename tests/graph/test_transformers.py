@@ -14,7 +14,7 @@ from compiling import (
     work_of,
 )
 from hybridops._graph.rewrites import projections, written_attention
-from hybridops._ops.gemm import padding, patterns, products, rewrites
+from hybridops._ops.gemm import adapters, one_row, padding, patterns, products
 from hybridops._runtime import override
 from parity import DEVICE, assert_accurate
 
@@ -25,8 +25,8 @@ HALF = torch.bfloat16
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(patterns, "_LEAST", 200)
-    monkeypatch.setattr(rewrites, "_THIN", 8)
-    monkeypatch.setattr(rewrites, "_FEWEST_RESULTS", 8)
+    monkeypatch.setattr(adapters, "_THIN", 8)
+    monkeypatch.setattr(one_row, "_FEWEST_RESULTS", 8)
 
 
 def tensor(*shape, dtype=torch.float32):

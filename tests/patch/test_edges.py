@@ -218,6 +218,24 @@ def test_a_gradient_that_needs_nothing_saved_starts_no_recomputation(programs, i
     assert len(programs) == 2 * (1 + is_cut)
 
 
+def test_each_backward_through_a_checkpoint_recomputes_as_stock_does(programs):
+    class Forking(nn.BatchNorm2d):
+        def forward(self, x, y):
+            return super().forward(x), y.sin()
+
+    def stepping(model):
+        given = [torch.randn(2, 4, 3, 3, device=DEVICE, requires_grad=True) for _ in "xy"]
+        outputs = checkpoint(model, *given, use_reentrant=False)
+        for output, x in zip(outputs, given, strict=True):
+            output.cos().sum().backward()
+            yield x.grad, model.running_mean.clone()
+        with pytest.raises(RuntimeError, match="a second time"):
+            outputs[0].sum().backward()
+
+    assert_as_stock(stepping, lambda: Forking(4))
+    assert len(programs) == 3
+
+
 class TwoProducts(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 6))

@@ -8,7 +8,7 @@ from torch import Tensor
 from hybridops._base.activations import activate
 from hybridops._base.family import Family
 from hybridops._base.workload import Model, Tensors
-from hybridops._ops.gemm import patterns, rewrites
+from hybridops._ops.gemm import adapters, one_row, patterns
 from hybridops._ops.gemm.op import linear, pointwise_conv1d
 from hybridops._ops.gemm.problem import GemmProblem
 from hybridops._ops.gemm.reference import TOLERANCE, expected
@@ -51,5 +51,5 @@ FAMILY = Family(
         "linear shape=2x4x8 outputs=6 activation=silu",
     ),
     is_library=True,
-    patterns=(*rewrites.PATTERNS, *patterns.PATTERNS),
+    patterns=(*one_row.PATTERNS, *adapters.PATTERNS, *patterns.PATTERNS),
 )

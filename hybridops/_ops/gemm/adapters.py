@@ -1,6 +1,5 @@
-"""Matrix products that run better in another form.
+"""Finds the thin float32 products of adapters such as LoRA's, which `mixed` then runs.
 
-y = mm(row, t(w))                                 y = sum(row * w, -1)
 h = mm(cast(x, float32), a)                 ->    h = narrow_by_wide(x, a)
 z = cast(mm(h, b) * 2 + y, bfloat16)              z = narrowed(h, b, scale=2, addend=y)
 
@@ -15,37 +14,14 @@ from torch.fx import Node
 from hybridops._base import graphs, sizes
 from hybridops._base.graphs import aten, insert, kind_of, only_user, value
 from hybridops._base.patterns import Call, Found, Pattern
-from hybridops._ops.common.patterns import is_like, is_readable
+from hybridops._ops.common.patterns import is_like
 from hybridops._ops.gemm import mixed
 from hybridops._ops.gemm.patterns import insert_product, is_large, is_suited, replace
 
-# Fewer results would not fill the GPU.
-_FEWEST_RESULTS = 256
 # Of a thin factor, and of a little depth.
 _THIN = 128
 # It multiplies by a mask and a scale, in both directions.
 _DROP = aten.native_dropout_backward.default
-
-
-def _is_by_one_row(found: Found) -> bool:
-    """Such a product only reads its weight, and an expression can end it with what follows."""
-    if found.root.kwargs or found.root.meta.get("is_backward"):
-        return False
-    *_, row, weight = given = [*map(value, found.root.args)]
-    if not (is_readable(*given) and sizes.are_fixed(*row.shape, *weight.shape, *weight.stride())):
-        return False
-    return bool(len(row) == 1 == weight.stride(0) and weight.shape[1] >= _FEWEST_RESULTS)
-
-
-def _as_a_sum(found: Found) -> None:
-    mm = found.root
-    *bias, row, weight = mm.args
-    terms = insert(mm, aten.mul.Tensor, insert(mm, aten.t.default, weight), row)
-    y = insert(mm, aten.sum.dim_IntList, terms, [1], dtype=torch.float32)
-    y.meta["is_product"] = True
-    y = insert(mm, aten.view.default, y, [*value(mm).shape])
-    y = insert(mm, aten.add.Tensor, y, *bias) if bias else y
-    replace(mm, insert(mm, graphs.cast, y, value(mm).dtype))
 
 
 class _Scaled(NamedTuple):
@@ -169,7 +145,6 @@ def _dropout(source: Call | str) -> Call:
 
 
 PATTERNS = (
-    Pattern("one row", Call(("mm", "addmm")), _is_by_one_row, _as_a_sum, stage=0),
     Pattern("narrow factor", Call("mm"), lambda f: _narrow_place(f) is not None, _read_narrow),
     Pattern("narrow result", Call(graphs.cast), lambda f: _shallow_behind(f.root), _write_narrow),
     Pattern("dropped factor", _dropout(Call(graphs.cast, "x")), _drops_a_factor, _mask_then_widen),
